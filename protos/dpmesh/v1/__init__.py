@@ -1,0 +1,1 @@
+"""Protos and generated stubs of the dpmesh gRPC API."""
