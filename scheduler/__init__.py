@@ -1,0 +1,1 @@
+"""Assigns each request to a replica. It sees no prompt and no token."""

@@ -1,0 +1,102 @@
+"""Which replicas and models exist, from heartbeats and supervisors' reports."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from dpmesh.scheduler._member import Member
+from dpmesh.v1 import error_pb2 as errors
+from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1.scheduler_pb2 import SupervisorReport
+
+SILENCE_LIMIT_S = 10.0
+REPORT_LIFETIME_S = 5.0
+MAX_REMEMBERED_MODELS = 4096
+
+_MAY_SERVE_SOON = frozenset(
+    {
+        fleet.REPLICA_STATE_READY,
+        fleet.REPLICA_STATE_STARTING,
+        fleet.REPLICA_STATE_LOADING,
+        fleet.REPLICA_STATE_RESTARTING,
+        fleet.REPLICA_STATE_UNRESPONSIVE,
+    }
+)
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.members: dict[str, Member] = {}
+        self._by_model: dict[str, dict[str, Member]] = {}
+        self._reports: dict[int, tuple[float, SupervisorReport]] = {}
+        self._once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
+
+    def add(self, member: Member) -> None:
+        self.members[member.info.id] = member
+        for model in member.info.models:
+            self._by_model.setdefault(model, {})[member.info.id] = member
+
+    def remove(self, member: Member) -> None:
+        del self.members[member.info.id]
+        for model in set(member.info.models):
+            del self._by_model[model][member.info.id]
+            if not self._by_model[model]:
+                del self._by_model[model]
+            if member.info.HasField("capacity"):
+                self._once_served[model] = None
+        while len(self._once_served) > MAX_REMEMBERED_MODELS:
+            del self._once_served[next(iter(self._once_served))]
+
+    def report(self, report: SupervisorReport, now: float) -> None:
+        self._reports[report.supervisor_id] = (now, report)
+
+    def expire(self, now: float) -> None:
+        for member in self.members.values():
+            if now - member.heard_at > SILENCE_LIMIT_S:
+                member.state = fleet.REPLICA_STATE_UNRESPONSIVE
+        self._reports = {
+            key: held for key, held in self._reports.items() if now - held[0] <= REPORT_LIFETIME_S
+        }
+
+    def ready(self, model: str) -> list[Member]:
+        return [member for member in self._by_model.get(model, {}).values() if member.ready]
+
+    def statuses(self) -> list[fleet.ReplicaStatus]:
+        found = {slot.info.id: slot for _, report in self._reports.values() for slot in report.replicas}
+        for replica_id, member in self.members.items():
+            status = member.status()
+            if slot := found.get(replica_id):
+                status.restarts, status.last_error = slot.restarts, slot.last_error
+            found[replica_id] = status
+        return [found[replica_id] for replica_id in sorted(found)]
+
+    def only_model(self) -> str:
+        """The name that an empty model name stands for, or "" if there is not exactly one."""
+        names = {next(iter(pool.values())).info.models[0] for pool in self._by_model.values()}
+        names = names or {status.info.models[0] for status in self.statuses()}
+        return names.pop() if len(names) == 1 else ""
+
+    def refusal(self, model: str) -> errors.Error | None:
+        """Why a request for `model` should not wait, or None if a replica may yet take it."""
+        if any(member.state in _MAY_SERVE_SOON for member in self._by_model.get(model, {}).values()):
+            return None
+        statuses = self.statuses()
+        states = {status.state for status in statuses if model in status.info.models}
+        if states & _MAY_SERVE_SOON:
+            return None
+        if states or model in self._once_served:
+            message = f"model {model!r} has no ready replica; see `dpctl replicas list`"
+            return errors.Error(reason=errors.NO_REPLICA, message=message)
+        served = {name for status in statuses for name in status.info.models}
+        if not served and not (model and self._once_served):
+            return errors.Error(reason=errors.NO_REPLICA, message="no replica has joined the mesh")
+        if not model:
+            message = f"name a model; the mesh serves {_some(served, model)}"
+            return errors.Error(reason=errors.INVALID_REQUEST, message=message)
+        message = f"model {model[:100]!r} does not exist; the mesh serves {_some(served, model)}"
+        return errors.Error(reason=errors.MODEL_NOT_FOUND, message=message)
+
+
+def _some(names: Collection[str], like: str) -> str:
+    if len(names) <= 5:
+        return ", ".join(map(repr, sorted(names))) or "none now"
+    return ", ".join(map(repr, get_close_matches(like[:100], names, 5, cutoff=0))) + " and others"

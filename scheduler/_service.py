@@ -1,0 +1,204 @@
+"""The gRPC shell around the core: it turns calls into events, and assignments into replies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from opentelemetry import trace
+
+from dpmesh import _errors, _telemetry
+from dpmesh._errors import MeshError
+from dpmesh._outbox import Outbox
+from dpmesh._requests import new_id
+from dpmesh._tasks import background, wait_up_to
+from dpmesh._transport import Context
+from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._status import mesh_status
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1 import scheduler_pb2 as pb
+from dpmesh.v1.lease_pb2 import Lease
+
+_log = logging.getLogger(__name__)
+_WATCH_INTERVAL_S = 0.1
+_DRAIN_CONFIRM_LIMIT_S = 5.0
+_DRAIN_STATES = (fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
+
+
+@dataclass(eq=False)
+class _Caller:
+    """One Assign or AssignStream call, with the span of each request that it is waiting on."""
+
+    outbox: Outbox[pb.AssignmentFrame] = field(default_factory=lambda: Outbox(pb.AssignmentFrame))
+    waiting: dict[int, trace.Span] = field(default_factory=dict)
+
+
+class SchedulerService:
+    def __init__(self, core: Core, tracer: trace.Tracer) -> None:
+        self._core = core
+        self._tracer = tracer
+        self._callers: dict[int, _Caller] = {}  # by the id of each request in the queue
+        self._commands: dict[str, Outbox[pb.ReplicaCommand]] = {}  # by replica id
+        self._stopping = asyncio.Event()
+
+    async def keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._deliver(self._core.tick(time.monotonic()))
+
+    def stop(self) -> None:
+        """Makes each watch send the last state and end."""
+        self._stopping.set()
+
+    async def Assign(self, request: pb.AssignRequest, context: Context) -> Lease:
+        caller = _Caller()
+        request.id = new_id()
+        try:
+            self._ask(caller, request, _telemetry.text_metadata(context.invocation_metadata()))
+            (assignment,) = (await anext(caller.outbox)).assignments
+        except asyncio.CancelledError:
+            self._release(request.id)
+            raise
+        if assignment.HasField("error"):
+            await _errors.abort(context, _errors.from_proto(assignment.error))
+        return assignment.lease
+
+    async def AssignStream(self, frames: AsyncIterator[pb.AssignFrame], context: Context) -> None:
+        caller = _Caller()
+
+        async def read() -> None:
+            try:
+                async for frame in frames:
+                    for request in frame.requests:
+                        self._ask(caller, request, request.trace_context)
+                    for request_id in frame.releases:
+                        self._release(request_id)
+            finally:
+                caller.outbox.close()
+                # Newest first, or each departure would let the next of them take a lease.
+                for request_id in reversed(list(caller.waiting)):
+                    self._release(request_id)
+
+        async with background(read()):
+            async for frame in caller.outbox:
+                await context.write(frame)
+
+    def _ask(self, caller: _Caller, request: pb.AssignRequest, parent: Mapping[str, str]) -> None:
+        self._release(request.id)
+        self._callers[request.id] = caller
+        caller.waiting[request.id] = _telemetry.start_span(self._tracer, "scheduler assign", parent)
+        self._deliver(self._core.request(request, time.monotonic()))
+
+    def _release(self, request_id: int) -> None:
+        if caller := self._callers.pop(request_id, None):
+            caller.waiting.pop(request_id).end()
+        self._deliver(self._core.release(request_id, time.monotonic()))
+
+    def _deliver(self, assignments: Iterable[pb.Assignment]) -> None:
+        for assignment in assignments:
+            caller = self._callers.pop(assignment.id)
+            caller.outbox.frame().assignments.append(assignment)
+            span = caller.waiting.pop(assignment.id)
+            if assignment.HasField("error"):
+                _telemetry.record_error(span, _errors.from_proto(assignment.error))
+            else:
+                span.set_attribute("dpmesh.replica.id", assignment.lease.replica_id)
+            span.end()
+
+    async def Heartbeat(self, heartbeats: AsyncIterator[pb.HeartbeatRequest], context: Context) -> None:
+        commands = Outbox(pb.ReplicaCommand)
+        async with background(self._hear(heartbeats, commands)) as hearing:
+            async for command in commands:
+                await context.write(command)
+            try:
+                await hearing
+            except MeshError as error:
+                await _errors.abort(context, error)
+
+    async def _hear(
+        self, heartbeats: AsyncIterator[pb.HeartbeatRequest], commands: Outbox[pb.ReplicaCommand]
+    ) -> None:
+        replica_id, interval_s = "", None
+        try:
+            async for heartbeat in heartbeats:
+                if heartbeat.HasField("info") or not replica_id:
+                    _check_info(heartbeat.info, replica_id)
+                if not replica_id:
+                    replica_id = heartbeat.info.id
+                    self._commands[replica_id] = commands
+                    _log.info("replica %r joined from %r", replica_id, heartbeat.info.address)
+                elif self._commands.get(replica_id) is not commands:
+                    return  # a newer stream has taken this id
+                self._deliver(self._core.heartbeat(replica_id, heartbeat, time.monotonic()))
+                if interval_s != self._core.heartbeat_interval_s:
+                    interval_s = commands.frame().heartbeat_interval_s = self._core.heartbeat_interval_s
+        finally:
+            commands.close()
+            if self._commands.get(replica_id) is commands:
+                del self._commands[replica_id]
+                self._deliver(self._core.replica_left(replica_id, time.monotonic()))
+                _log.info("replica %r left", replica_id)
+
+    async def ReportSupervisor(self, report: pb.SupervisorReport, context: Context) -> pb.SupervisorCommand:
+        try:
+            for replica in report.replicas:
+                _check_info(replica.info)
+        except MeshError as error:
+            await _errors.abort(context, error)
+        self._deliver(self._core.supervisor_report(report, time.monotonic()))
+        return pb.SupervisorCommand()
+
+    async def ListReplicas(
+        self, request: pb.ListReplicasRequest, context: Context
+    ) -> pb.ListReplicasResponse:
+        return self._replicas(request.model)
+
+    async def WatchReplicas(self, request: pb.ListReplicasRequest, context: Context) -> None:
+        await self._watch(lambda: self._replicas(request.model), context)
+
+    async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
+        return mesh_status(self._core)
+
+    async def WatchStatus(self, request: pb.StatusRequest, context: Context) -> None:
+        await self._watch(lambda: mesh_status(self._core), context)
+
+    def _replicas(self, model: str) -> pb.ListReplicasResponse:
+        statuses = self._core.roster.statuses()
+        return pb.ListReplicasResponse(replicas=[s for s in statuses if not model or model in s.info.models])
+
+    async def _watch(self, look: Callable[[], object], context: Context) -> None:
+        sent = None
+        while True:
+            if (seen := look()) != sent:
+                await context.write(sent := seen)
+            elif self._stopping.is_set():
+                return
+            await wait_up_to(self._stopping, _WATCH_INTERVAL_S)
+
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> fleet.ReplicaStatus:
+        replica_id = request.replica_id
+
+        def look() -> list[fleet.ReplicaStatus]:
+            return [status for status in self._core.roster.statuses() if status.info.id == replica_id]
+
+        if not look():
+            message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
+            await _errors.abort(context, MeshError(reasons.REPLICA_NOT_FOUND, message))
+        if commands := self._commands.get(replica_id):
+            commands.frame().drain = not request.undo
+            confirm_by = time.monotonic() + _DRAIN_CONFIRM_LIMIT_S
+            while time.monotonic() < confirm_by and (found := look()):
+                if (found[0].state in _DRAIN_STATES) != request.undo:
+                    return found[0]
+                await asyncio.sleep(_WATCH_INTERVAL_S / 5)
+        message = f"replica {replica_id!r} did not confirm: it is not running, not answering or shutting down"
+        await _errors.abort(context, MeshError(reasons.REPLICA_LOST, message))
+
+
+def _check_info(info: fleet.ReplicaInfo, expected_id: str = "") -> None:
+    if not info.id or not info.models or expected_id not in ("", info.id):
+        raise MeshError(
+            reasons.INVALID_REQUEST, "a replica's info needs a model, and an id that never changes"
+        )

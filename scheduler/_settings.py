@@ -1,0 +1,9 @@
+"""What an operator can set on the scheduler."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy: str = "least-loaded"
+    max_queue: int = 10_000  # requests waiting for each model name

@@ -1,0 +1,74 @@
+"""HOST:PORT addresses, and the rule that servers stay on loopback unless told otherwise."""
+
+import ipaddress
+import os
+import re
+import socket
+from typing import NamedTuple
+
+from dpmesh._errors import StartError, UsageError
+
+DEFAULT_SCHEDULER = "127.0.0.1:7070"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", text.strip(), re.ASCII)
+        if not match or int(match[3]) > 65535:
+            raise ValueError(f"{text!r} is not HOST:PORT, such as {DEFAULT_SCHEDULER} or [::1]:7070")
+        return cls(match[1] or match[2], int(match[3]))
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    def on_this_host(self) -> "Address":
+        """Where a local client reaches a server that listens here."""
+        return self._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
+
+
+def default_scheduler() -> str:
+    return os.environ.get("DPCTL_SCHEDULER") or DEFAULT_SCHEDULER
+
+
+def _resolve(address: Address) -> tuple[socket.AddressFamily, str]:
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"cannot resolve {address.host!r}: {error}") from error
+    family, *_, socket_address = min(found, key=lambda entry: entry[0])  # IPv4 first
+    return family, str(socket_address[0])
+
+
+def local_host_towards(peer: Address) -> str:
+    """The address of the interface through which this machine reaches `peer`. Sends nothing."""
+    family, ip = _resolve(peer)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((ip, peer.port))
+        except OSError as error:
+            raise StartError(f"no route to {peer}: {error.strerror}") from error
+        return str(probe.getsockname()[0])
+
+
+def check_exposure(address: Address, *, insecure: bool) -> None:
+    if not insecure and not ipaddress.ip_address(_resolve(address)[1]).is_loopback:
+        raise UsageError(
+            f"listening on {address.host} lets anyone who can reach it use and change the mesh; "
+            "pass --insecure if that network is trusted"
+        )
+
+
+def listening_socket(address: Address) -> socket.socket:
+    family, ip = _resolve(address)
+    try:
+        return socket.create_server((ip, address.port), family=family, backlog=4096)
+    except OSError as error:
+        raise StartError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from error

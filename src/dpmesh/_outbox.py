@@ -1,0 +1,52 @@
+"""Packs everything that becomes ready in one turn of the event loop into one frame."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Self, TypeVar
+
+_FRAME_BYTES = 1 << 20
+Frame = TypeVar("Frame")
+
+
+class Outbox(Generic[Frame]):
+    """The sending side of a gRPC stream: an async iterator of frames.
+
+    The first write wakes the sender, which runs after every task that is already runnable. So the requests
+    that one engine step woke all land in the same frame, and no timer is needed.
+    """
+
+    def __init__(self, new_frame: Callable[[], Frame]) -> None:
+        self._new_frame = new_frame
+        self._frames: deque[Frame] = deque()
+        self._sizes: deque[int] = deque()
+        self._ready = asyncio.Event()
+        self._closed = False
+        self.unsent_bytes = 0
+
+    def frame(self, size_bytes: int = 64) -> Frame:
+        """The next frame to be sent, to which the caller now adds about `size_bytes`."""
+        if not self._frames or self._sizes[-1] + size_bytes > _FRAME_BYTES:
+            self._frames.append(self._new_frame())
+            self._sizes.append(0)
+            self._ready.set()
+        self._sizes[-1] += size_bytes
+        self.unsent_bytes += size_bytes
+        return self._frames[-1]
+
+    def close(self) -> None:
+        """Ends the iteration once the frames already written have gone."""
+        self._closed = True
+        self._ready.set()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Frame:
+        while not self._frames:
+            if self._closed:
+                raise StopAsyncIteration
+            self._ready.clear()
+            await self._ready.wait()
+        self.unsent_bytes -= self._sizes.popleft()
+        return self._frames.popleft()

@@ -1,0 +1,74 @@
+"""Drives the scheduler's core with a virtual clock."""
+
+from itertools import count
+
+from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._settings import Settings
+from dpmesh.v1 import fleet_pb2 as pb
+from dpmesh.v1.lease_pb2 import Demand
+from dpmesh.v1.scheduler_pb2 import AssignRequest, HeartbeatRequest
+
+
+class Fleet:
+    def __init__(self, **settings):
+        self.core = Core(Settings(**settings))
+        self.now = 0.0
+        self.answers = {}
+        self._infos = {}
+        self._ids = count(1)
+
+    def note(self, assignments):
+        for assignment in assignments:
+            assert assignment.id not in self.answers, "a request was answered twice"
+            self.answers[assignment.id] = assignment
+
+    def join(self, name, *, models=("m",), slots=256, blocks=10_000, **load):
+        capacity = pb.Capacity(
+            max_num_seqs=slots,
+            max_num_batched_tokens=8192,
+            total_blocks=blocks,
+            kv_tokens=16 * blocks,
+            max_model_len=32_768,
+        )
+        self._infos[name] = pb.ReplicaInfo(
+            id=name, incarnation=next(self._ids), models=models, capacity=capacity
+        )
+        self.beat(name, info=self._infos[name], **load)
+        return self._infos[name]
+
+    def beat(self, name, *, ack=(), state=pb.REPLICA_STATE_READY, sequence=None, info=None, **load):
+        capacity = self._infos[name].capacity
+        load = pb.Load(**{"free_blocks": capacity.total_blocks, **load})
+        load.seq_headroom = max(0, capacity.max_num_seqs - load.running - load.waiting)
+        heartbeat = HeartbeatRequest(
+            sequence=sequence or next(self._ids), info=info, state=state, load=load, acknowledged=ack
+        )
+        self.note(self.core.heartbeat(name, heartbeat, self.now))
+
+    def leave(self, name):
+        self.note(self.core.replica_left(name, self.now))
+
+    def ask(self, model="m", *, tokens=10, sequences=1, **fields):
+        demand = Demand(prompt_tokens=tokens, sequences=sequences)
+        request = AssignRequest(id=next(self._ids), model=model, demand=demand, **fields)
+        self.note(self.core.request(request, self.now))
+        return request.id
+
+    def release(self, request_id):
+        self.note(self.core.release(request_id, self.now))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.note(self.core.tick(self.now))
+
+    def where(self, request_id):
+        """The replica that it was given, or None while it waits."""
+        answer = self.answers.get(request_id)
+        assert answer is None or answer.HasField("lease"), answer.error
+        return answer and answer.lease.replica_id
+
+    def refusal(self, request_id):
+        return self.answers[request_id].error
+
+    def load(self, name):
+        return next(status.load for status in self.core.roster.statuses() if status.info.id == name)
