@@ -1,0 +1,1 @@
+"""Runs engines: the replica server, and the supervisor that keeps replicas running."""

@@ -1,0 +1,94 @@
+"""The contract between the replica server and an engine."""
+
+import re
+import secrets
+import socket
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Literal, Protocol, cast
+
+from dpmesh._errors import UsageError
+from dpmesh.v1.fleet_pb2 import Capacity, Load
+from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from dpmesh.v1.replica_pb2 import HttpRequest
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    engine: str  # "vllm" or "sim"
+    model: str
+    name: str | None = None  # serve the model under this name instead
+    flags: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What the supervisor must know about an engine's flags before it starts any replica."""
+
+    model_name: str
+    device: Literal["gpu", "cpu", "none"]
+    devices_per_replica: int
+    seed: int | None  # None unless the user gave one
+    memory_is_set: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    """One admitted request."""
+
+    request_id: str
+    trace_context: Mapping[str, str]
+    # The engine calls this as it takes the request into its own load, with no await between the two.
+    on_submit: Callable[[], None]
+
+
+class HttpReply(Protocol):
+    def start(self, status: int, content_type: str) -> None: ...
+
+    def write(self, body: bytes, *, last: bool) -> None: ...
+
+
+class Engine(Protocol):
+    """A loaded model. Cancelling `generate` or `http` aborts the work, and failures are MeshErrors."""
+
+    models: Sequence[str]
+    capacity: Capacity
+
+    def load(self) -> Load:
+        """Queued tokens, free blocks, running, waiting and steps, over the requests submitted."""
+
+    def generate(self, request: GenerateRequest, work: Work) -> AsyncGenerator[GenerateResponse, None]:
+        """Only the last response has usage."""
+
+    async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
+        """Answers as `vllm serve` would, and writes nothing once the engine is dead."""
+
+    async def wait_dead(self) -> str:
+        """Returns the cause when the engine dies."""
+
+
+class EngineModule(Protocol):
+    """Both functions raise UsageError for bad flags, and StartError for a model that does not load."""
+
+    def footprint(self, spec: EngineSpec) -> Footprint: ...
+
+    def open_engine(
+        self, spec: EngineSpec, on_step: Callable[[], None]
+    ) -> AbstractAsyncContextManager[Engine]: ...
+
+
+def engine_module(engine: str) -> EngineModule:
+    """Quick for both engines: vLLM itself is imported only when a function is called."""
+    if engine == "vllm" and find_spec("vllm") is None:
+        raise UsageError(
+            "vLLM is not installed: install dpmesh with its [vllm] extra, or try the mesh with --engine sim"
+        )
+    return cast(EngineModule, import_module(f"dpmesh.replica._{engine}.launch"))
+
+
+def new_replica_id() -> str:
+    host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0])[-12:].strip("-")
+    return f"{host or 'host'}-{secrets.token_hex(2)}"

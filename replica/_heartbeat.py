@@ -1,0 +1,83 @@
+"""Pushes the replica's load to the scheduler, and carries out the commands that come back."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Any
+
+import grpc
+
+from dpmesh import _transport
+from dpmesh._tasks import first_of, wait_up_to
+from dpmesh.replica._ledger import Ledger
+from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, ReplicaInfo
+from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
+from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
+
+_log = logging.getLogger(__name__)
+_IDLE_INTERVAL_S = 1.0
+_RECONNECT_PAUSE_S = 0.25
+
+
+class Heartbeat:
+    def __init__(
+        self, ledger: Ledger, scheduler: str, set_serving: Callable[[bool], Awaitable[None]]
+    ) -> None:
+        self._ledger = ledger
+        self._scheduler = scheduler
+        self._set_serving = set_serving
+        self._sequence = count(1)
+        self._interval_s = 0.01
+        self._connected: bool | None = None
+
+    async def run(self) -> None:
+        async with _transport.channel(self._scheduler) as channel:
+            while True:
+                call = SchedulerStub(channel).Heartbeat()
+                try:
+                    await first_of(self._send(call), self._obey(call))
+                except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                    pass  # InvalidStateError is a write to a call that has ended
+                finally:
+                    call.cancel()
+                self._note_connected(False)
+                self._ledger.acknowledged.clear()
+                await asyncio.sleep(_RECONNECT_PAUSE_S)
+
+    async def _send(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
+        ledger, sent_info, sent_state = self._ledger, ReplicaInfo(), None
+        while True:
+            ledger.changed.clear()
+            heartbeat = HeartbeatRequest(
+                sequence=next(self._sequence),
+                state=ledger.state,
+                load=ledger.load(),
+                acknowledged=ledger.acknowledged,
+            )
+            ledger.acknowledged.clear()
+            if sent_info != ledger.info:
+                sent_info.CopyFrom(ledger.info)
+                heartbeat.info.CopyFrom(ledger.info)
+            if sent_state != heartbeat.state:
+                sent_state = heartbeat.state
+                await self._set_serving(sent_state == REPLICA_STATE_READY)
+            await call.write(heartbeat)
+            await asyncio.sleep(self._interval_s)
+            await wait_up_to(ledger.changed, _IDLE_INTERVAL_S - self._interval_s)
+
+    async def _obey(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
+        async for command in call:
+            self._note_connected(True)
+            if command.HasField("heartbeat_interval_s"):
+                self._interval_s = command.heartbeat_interval_s
+            if command.HasField("drain"):
+                self._ledger.drain(command.drain)
+
+    def _note_connected(self, connected: bool) -> None:
+        if connected != self._connected:
+            self._connected = connected
+            if connected:
+                _log.info("joined the scheduler at %s", self._scheduler)
+            else:
+                _log.warning("no scheduler answers at %s; trying again until one does", self._scheduler)

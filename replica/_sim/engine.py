@@ -1,0 +1,193 @@
+"""Runs the batcher in real time, and turns its steps into responses."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator, Callable
+from collections.abc import Sequence as Seq
+from dataclasses import dataclass, field
+
+from dpmesh._errors import MeshError
+from dpmesh.replica._engine import HttpReply, Work
+from dpmesh.replica._sim import openai, text
+from dpmesh.replica._sim.batcher import BLOCK_TOKENS, Batcher, Sequence, StepTime
+from dpmesh.v1 import inference_pb2 as pb
+from dpmesh.v1.error_pb2 import INVALID_REQUEST, REPLICA_LOST
+from dpmesh.v1.fleet_pb2 import Capacity, Load
+from dpmesh.v1.replica_pb2 import HttpRequest
+
+NATURAL_END_TOKENS = 64  # where an answer without max_tokens stops
+_MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    max_num_seqs: int = 1024
+    max_num_batched_tokens: int = 8192
+    max_model_len: int = 131_072
+    kv_tokens: int = 467_280
+    speed: float = 1.0
+    seed: int = 0
+    crash_on: str | None = None
+    freeze_on: str | None = None
+
+
+@dataclass(eq=False)
+class _Stream:
+    """One request's unread output."""
+
+    params: pb.SamplingParams
+    unfinished: int
+    outputs: list[pb.Output] = field(default_factory=list)
+    ready: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(eq=False, slots=True)
+class _Choice:
+    stream: _Stream
+    index: int
+    sampler: text.Sampler
+    stops: text.StopFilter
+
+
+class SimEngine:
+    def __init__(self, settings: Settings, on_step: Callable[[], None]) -> None:
+        blocks = -(-settings.kv_tokens // BLOCK_TOKENS)
+        self.models: Seq[str] = [settings.model]
+        self.capacity = Capacity(
+            max_num_seqs=settings.max_num_seqs,
+            max_num_batched_tokens=settings.max_num_batched_tokens,
+            total_blocks=blocks,
+            kv_tokens=blocks * BLOCK_TOKENS,
+            max_model_len=min(settings.max_model_len, settings.kv_tokens),
+        )
+        self._settings = settings
+        self._on_step = on_step
+        self._batcher = Batcher(settings.max_num_seqs, settings.max_num_batched_tokens, blocks, StepTime())
+        self._choices: dict[Sequence, _Choice] = {}
+        self._rng = random.Random(settings.seed)
+        self._steps = 0
+        self._frozen = False
+        self._has_work = asyncio.Event()
+        self._dead = asyncio.Event()
+
+    def load(self) -> Load:
+        batcher = self._batcher
+        return Load(
+            queued_tokens=batcher.queued_tokens,
+            free_blocks=batcher.free_blocks,
+            running=len(batcher.running),
+            waiting=len(batcher.waiting),
+            steps=self._steps,
+        )
+
+    async def wait_dead(self) -> str:
+        await self._dead.wait()
+        return "a prompt matched --sim-crash-on"
+
+    async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
+        await openai.answer(self, request, work, reply)
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        while await self._has_work.wait():
+            due = loop.time()
+            while self._choices and not self._frozen and not self._dead.is_set():
+                step = self._batcher.plan()
+                # Timers fire late, so each step is timed from when the last one was due.
+                due = max(due, loop.time() - 0.002) + step.duration_s / self._settings.speed
+                await asyncio.sleep(due - loop.time())
+                for seq in self._batcher.finish(step):
+                    self._emit(seq)
+                self._steps += 1
+                self._on_step()
+            self._has_work.clear()
+
+    async def generate(
+        self, request: pb.GenerateRequest, work: Work
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        prompt, params = self._tokenize(request), request.sampling
+        max_tokens = self._check(len(prompt), params)
+        stream = _Stream(params, unfinished=params.n or 1)
+        sequences = [Sequence(len(prompt), max_tokens) for _ in range(stream.unfinished)]
+        for index, seq in enumerate(sequences):
+            sampler = text.Sampler(prompt, self._random_stream(params, index))
+            self._choices[seq] = _Choice(stream, index, sampler, text.StopFilter(list(params.stop)))
+        self._batcher.waiting.extend(sequences)
+        work.on_submit()
+        self._has_work.set()
+        try:
+            finished = False
+            while not finished:
+                await stream.ready.wait()
+                stream.ready.clear()
+                if self._dead.is_set():
+                    raise MeshError(REPLICA_LOST, f"the engine died: {await self.wait_dead()}")
+                response = pb.GenerateResponse(outputs=stream.outputs)
+                stream.outputs.clear()
+                if finished := not stream.unfinished:
+                    response.usage.prompt_tokens = len(prompt)
+                    response.usage.completion_tokens = sum(seq.generated for seq in sequences)
+                yield response
+        finally:
+            for seq in sequences:
+                if self._choices.pop(seq, None):
+                    self._batcher.remove(seq)
+
+    def _tokenize(self, request: pb.GenerateRequest) -> Seq[int]:
+        turns = [(message.role, message.content) for message in request.chat.messages]
+        prompt = text.render_chat(turns) if turns else request.text
+        if self._settings.freeze_on and self._settings.freeze_on in prompt:
+            self._frozen = True
+        if self._settings.crash_on and self._settings.crash_on in prompt:
+            self._dead.set()
+            for choice in self._choices.values():
+                choice.stream.ready.set()
+        if self._dead.is_set():
+            raise MeshError(REPLICA_LOST, "the engine died: a prompt matched --sim-crash-on")
+        return list(request.token_ids.ids) or text.tokenize(prompt)
+
+    def _check(self, prompt_tokens: int, params: pb.SamplingParams) -> int:
+        """Returns how many tokens to generate."""
+        limit = self.capacity.max_model_len
+        wanted = params.max_tokens if params.HasField("max_tokens") else 1
+        rules = {
+            "the prompt is empty": prompt_tokens > 0,
+            "max_tokens must be at least 1": wanted > 0,
+            "temperature must not be negative": params.temperature >= 0,
+            "top_p must be in (0, 1]": 0 < params.top_p <= 1 or not params.HasField("top_p"),
+            "a stop string is empty": all(params.stop),
+            f"logprobs must be at most {_MAX_LOGPROBS}": params.logprobs <= _MAX_LOGPROBS,
+            f"this model's maximum context length is {limit} tokens, but the request has {prompt_tokens} "
+            f"in the prompt and {wanted} in the output": prompt_tokens + wanted <= limit,
+        }
+        for problem, holds in rules.items():
+            if not holds:
+                raise MeshError(INVALID_REQUEST, problem)
+        return params.max_tokens or min(NATURAL_END_TOKENS, limit - prompt_tokens)
+
+    def _random_stream(self, params: pb.SamplingParams, index: int) -> random.Random | None:
+        if params.HasField("temperature") and params.temperature == 0:
+            return None
+        return random.Random(params.seed + index) if params.HasField("seed") else self._rng
+
+    def _emit(self, seq: Sequence) -> None:
+        choice = self._choices[seq]
+        stream, params, token = choice.stream, choice.stream.params, choice.sampler.next()
+        output = pb.Output(index=choice.index, token_ids=[token.id])
+        if params.HasField("logprobs"):
+            output.logprobs.append(token.logprobs(params.logprobs))
+        if token.id in params.stop_token_ids and seq.generated > params.min_tokens:
+            output.finish_reason, output.stop_token_id = pb.FINISH_REASON_STOP, token.id
+        elif seq.generated == seq.max_tokens:
+            natural = seq.generated == NATURAL_END_TOKENS and not params.max_tokens
+            output.finish_reason = pb.FINISH_REASON_STOP if natural else pb.FINISH_REASON_LENGTH
+        output.text, stop = choice.stops.feed(token.text, last=bool(output.finish_reason))
+        if stop:
+            output.finish_reason, output.stop_string = pb.FINISH_REASON_STOP, stop
+        if output.finish_reason:
+            del self._choices[seq]
+            self._batcher.remove(seq)
+            stream.unfinished -= 1
+        stream.outputs.append(output)
+        stream.ready.set()

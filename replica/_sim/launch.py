@@ -1,0 +1,70 @@
+"""The sim engine's flags, and its start."""
+
+import argparse
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import NoReturn
+
+from dpmesh._errors import StartError, UsageError
+from dpmesh._tasks import background
+from dpmesh.replica._engine import Engine, EngineSpec, Footprint
+from dpmesh.replica._sim.engine import Settings, SimEngine
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"sim engine: {message}")
+
+
+def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    defaults = Settings(spec.name or spec.model)
+    sizes = {
+        "--max-num-seqs": defaults.max_num_seqs,
+        "--max-num-batched-tokens": defaults.max_num_batched_tokens,
+        "--max-model-len": defaults.max_model_len,
+        "--sim-kv-tokens": defaults.kv_tokens,
+        "--sim-speed": defaults.speed,
+        "--tensor-parallel-size -tp": 1,
+        "--pipeline-parallel-size -pp": 1,
+    }
+    actions = [
+        parser.add_argument(*flag.split(), type=type(size), default=size) for flag, size in sizes.items()
+    ]
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--sim-crash-on")
+    parser.add_argument("--sim-freeze-on")
+    args = parser.parse_args(spec.flags)
+    for action in actions:
+        if not 0 < getattr(args, action.dest) < 2**31:
+            parser.error(f"{action.option_strings[0]} must be above 0 and below 2^31")
+    settings = Settings(
+        model=defaults.model,
+        max_num_seqs=args.max_num_seqs,
+        max_num_batched_tokens=args.max_num_batched_tokens,
+        max_model_len=args.max_model_len,
+        kv_tokens=args.sim_kv_tokens,
+        speed=args.sim_speed,
+        seed=secrets.randbits(31) if args.seed is None else args.seed,
+        crash_on=args.sim_crash_on,
+        freeze_on=args.sim_freeze_on,
+    )
+    return settings, args
+
+
+def footprint(spec: EngineSpec) -> Footprint:
+    settings, args = _parse(spec)
+    return Footprint(
+        settings.model, "none", args.tensor_parallel_size * args.pipeline_parallel_size, args.seed
+    )
+
+
+@asynccontextmanager
+async def open_engine(spec: EngineSpec, on_step: Callable[[], None]) -> AsyncIterator[Engine]:
+    settings, _ = _parse(spec)
+    if settings.crash_on and settings.crash_on in spec.model:
+        raise StartError(f"model {spec.model!r} failed to load: its name matches --sim-crash-on")
+    engine = SimEngine(settings, on_step)
+    async with background(engine.run()):
+        yield engine

@@ -1,0 +1,1 @@
+"""Starts the processes of a mesh on this machine, and keeps them running."""

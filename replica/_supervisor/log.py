@@ -1,0 +1,55 @@
+"""A child's log file, and the line in it that says why the child died."""
+
+import re
+import shutil
+import signal
+from pathlib import Path
+from typing import BinaryIO
+
+from dpmesh._errors import ERROR_PREFIX, one_line
+
+_ROTATE_BYTES = 64 << 20
+_TAIL_BYTES = 64 << 10
+_SHOWN_LINES = 12
+_EXCEPTION = re.compile(r"(?:^|[\])] )([\w.]+(?:Error|Exception): .*)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Log:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._start = 0  # where the latest process began to write
+
+    def open_for_child(self) -> BinaryIO:
+        file = self.path.open("ab")
+        self._start = file.tell()
+        return file
+
+    def rotate_if_large(self) -> None:
+        if self.path.exists() and self.path.stat().st_size > _ROTATE_BYTES:
+            shutil.copyfile(self.path, f"{self.path}.1")
+            self.path.write_bytes(b"")  # in place, since the child has it open
+            self._start = 0
+
+    def tail(self) -> list[str]:
+        if not self.path.exists():
+            return []
+        with self.path.open("rb") as file:
+            file.seek(max(self._start, self.path.stat().st_size - _TAIL_BYTES))
+            text = _COLOUR.sub("", file.read().decode(errors="replace"))
+        return [line for line in text.splitlines() if line.strip()]
+
+    def last_lines(self) -> str:
+        return "\n".join(f"  {one_line(line)}" for line in self.tail()[-_SHOWN_LINES:])
+
+    def cause(self, exit_code: int) -> str:
+        """The first exception, since those after it are consequences; or else the process's own last word."""
+        if exit_code < 0:
+            return f"ended by a signal: {signal.strsignal(-exit_code)}"
+        lines, in_traceback = self.tail(), False
+        for line in lines:
+            in_traceback |= "Traceback (most recent call last)" in line and "WARNING" not in line
+            if in_traceback and (match := _EXCEPTION.search(line)):
+                return one_line(match[1])
+        own = [line.removeprefix(ERROR_PREFIX) for line in lines if line.startswith(ERROR_PREFIX)]
+        return one_line(own[-1]) if own else f"exited with status {exit_code}"

@@ -1,0 +1,1 @@
+"""The real engine. Nothing else in dpmesh imports vLLM."""

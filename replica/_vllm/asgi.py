@@ -1,0 +1,76 @@
+"""Calls vLLM's HTTP app in this process, as uvicorn would."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dpmesh._errors import MeshError
+from dpmesh._requests import METRICS_ROUTE
+from dpmesh.replica._engine import HttpReply
+from dpmesh.v1.error_pb2 import REPLICA_REFUSED
+from dpmesh.v1.replica_pb2 import HttpRequest
+
+
+async def call(
+    app: Any,
+    request: HttpRequest,
+    headers: Mapping[str, str],
+    reply: HttpReply,
+    check_alive: Callable[[], None],
+) -> None:
+    headers = {**headers, "content-type": request.content_type, "content-length": str(len(request.body))}
+    scope = {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.3"},  # from 2.4, Starlette ignores http.disconnect
+        "http_version": "1.1",
+        "method": "GET" if request.path == METRICS_ROUTE else "POST",
+        "scheme": "http",
+        "path": request.path,
+        "root_path": "",
+        "query_string": b"",
+        "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
+        "server": ("replica", 80),
+    }
+    unread = [{"type": "http.request", "body": request.body}]
+    disconnected = asyncio.Event()
+    status = 0
+    answered = False
+    failure: MeshError | None = None
+
+    async def receive() -> Mapping[str, Any]:
+        if unread:
+            return unread.pop()
+        await disconnected.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message: Mapping[str, Any]) -> None:
+        nonlocal status, answered, failure
+        if disconnected.is_set():
+            return
+        try:
+            check_alive()
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                reply.start(status, dict(message["headers"]).get(b"content-type", b"").decode())
+            elif status == 503:  # one of vLLM's own queue limits; another replica may have room
+                raise MeshError(REPLICA_REFUSED, message["body"].decode())
+            else:
+                answered = not message.get("more_body")
+                reply.write(message.get("body", b""), last=answered)
+        except MeshError as error:
+            failure = error
+            disconnected.set()
+
+    # The app runs handlers in tasks of their own, which only a disconnect stops: a cancel would orphan them.
+    running = asyncio.create_task(app(scope, receive, send))
+    try:
+        await asyncio.wait([running])
+    finally:
+        disconnected.set()
+        (outcome,) = await asyncio.gather(running, return_exceptions=True)
+    if failure:
+        raise failure
+    # Starlette also raises some errors after it has answered them.
+    if not answered or (outcome and status >= 500):
+        check_alive()
+        raise outcome or RuntimeError("vLLM's app returned without a whole reply")

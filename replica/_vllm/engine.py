@@ -1,0 +1,144 @@
+"""vLLM's AsyncLLMEngine and its OpenAI app, behind the Engine contract."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.engine.async_llm_engine import AsyncLLMEngine
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.logger import configure_logging_from_args
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from dpmesh._errors import MeshError
+from dpmesh.replica._engine import EngineSpec, HttpReply, Work
+from dpmesh.replica._vllm import asgi, compat, flags, progress, typed
+from dpmesh.replica._vllm.proxy import EngineProxy, current_work
+from dpmesh.v1.error_pb2 import REPLICA_LOST
+from dpmesh.v1.fleet_pb2 import Capacity, Load
+from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from dpmesh.v1.replica_pb2 import HttpRequest
+
+_DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
+
+
+class _StepListener(StatLoggerBase):
+    """Keeps one engine core's latest stats. An exception here would end every stream."""
+
+    def __init__(self, on_step: Callable[[], None]) -> None:
+        self._on_step = on_step
+        self.steps = self.running = self.prefilled_tokens = 0
+        self.kv_usage = 0.0
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+    def record(self, scheduler_stats: Any, *_args: Any, **_kwargs: Any) -> None:
+        if scheduler_stats is not None:
+            self.steps += 1
+            self.running = scheduler_stats.num_running_reqs
+            self.kv_usage = scheduler_stats.kv_cache_usage
+            self.prefilled_tokens = scheduler_stats.step_counter  # see progress.py
+            self._on_step()
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec, on_step: Callable[[], None]) -> None:
+        """Blocks until the model is loaded."""
+        self._args = args = flags.parse(spec)
+        vars(args).setdefault("seed", secrets.randbits(31))  # vLLM's default, 0, makes replicas sample alike
+        configure_logging_from_args(args)
+        compat.load_parser_plugins(args)
+        engine_args = AsyncEngineArgs.from_cli_args(args)
+        compat.cli_args.propagate_flash_late_interaction(args, engine_args)
+        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        if config.scheduler_config.scheduler_cls is None:
+            name = (
+                "AsyncProgressScheduler" if config.scheduler_config.async_scheduling else "ProgressScheduler"
+            )
+            config.scheduler_config.scheduler_cls = f"{progress.__name__}.{name}"
+
+        self._listeners: list[_StepListener] = []
+
+        def listener(_config: Any, _engine_index: int) -> _StepListener:
+            self._listeners.append(_StepListener(on_step))
+            return self._listeners[-1]
+
+        self._llm = AsyncLLMEngine.from_vllm_config(
+            config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            stat_loggers=[listener],
+            enable_log_requests=engine_args.enable_log_requests,
+            aggregate_engine_logging=engine_args.aggregate_engine_logging,
+            disable_log_stats=engine_args.disable_log_stats,
+        )
+        self.models: Sequence[str] = ()
+        self.capacity = _capacity(self._llm.vllm_config, len(self._listeners))
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        llm = self._llm
+        try:
+            await llm.reset_mm_cache()
+            tasks = await llm.get_supported_tasks()
+            self._app = app = build_app(self._args, tasks, llm.model_config)
+            await init_app_state(EngineProxy(llm), app.state, self._args, tasks)
+            app.state.server = SimpleNamespace()  # vLLM's handler for a dead engine sets should_exit on it
+            served = app.state.openai_serving_models
+            self.models = [*(path.name for path in served.base_model_paths), *served.lora_requests]
+            async with app.router.lifespan_context(app):
+                yield
+        finally:
+            llm.shutdown(timeout=llm.vllm_config.shutdown_timeout)
+
+    def load(self) -> Load:
+        cores = self._listeners
+        # The front end knows of each request at once; the cores' stats can be a step behind.
+        unfinished = self._llm.get_num_unfinished_requests()
+        running = min(unfinished, sum(core.running for core in cores))
+        kv_usage = sum(core.kv_usage for core in cores) / len(cores)
+        return Load(
+            queued_tokens=max(0, self._llm.get_num_queued_tokens() - sum(c.prefilled_tokens for c in cores)),
+            free_blocks=round(self.capacity.total_blocks * (1 - kv_usage)),
+            running=running,
+            waiting=unfinished - running,
+            steps=sum(core.steps for core in cores),
+        )
+
+    def generate(self, request: GenerateRequest, work: Work) -> AsyncGenerator[GenerateResponse, None]:
+        current_work.set(work)
+        return typed.generate(self._app.state, request, work)
+
+    async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
+        current_work.set(work)
+        headers = {"x-request-id": work.request_id}
+        if self._args.otlp_traces_endpoint:
+            headers.update(work.trace_context)
+        await asgi.call(self._app, request, headers, reply, self._check_alive)
+
+    def _check_alive(self) -> None:
+        """The app would report the death as a 500, or as an event followed by [DONE]."""
+        if self._llm.errored:
+            raise MeshError(REPLICA_LOST, "the engine died")
+
+    async def wait_dead(self) -> str:
+        while not self._llm.errored:  # noqa: ASYNC110
+            await asyncio.sleep(_DEATH_CHECK_INTERVAL_S)
+        return "vLLM's engine core has stopped"
+
+
+def _capacity(config: Any, cores: int) -> Capacity:
+    scheduler, cache = config.scheduler_config, config.cache_config
+    blocks = max(0, (cache.num_gpu_blocks or 0) - cores)  # each core keeps one block as padding
+    return Capacity(
+        max_num_seqs=cores * (scheduler.max_num_active_seqs or scheduler.max_num_seqs),
+        max_num_batched_tokens=cores * scheduler.max_num_batched_tokens,
+        total_blocks=blocks,
+        kv_tokens=blocks and cores * (cache.kv_cache_size_tokens or 0),
+        max_model_len=config.model_config.max_model_len,
+    )

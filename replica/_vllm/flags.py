@@ -1,0 +1,74 @@
+"""Reads `vllm serve` flags with vLLM's own parser."""
+
+import logging
+import os
+from argparse import Namespace
+from typing import NoReturn
+
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from dpmesh._errors import UsageError
+from dpmesh.replica._engine import EngineSpec, Footprint
+from dpmesh.replica._vllm.compat import cli_args
+
+_log = logging.getLogger(__name__)
+
+# vLLM's own listener never opens. Ignoring these would leave a door open, or leave nothing to serve.
+_REFUSED = {
+    "api_key": "dpmesh checks no keys; put a proxy that does in front of the shim",
+    "ssl_keyfile": "dpmesh has no TLS; put a proxy that does in front of the shim",
+    "ssl_certfile": "dpmesh has no TLS; put a proxy that does in front of the shim",
+    "headless": "a replica needs vLLM's front end; run followers with `vllm serve --headless`",
+}
+_LISTENER_ONLY = ("host", "port", "uds", "grpc", "api_server_count", "root_path", "allowed_origins")
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"vLLM: {message}")
+
+
+def parse(spec: EngineSpec) -> Namespace:
+    """`seed` and `gpu_memory_utilization` are absent unless they were given."""
+    if current_platform.is_unspecified():
+        raise UsageError(
+            "vLLM found no GPU: check the driver, install a CPU build of vLLM, or try --engine sim"
+        )
+    parser = cli_args.make_arg_parser(_Parser(prog="vllm serve", add_help=False))
+    parser.set_defaults(seed=None, gpu_memory_utilization=None)
+    try:
+        args: Namespace = parser.parse_args([spec.model, *spec.flags])
+        args.model = args.model_tag
+        cli_args.validate_parsed_serve_args(args)
+    except (ValueError, TypeError, OSError) as error:
+        raise UsageError(f"vLLM: {error}") from error
+    for name in ("seed", "gpu_memory_utilization"):
+        if getattr(args, name) is None:
+            delattr(args, name)
+
+    args.api_key = args.api_key or os.environ.get("VLLM_API_KEY")
+    for name, why in _REFUSED.items():
+        if getattr(args, name):
+            raise UsageError(f"--{name.replace('_', '-')} cannot take effect: {why}")
+    for name in _LISTENER_ONLY:
+        if getattr(args, name) != parser.get_default(name):
+            _log.warning("--%s has no effect: the shim serves HTTP, not vLLM", name.replace("_", "-"))
+    args.root_path = None
+    if spec.name:
+        args.served_model_name = list(dict.fromkeys([spec.name, *(args.served_model_name or ())]))
+    # vLLM reads an empty list as "any domain". The reserved name below matches none.
+    args.allowed_media_domains = args.allowed_media_domains or ["none-listed.invalid"]
+    return args
+
+
+def footprint(spec: EngineSpec) -> Footprint:
+    args = parse(spec)
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.prefill_context_parallel_size
+    return Footprint(
+        model_name=(args.served_model_name or [spec.model])[0],
+        device="gpu" if current_platform.is_cuda_alike() else "cpu" if current_platform.is_cpu() else "none",
+        devices_per_replica=ranks * (args.data_parallel_size_local or args.data_parallel_size) // args.nnodes,
+        seed=getattr(args, "seed", None),
+        memory_is_set="gpu_memory_utilization" in args or bool(args.kv_cache_memory_bytes),
+    )

@@ -1,0 +1,62 @@
+"""Starts and stops vLLM without blocking the event loop, so that heartbeats flow while it loads."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING
+
+import psutil
+
+from dpmesh._errors import StartError
+from dpmesh.replica._engine import Engine, EngineSpec, Footprint
+
+if TYPE_CHECKING:
+    from dpmesh.replica._vllm.engine import VllmEngine
+
+
+def footprint(spec: EngineSpec) -> Footprint:
+    from dpmesh.replica._vllm import flags
+
+    return flags.footprint(spec)
+
+
+@asynccontextmanager
+async def open_engine(spec: EngineSpec, on_step: Callable[[], None]) -> AsyncIterator[Engine]:
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would copy gRPC's threads
+    os.environ.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")  # or a listed domain could lead anywhere
+    loading: Future[VllmEngine] = Future()
+    loading.set_running_or_notify_cancel()
+
+    def load() -> None:
+        try:
+            from dpmesh.replica._vllm.engine import VllmEngine
+
+            loading.set_result(VllmEngine(spec, on_step))
+        except Exception as error:
+            loading.set_exception(error)
+
+    # A daemon thread, since a load cannot be interrupted and must not hold up the exit.
+    threading.Thread(target=load, name="load", daemon=True).start()
+    async with AsyncExitStack() as stack:
+        stack.callback(_kill_descendants)
+        try:
+            engine = await asyncio.wrap_future(loading)
+            await stack.enter_async_context(engine.serving())
+        except StartError:
+            raise
+        except Exception as error:
+            raise StartError(
+                f"model {spec.model!r} failed to load: {type(error).__name__}: {error}"
+            ) from error
+        yield engine
+
+
+def _kill_descendants() -> None:
+    """An engine process that outlived the replica would keep its GPU memory."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "resource_tracker" not in " ".join(process.cmdline()):  # it frees shared memory, then exits
+                process.kill()

@@ -1,0 +1,145 @@
+"""Replaces vLLM's forward pass with a pause as long as an H100's step. All else in the engine is real.
+
+A greedy token is a hash of the tokens before it. A request may pass `vllm_xargs: {"script": [ids]}` to
+dictate its output. TIMED_SPEED scales the pace, TIMED_KV_TOKENS sizes the cache, and TIMED_REQUEST_LOG names
+a file that gets each request's sampling parameters.
+"""
+
+import json
+import os
+import random
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from dpmesh.replica._sim.batcher import StepTime
+
+WORDS = range(1000, 9000)  # ordinary tokens in the tokenizers that the tests use
+LOGGED = ("temperature", "top_p", "seed", "logprobs", "max_tokens")
+SPEED = float(os.environ.get("TIMED_SPEED", 1))
+KV_TOKENS = int(os.environ.get("TIMED_KV_TOKENS", 467_280))
+
+
+class Request:
+    def __init__(self, new, engine_rng):
+        params = new.sampling_params
+        self.length = len(new.prefill_token_ids)
+        self.prompt_length = len(new.prompt_token_ids)
+        self.script = (params.extra_args or {}).get("script")
+        self.top = params.logprobs
+        self.rng = params.temperature and (engine_rng if params.seed is None else random.Random(params.seed))
+        self.digest = 0
+        for token in new.prefill_token_ids:
+            self.digest = hash((self.digest, token))
+        if path := os.environ.get("TIMED_REQUEST_LOG"):
+            with open(path, "a") as log:
+                print(
+                    json.dumps({"id": new.req_id} | {name: getattr(params, name) for name in LOGGED}),
+                    file=log,
+                )
+
+    def sample(self):
+        if self.script:
+            token = self.script[min(self.length - self.prompt_length, len(self.script) - 1)]
+        else:
+            token = self.rng.choice(WORDS) if self.rng else WORDS[self.digest % len(WORDS)]
+        self.digest = hash((self.digest, token))
+        self.length += 1
+        return token
+
+
+def resolved(value):
+    future = Future()
+    future.set_result(value)
+    return future
+
+
+class TimedExecutor(Executor):
+    """It works on a thread, like a device, so vLLM's async scheduler plans one step ahead as it does on a GPU."""
+
+    def _init_executor(self):
+        self.requests = {}
+        self.rng = random.Random(self.model_config.seed)
+        self.device = ThreadPoolExecutor(1)
+        self.free_at = 0.0
+        self.unsampled = None
+        block_tokens = self.cache_config.block_size
+        spec = AttentionSpec(block_size=block_tokens, num_kv_heads=1, head_size=64, dtype=torch.float16)
+        self.answers = {
+            "get_kv_cache_layer_configs": {"layers.0.attn": FullAttentionManager.layer_config(spec)},
+            "get_supported_kv_cache_layouts": ["LBHNC"],
+            "determine_available_memory": KV_TOKENS * 2 * 64 * 2,
+            "extensible_kv_cache_unsupported_reason": "there is no device",
+            "compile_or_warm_up_model": CompilationTimes(0, 0),
+            "get_supported_tasks": ("generate",),
+        }
+
+    @classmethod
+    def supports_async_scheduling(cls):
+        return True
+
+    def check_health(self):
+        pass
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
+        answer = [self.answers.get(method)]
+        return resolved(answer) if non_block else answer
+
+    def execute_model(self, scheduler_output, non_block=False):
+        output, duration_s = self.step(scheduler_output)
+        if not output.req_ids:
+            return resolved(output) if non_block else output
+        self.free_at = max(self.free_at, time.monotonic()) + duration_s / SPEED
+        self.unsampled = self.device.submit(self.deliver, output, self.free_at)
+        return resolved(None) if non_block else None
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        return self.unsampled if non_block else self.unsampled.result()
+
+    @staticmethod
+    def deliver(output, due):
+        time.sleep(max(0, due - time.monotonic()))
+        return output
+
+    def step(self, plan):
+        for request_id in plan.finished_req_ids:
+            self.requests.pop(request_id, None)
+        cached = plan.scheduled_cached_reqs
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        for new in plan.scheduled_new_reqs:
+            self.requests[new.req_id] = Request(new, self.rng)
+            computed[new.req_id] = new.num_computed_tokens
+
+        cost, sampled = StepTime(), []
+        duration_us = cost.base_us
+        for request_id, tokens in plan.num_scheduled_tokens.items():
+            request, before = self.requests[request_id], computed[request_id]
+            if tokens == 1 and before >= request.prompt_length:
+                duration_us += cost.decode_us + cost.decode_context_us * before
+            else:
+                duration_us += tokens * (
+                    cost.prefill_token_us + cost.prefill_attention_us * (before + tokens / 2)
+                )
+            sampled.append([request.sample()] if before + tokens >= request.length else [])
+        request_ids = list(plan.num_scheduled_tokens)
+        logprobs = self.logprobs(request_ids, sampled)
+        return ModelRunnerOutput(
+            req_ids=request_ids, sampled_token_ids=sampled, logprobs=logprobs
+        ), duration_us / 1e6
+
+    def logprobs(self, request_ids, sampled):
+        """Column 0 is the sampled token, which is also the likeliest."""
+        tops = [top for request_id in request_ids if (top := self.requests[request_id].top) is not None]
+        if not tops:
+            return None
+        offsets = np.array([0, *range(max(tops))])
+        ids = np.array([tokens or [0] for tokens in sampled]) + offsets
+        values = np.tile(-0.7 * (offsets + 1), (len(sampled), 1))
+        return LogprobsLists(ids, values, np.ones(len(sampled), dtype=int))
