@@ -1,0 +1,1 @@
+"""Everything that calls the mesh: the Python client, the shim and dpctl."""

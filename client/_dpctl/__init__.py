@@ -1,0 +1,1 @@
+"""The dpctl command. Each command imports only what it needs, when it runs."""

@@ -1,0 +1,82 @@
+"""What `dpctl up` prints."""
+
+import asyncio
+import json
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from dpmesh._address import DEFAULT_SCHEDULER, Address
+from dpmesh._errors import one_line, printable
+from dpmesh.replica._engine import EngineSpec
+from dpmesh.replica._supervisor.slot import Slot, State
+
+_LOADING_INTERVAL_S = 10.0
+_LOG_LINE_CHARS = 110
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # a closed terminal is no reason to stop serving
+        print(printable(text), flush=True)
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.endpoints: tuple[Address, Address, Address] | None = None  # scheduler, HTTP, gRPC
+        self._model = ""
+        self._serving = False
+
+    def starting(
+        self, spec: EngineSpec, model: str, replicas: int, unused: Sequence[str], logs: Path
+    ) -> None:
+        self._model = model
+        say(f"Starting {replicas} replica(s) of {model}. Logs are in {logs}")
+        if spec.engine == "sim":
+            say("The engine is sim: no model is loaded, and the answers are made up.")
+        if unused:
+            say(f"Left unused: GPU {', '.join(unused)}")
+
+    async def show_loading(self, slots: Sequence[Slot]) -> None:
+        while True:
+            await asyncio.sleep(_LOADING_INTERVAL_S)
+            for slot in slots:
+                if slot.state is State.STARTING:
+                    latest = "".join(slot.log.tail()[-1:]).rpartition("] ")[2]
+                    say(f"{slot.name}: loading, {_age(slot)}: {one_line(latest)[:_LOG_LINE_CHARS]}")
+
+    def part_changed(self, slot: Slot) -> None:
+        if slot.state is State.UP:
+            say(f"{slot.name}: ready after {_age(slot)}")
+        elif slot.state is State.RESTARTING:
+            say(f"{slot.name}: will restart: {slot.cause}")
+        elif slot.state is State.FAILED:
+            with suppress(OSError):
+                print(f"{slot.name}: failed. The end of {slot.log.path}:\n{slot.last_lines}", file=sys.stderr)
+
+    def replica_changed(self, slot: Slot, slots: Sequence[Slot]) -> None:
+        self.part_changed(slot)
+        states = [other.state for other in slots]
+        if not self._serving and State.UP in states and set(states) <= {State.UP, State.FAILED}:
+            self._serving = True
+            say(f"\n{states.count(State.UP)} of {len(slots)} replica(s) ready. Ctrl-C stops them.")
+            if self.endpoints:
+                self._show_usage(*self.endpoints)
+
+    def stopping(self) -> None:
+        if self._serving:
+            say("Stopping once the open requests finish. Ctrl-C again stops at once.")
+
+    def _show_usage(self, scheduler: Address, http: Address, grpc: Address) -> None:
+        body = json.dumps({"model": self._model, "messages": [{"role": "user", "content": "Hello"}]})
+        flag = "" if str(scheduler) == DEFAULT_SCHEDULER else f" --scheduler {shlex.quote(str(scheduler))}"
+        url = shlex.quote(f"http://{http}/v1/chat/completions")
+        say(f"  OpenAI API  http://{http}/v1\n  gRPC        {grpc}\n  Scheduler   {scheduler}\n")
+        say(f"  curl {url} -H 'Content-Type: application/json' -d {shlex.quote(body)}")
+        say(f"  dpctl status{flag}\n")
+
+
+def _age(slot: Slot) -> str:
+    return f"{time.monotonic() - slot.started_at:.0f} s"

@@ -1,0 +1,83 @@
+"""`dpctl scheduler`, `replica` and `shim`: each part alone, in the foreground."""
+
+import asyncio
+import logging
+import resource
+from argparse import Namespace
+from contextlib import suppress
+
+from dpmesh import _telemetry
+from dpmesh._address import Address, check_exposure, local_host_towards
+from dpmesh._errors import StartError, UsageError
+from dpmesh._lifeline import Lifeline
+from dpmesh.client._dpctl.arguments import DRAIN_LIMIT_S
+
+_log = logging.getLogger("dpmesh")
+
+
+def _become_server(args: Namespace, listen: Address) -> Lifeline:
+    check_exposure(listen, insecure=args.insecure)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    _log.addHandler(handler)
+    _log.setLevel(logging.INFO)
+    _log.propagate = False
+    with suppress(ValueError):  # each open HTTP request needs a descriptor, and the usual limit is 1,024
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    return Lifeline()
+
+
+async def scheduler(args: Namespace) -> None:
+    from dpmesh.scheduler._server import serve_scheduler
+    from dpmesh.scheduler._settings import Settings
+
+    lifeline = _become_server(args, args.listen)
+    with _telemetry.tracing("dpmesh-scheduler") as tracer:
+        async with serve_scheduler(args.listen, Settings(args.policy, args.max_queue), tracer) as address:
+            _log.info("scheduler listening on %s", address)
+            lifeline.announce(str(address))
+            await asyncio.Future()
+
+
+async def shim(args: Namespace) -> None:
+    from dpmesh.client._shim.server import Addresses, serve_shim
+
+    host = args.host.strip("[]")
+    listen = Addresses(Address(host, args.port), Address(host, args.grpc_port))
+    lifeline = _become_server(args, listen.http)
+    with _telemetry.tracing("dpmesh-shim") as tracer, _telemetry.metering("dpmesh-shim") as meter:
+        async with serve_shim(listen, args.scheduler, tracer, meter, DRAIN_LIMIT_S) as bound:
+            _log.info("shim listening on http://%s, and for gRPC on %s", bound.http, bound.grpc)
+            lifeline.announce(f"{bound.http} {bound.grpc}")
+            await asyncio.Future()
+
+
+async def replica(args: Namespace) -> None:
+    from dpmesh.replica._engine import EngineSpec, new_replica_id
+    from dpmesh.replica._server import Settings, serve_replica
+
+    if args.advertise and args.advertise.is_wildcard:
+        raise UsageError(f"--advertise {args.advertise} is not an address that clients can reach")
+    listen = args.listen or Address(local_host_towards(args.scheduler), 0)
+    lifeline = _become_server(args, listen)
+    spec = EngineSpec(args.engine, args.model, args.name, args.engine_flags)
+    settings = Settings(spec, args.scheduler, listen, args.advertise, args.replica_id or new_replica_id())
+    with _telemetry.tracing("dpmesh-replica") as tracer:
+        async with serve_replica(settings, tracer) as running:
+            info = running.ledger.info
+            _log.info(
+                "replica %s serves %r with the %s engine on %s",
+                info.id,
+                info.models[0],
+                info.engine,
+                info.address,
+            )
+            lifeline.announce(info.address)
+            try:
+                cause = await running.engine.wait_dead()
+            except asyncio.CancelledError:
+                _log.info("draining for up to %d s; a second signal stops at once", DRAIN_LIMIT_S)
+                await running.drain(DRAIN_LIMIT_S)
+                raise
+            raise StartError(f"the engine died: {cause}")

@@ -1,0 +1,119 @@
+"""The shared stream to one replica, and a bounded buffer for each call on it."""
+
+import asyncio
+from collections import deque
+from itertools import count
+from typing import Self
+
+import grpc
+
+from dpmesh import _errors
+from dpmesh._errors import MeshError
+from dpmesh._outbox import Outbox
+from dpmesh.client._stream import SharedStream
+from dpmesh.v1.error_pb2 import READER_TOO_SLOW, REPLICA_LOST
+from dpmesh.v1.replica_pb2 import ClientFrame, Event, ReplicaFrame, Start
+from dpmesh.v1.replica_pb2_grpc import ReplicaStub
+
+UNREAD_LIMIT_BYTES = 16 << 20
+
+
+class Call:
+    """Iterates over the parts of an answer: pieces of an HTTP body, or serialized GenerateResponses.
+
+    Parts are bytes because a message inside a frame would keep the whole frame in memory.
+    """
+
+    def __init__(self, link: "Link", call_id: int, replica_id: str) -> None:
+        self.replica_id = replica_id
+        self.status = 0
+        self.content_type = ""
+        self.complete = False  # the last part has arrived, though it may be unread
+        self._link = link
+        self._id = call_id
+        self._parts: deque[bytes] = deque()
+        self._unread_bytes = 0
+        self._error: MeshError | None = None
+        self._arrival: asyncio.Future[None] | None = None
+
+    async def wait(self) -> None:
+        """Returns when there is a part to read or the answer is over. Raises if it failed instead."""
+        while not self._parts and not self.complete:
+            if self._error:
+                raise self._error
+            self._arrival = asyncio.get_running_loop().create_future()
+            await self._arrival
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        await self.wait()
+        if not self._parts:
+            raise StopAsyncIteration
+        self._unread_bytes -= len(self._parts[0])
+        return self._parts.popleft()
+
+    def abort(self, error: MeshError | None = None) -> None:
+        """Stops the replica's work, if any is left. A reader gets what has arrived, and then `error`."""
+        if self._link.cancel(self._id):
+            self._error = error
+            self._wake()
+
+    def receive(self, event: Event) -> bool:
+        """Returns whether this was the replica's last word on the call."""
+        if event.HasField("error"):
+            self._error = _errors.from_proto(event.error)
+        elif self._unread_bytes > UNREAD_LIMIT_BYTES:
+            self._parts.clear()
+            self.abort(
+                MeshError(READER_TOO_SLOW, f"over {UNREAD_LIMIT_BYTES >> 20} MiB of the answer is unread")
+            )
+            return False
+        else:
+            if event.HasField("head"):
+                self.status, self.content_type = event.head.status, event.head.content_type
+            if part := event.body or event.generate.SerializeToString():
+                self._parts.append(part)
+                self._unread_bytes += len(part)
+            self.complete = event.end
+        self._wake()
+        return self.complete or self._error is not None
+
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+
+class Link(SharedStream[ClientFrame, ReplicaFrame]):
+    def __init__(self, address: str) -> None:
+        super().__init__(address, Outbox(ClientFrame))
+        self._calls: dict[int, Call] = {}
+        self._ids = count(1)
+
+    def start(self, start: Start) -> Call:
+        start.call_id = call_id = next(self._ids)
+        self._outbox.frame(256 + len(start.http.body) + start.generate.ByteSize()).starts.append(start)
+        self._calls[call_id] = Call(self, call_id, start.lease.replica_id)
+        return self._calls[call_id]
+
+    def cancel(self, call_id: int) -> bool:
+        """Returns whether the call was open."""
+        if self._calls.pop(call_id, None) is None:
+            return False
+        self._outbox.frame(8).cancels.append(call_id)
+        return True
+
+    def _open(self, channel: grpc.aio.Channel) -> "grpc.aio.StreamStreamCall[ClientFrame, ReplicaFrame]":
+        return ReplicaStub(channel).Exchange()
+
+    def _receive(self, frame: ReplicaFrame) -> None:
+        for event in frame.events:
+            if (call := self._calls.get(event.call_id)) and call.receive(event):
+                del self._calls[event.call_id]
+
+    def _broken(self) -> None:
+        for call in list(self._calls.values()):
+            call.abort(
+                MeshError(REPLICA_LOST, f"lost the connection to replica {call.replica_id} at {self.address}")
+            )
