@@ -42,7 +42,9 @@ class Work:
     request_id: str
     trace_context: Mapping[str, str]
     # The engine calls this as it takes the request into its own load, with no await between the two.
-    on_submit: Callable[[], None]
+    on_submit: Callable[[], None] = lambda: None
+    # With a prompt's true tokens and the part of them that was cached, when its first token is out.
+    on_first_token: Callable[[int, int], None] = lambda prompt_tokens, cached_tokens: None
 
 
 class HttpReply(Protocol):

@@ -98,9 +98,7 @@ class ReplicaService:
                     )
                     calls[start.call_id].add_done_callback(partial(calls.pop, start.call_id))
                 if frame.starts and frame.cancels:
-                    await asyncio.sleep(
-                        0
-                    )  # a task cancelled before it runs would never acknowledge its lease
+                    await asyncio.sleep(0)  # a task cancelled before it runs never acknowledges its lease
                 for call_id in frame.cancels:
                     if call := calls.get(call_id):
                         call.cancel()
@@ -120,7 +118,7 @@ class ReplicaService:
     async def _call(self, start: Start, reply: _Reply) -> None:
         try:
             if start.http.path == _requests.METRICS_ROUTE and (engine := self._ledger.engine):
-                return await engine.http(start.http, Work(start.request_id, {}, lambda: None), reply)
+                return await engine.http(start.http, Work(start.request_id, {}), reply)
             with self._job(start.request_id, start.lease, start.demand, start.trace_context) as job:
                 if start.HasField("generate"):
                     async with aclosing(self._generate(start.generate, job)) as responses:

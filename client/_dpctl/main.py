@@ -9,9 +9,8 @@ from collections.abc import Callable, Coroutine
 from importlib import import_module
 from typing import Any
 
-os.environ.setdefault(
-    "GRPC_VERBOSITY", "NONE"
-)  # read on import; gRPC's own log repeats our errors, at length
+# Read on import. gRPC's own log repeats our errors, at length.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import uvloop
 

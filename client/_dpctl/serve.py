@@ -10,7 +10,7 @@ from dpmesh import _telemetry
 from dpmesh._address import Address, check_exposure, local_host_towards
 from dpmesh._errors import StartError, UsageError
 from dpmesh._lifeline import Lifeline
-from dpmesh.client._dpctl.arguments import DRAIN_LIMIT_S
+from dpmesh.client._dpctl.arguments.servers import DRAIN_LIMIT_S
 
 _log = logging.getLogger("dpmesh")
 

@@ -11,7 +11,7 @@ from dpmesh._address import Address, check_exposure, local_host_towards
 from dpmesh._errors import StartError, UsageError
 from dpmesh._tasks import background, cancel_and_wait, first_of
 from dpmesh.client._client import Client
-from dpmesh.client._dpctl.arguments import DRAIN_LIMIT_S
+from dpmesh.client._dpctl.arguments.servers import DRAIN_LIMIT_S
 from dpmesh.client._dpctl.progress import Progress, say
 from dpmesh.replica._engine import EngineSpec, engine_module, new_replica_id
 from dpmesh.replica._supervisor.child import Command

@@ -37,6 +37,8 @@ async def open_engine(spec: EngineSpec, on_step: Callable[[], None]) -> AsyncIte
             loading.set_result(VllmEngine(spec, on_step))
         except Exception as error:
             loading.set_exception(error)
+        except SystemExit as error:
+            loading.set_exception(RuntimeError(f"vLLM exited with {error.code}"))
 
     # A daemon thread, since a load cannot be interrupted and must not hold up the exit.
     threading.Thread(target=load, name="load", daemon=True).start()

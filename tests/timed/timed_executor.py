@@ -62,7 +62,7 @@ def resolved(value):
 
 
 class TimedExecutor(Executor):
-    """It works on a thread, like a device, so vLLM's async scheduler plans one step ahead as it does on a GPU."""
+    """It works on a thread, like a device, so the async scheduler plans a step ahead as on a GPU."""
 
     def _init_executor(self):
         self.requests = {}

@@ -1,0 +1,59 @@
+"""The pieces that commands are declared with: the parser, and the kinds of value."""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError, _SubParsersAction
+from collections.abc import Callable
+from typing import NoReturn, TypeAlias, TypeVar
+
+from dpmesh._address import DEFAULT_SCHEDULER, Address, default_scheduler
+from dpmesh._errors import UsageError
+
+N = TypeVar("N", int, float)
+Commands: TypeAlias = "_SubParsersAction[Parser]"
+
+
+class Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def address(text: str) -> Address:
+    try:
+        return Address.parse(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def number(kind: type[N], low: float, high: float = math.inf) -> Callable[[str], N]:
+    def number(text: str) -> N:
+        if not low <= kind(text) <= high:
+            raise ArgumentTypeError(
+                f"must be at least {low}" + (f" and at most {high}" if high < math.inf else "")
+            )
+        return kind(text)
+
+    return number
+
+
+def text(text: str) -> str:
+    if not text or any("\ud800" <= char <= "\udfff" for char in text):
+        raise ArgumentTypeError("must be UTF-8 text, and not empty")
+    return text
+
+
+def command(commands: Commands, name: str, run: str, summary: str, *, uses_mesh: bool = True) -> Parser:
+    """`run` is "module:function", imported from dpctl's package only when the command is given."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    serves = run.startswith(("up:", "serve:"))
+    parser.set_defaults(run=run, parser=parser, serves=serves)
+    if serves:
+        parser.add_argument("--insecure", action="store_true", help="allow listening beyond loopback")
+    if uses_mesh:
+        parser.add_argument(
+            "--scheduler",
+            type=address,
+            default=default_scheduler(),
+            metavar="HOST:PORT",
+            help=f"default: DPCTL_SCHEDULER, or {DEFAULT_SCHEDULER}",
+        )
+    return parser

@@ -1,0 +1,88 @@
+"""The flags of the commands that serve: up, scheduler, replica and shim."""
+
+from argparse import SUPPRESS
+
+from dpmesh._address import DEFAULT_SCHEDULER
+from dpmesh.client._dpctl.arguments.kinds import Commands, address, command, number, text
+from dpmesh.scheduler._policy import POLICIES
+from dpmesh.scheduler._settings import Settings
+
+MAX_REPLICAS_PER_HOST = 256
+DRAIN_LIMIT_S = 30.0
+_ENGINE_FLAGS = "Any other flag after MODEL goes to the engine: every flag of `vllm serve`, or the sim's own."
+
+
+def add(commands: Commands) -> None:
+    up = command(
+        commands, "up", "up:up", "start a scheduler, a shim and a replica on each GPU", uses_mesh=False
+    )
+    scheduler = command(commands, "scheduler", "serve:scheduler", "run the scheduler alone", uses_mesh=False)
+    replica = command(commands, "replica", "serve:replica", "run one replica alone")
+    shim = command(commands, "shim", "serve:shim", "run the OpenAI-compatible shim alone")
+
+    for parser in (up, replica):
+        parser.epilog = _ENGINE_FLAGS
+        parser.add_argument("model", type=text, metavar="MODEL", help="a Hugging Face name or a folder")
+        parser.add_argument("--name", type=text, metavar="ALIAS", help="serve the model under this name")
+        parser.add_argument(
+            "--engine",
+            choices=["vllm", "sim"],
+            default="vllm",
+            help="sim makes up its tokens and needs no GPU",
+        )
+    up.add_argument(
+        "--replicas",
+        type=number(int, 1, MAX_REPLICAS_PER_HOST),
+        metavar="N",
+        help="default: as many as the GPUs hold, or 1 without GPUs",
+    )
+    up.add_argument(
+        "--gpus", metavar="LIST", help="indices or UUIDs, such as 0,1; default: all that are visible"
+    )
+    up.add_argument(
+        "--join", type=address, metavar="HOST:PORT", help="start only replicas, for that scheduler"
+    )
+    up.add_argument("--log-dir", metavar="DIR", help="default: a new temporary folder")
+
+    for parser in (up, scheduler):
+        parser.add_argument(
+            "--listen",
+            type=address,
+            default=DEFAULT_SCHEDULER,
+            metavar="HOST:PORT",
+            help="the scheduler's address (default: %(default)s)",
+        )
+        parser.add_argument(
+            "--policy", choices=POLICIES, default=Settings.policy, help="default: %(default)s"
+        )
+        parser.add_argument(
+            "--max-queue",
+            type=number(int, 0, 1_000_000),
+            default=Settings.max_queue,
+            metavar="N",
+            help="requests that may wait for each model (default: %(default)s)",
+        )
+
+    port = number(int, 0, 65535)
+    for parser in (up, shim):
+        parser.add_argument("--host", default="127.0.0.1", help="the shim's interface (default: %(default)s)")
+        parser.add_argument(
+            "--port", type=port, default=8000, help="HTTP (default: %(default)s; 0: any free)"
+        )
+        parser.add_argument(
+            "--grpc-port", type=port, default=7071, metavar="PORT", help="default: %(default)s"
+        )
+
+    replica.add_argument(
+        "--listen",
+        type=address,
+        metavar="HOST:PORT",
+        help="default: any free port, on the interface that reaches the scheduler",
+    )
+    replica.add_argument(
+        "--advertise",
+        type=address,
+        metavar="HOST:PORT",
+        help="where clients reach it, if not where it listens",
+    )
+    replica.add_argument("--replica-id", help=SUPPRESS)  # how a supervisor keeps the id across restarts
