@@ -202,6 +202,9 @@ class Load(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     SERVED_FIELD_NUMBER: _builtins.int
+    BUSY_S_FIELD_NUMBER: _builtins.int
+    PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
+    DECODED_TOKENS_FIELD_NUMBER: _builtins.int
     queued_tokens: _builtins.int
     """Prompt tokens not yet prefilled. A prompt counts whole until the engine starts on it, and then falls
     by its cache hit and with each chunk.
@@ -218,6 +221,14 @@ class Load(_message.Message):
     """Engine steps since this start. It advances while a busy engine is alive."""
     served: _builtins.int
     """Requests answered in full and without error since this start."""
+    busy_s: _builtins.float
+    """Seconds that those steps took, without idle time. The scheduler learns the replica's speed from how
+    this, steps and the next two rise, so all four must cover the same finished steps.
+    """
+    prefilled_tokens: _builtins.int
+    """Prompt tokens that those steps computed. Cache hits do not count."""
+    decoded_tokens: _builtins.int
+    """Output tokens that those steps produced."""
     def __init__(
         self,
         *,
@@ -228,10 +239,13 @@ class Load(_message.Message):
         waiting: _builtins.int = ...,
         steps: _builtins.int = ...,
         served: _builtins.int = ...,
+        busy_s: _builtins.float = ...,
+        prefilled_tokens: _builtins.int = ...,
+        decoded_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_blocks", b"free_blocks", "queued_tokens", b"queued_tokens", "running", b"running", "seq_headroom", b"seq_headroom", "served", b"served", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "decoded_tokens", b"decoded_tokens", "free_blocks", b"free_blocks", "prefilled_tokens", b"prefilled_tokens", "queued_tokens", b"queued_tokens", "running", b"running", "seq_headroom", b"seq_headroom", "served", b"served", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,8 +3,10 @@
 isort:skip_file
 What a request needs, and the scheduler's answer to it."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -24,6 +26,9 @@ class Demand(_message.Message):
 
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     SEQUENCES_FIELD_NUMBER: _builtins.int
+    MAX_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFIX_HASHES_FIELD_NUMBER: _builtins.int
+    PREFIX_ENDS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Estimated tokens over all prompts, without media. UTF-8 bytes divided by four is close enough: the
     replica's true count replaces it in the next heartbeat.
@@ -32,15 +37,34 @@ class Demand(_message.Message):
     """Sequences that the engine will run: prompts times n. Unset means 1. Zero is for calls that never reach
     the engine, such as tokenizing, and does not wait for room.
     """
+    max_output_tokens: _builtins.int
+    """The most tokens that each sequence may generate. Zero if the caller set no limit."""
+    @_builtins.property
+    def prefix_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The prompt cut into pieces of any size, with a hash of each that also covers all before it, the model
+        name and the cache salt. Requests that share a hash can share KV cache up to it. The scheduler reads
+        the first 2,048. Without any, the request is placed by load alone.
+        """
+
+    @_builtins.property
+    def prefix_ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each hash, the tokens from the start of the prompt to the end of its piece, estimated as
+        prompt_tokens is. A list that differs in length from the hashes, falls, or passes prompt_tokens is
+        INVALID_REQUEST.
+        """
+
     def __init__(
         self,
         *,
         prompt_tokens: _builtins.int = ...,
         sequences: _builtins.int | None = ...,
+        max_output_tokens: _builtins.int = ...,
+        prefix_hashes: _abc.Iterable[_builtins.int] | None = ...,
+        prefix_ends: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_sequences", b"_sequences", "sequences", b"sequences"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sequences", b"_sequences", "prompt_tokens", b"prompt_tokens", "sequences", b"sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sequences", b"_sequences", "max_output_tokens", b"max_output_tokens", "prefix_ends", b"prefix_ends", "prefix_hashes", b"prefix_hashes", "prompt_tokens", b"prompt_tokens", "sequences", b"sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__sequences: _TypeAlias = _typing.Literal["sequences"]  # noqa: Y015
     _WhichOneofArgType__sequences: _TypeAlias = _typing.Literal["_sequences", b"_sequences"]  # noqa: Y015
@@ -60,6 +84,7 @@ class Lease(_message.Message):
     REPLICA_ID_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Identifies the lease among those in use."""
     replica_id: _builtins.str
@@ -68,6 +93,8 @@ class Lease(_message.Message):
     """The start of that replica which the lease is for."""
     address: _builtins.str
     """Where the replica listens, as HOST:PORT."""
+    cached_tokens: _builtins.int
+    """Prompt tokens that the scheduler expects to be in the replica's prefix cache, in the engine's own count."""
     def __init__(
         self,
         *,
@@ -75,10 +102,11 @@ class Lease(_message.Message):
         replica_id: _builtins.str = ...,
         incarnation: _builtins.int = ...,
         address: _builtins.str = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "incarnation", b"incarnation", "replica_id", b"replica_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cached_tokens", b"cached_tokens", "id", b"id", "incarnation", b"incarnation", "replica_id", b"replica_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

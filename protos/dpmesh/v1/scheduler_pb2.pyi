@@ -10,6 +10,7 @@ from dpmesh.v1 import lease_pb2 as _lease_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -20,6 +21,30 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Priority:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PriorityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Priority.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PRIORITY_UNSPECIFIED: _Priority.ValueType  # 0
+    """Interactive. So is any value that the scheduler does not know."""
+    PRIORITY_INTERACTIVE: _Priority.ValueType  # 1
+    """Someone is waiting for the answer."""
+    PRIORITY_BATCH: _Priority.ValueType  # 2
+    """Takes the room that interactive requests leave, and a tenth of the tokens when they leave none."""
+
+class Priority(_Priority, metaclass=_PriorityEnumTypeWrapper):
+    """Which requests go first when some must wait."""
+
+PRIORITY_UNSPECIFIED: Priority.ValueType  # 0
+"""Interactive. So is any value that the scheduler does not know."""
+PRIORITY_INTERACTIVE: Priority.ValueType  # 1
+"""Someone is waiting for the answer."""
+PRIORITY_BATCH: Priority.ValueType  # 2
+"""Takes the room that interactive requests leave, and a tenth of the tokens when they leave none."""
+Global___Priority: _TypeAlias = Priority  # noqa: Y015
 
 @_typing.final
 class AssignRequest(_message.Message):
@@ -53,12 +78,25 @@ class AssignRequest(_message.Message):
     WAITED_S_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served model name. It may be empty when only one model is served."""
     waited_s: _builtins.float
     """Time since the request first asked, so that a retry keeps its place in the queue."""
     id: _builtins.int
     """In AssignStream, a random number that names the request and becomes Lease.id. Assign ignores it."""
+    priority: Global___Priority.ValueType
+    """Its class in the queue."""
+    tenant: _builtins.str
+    """Who is asking, in at most 256 characters. Tenants that wait at one priority get equal shares of tokens.
+    Empty is a tenant like any other.
+    """
+    timeout_s: _builtins.float
+    """Time left before the caller's deadline. If it passes in the queue, the answer is TIMED_OUT. Zero takes
+    a lease only if one is given at once. Unset means no deadline.
+    """
     @_builtins.property
     def demand(self) -> _lease_pb2.Demand:
         """The size of the request."""
@@ -80,12 +118,17 @@ class AssignRequest(_message.Message):
         waited_s: _builtins.float = ...,
         id: _builtins.int = ...,
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        priority: Global___Priority.ValueType = ...,
+        tenant: _builtins.str = ...,
+        timeout_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "demand", b"demand", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "demand", b"demand", "id", b"id", "model", b"model", "trace_context", b"trace_context", "waited_s", b"waited_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "model", b"model", "priority", b"priority", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
+    _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_s) -> _WhichOneofReturnType__timeout_s | None: ...
 
 Global___AssignRequest: _TypeAlias = AssignRequest  # noqa: Y015
 
@@ -192,6 +235,8 @@ class HeartbeatRequest(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
+    FIRST_TOKENS_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each heartbeat of an incarnation. One that does not is ignored."""
     state: _fleet_pb2.ReplicaState.ValueType
@@ -208,6 +253,16 @@ class HeartbeatRequest(_message.Message):
     def acknowledged(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Leases that have arrived since the previous heartbeat, including those that it refused."""
 
+    @_builtins.property
+    def first_tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___FirstToken]:
+        """Leased requests whose prompts have been computed since the previous heartbeat."""
+
+    @_builtins.property
+    def ended(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Leases whose requests have left since the previous heartbeat: answered, failed, cancelled or refused.
+        Each acknowledged lease ends once, in the same heartbeat or a later one.
+        """
+
     def __init__(
         self,
         *,
@@ -216,14 +271,48 @@ class HeartbeatRequest(_message.Message):
         state: _fleet_pb2.ReplicaState.ValueType = ...,
         load: _fleet_pb2.Load | None = ...,
         acknowledged: _abc.Iterable[_builtins.int] | None = ...,
+        first_tokens: _abc.Iterable[Global___FirstToken] | None = ...,
+        ended: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "info", b"info", "load", b"load", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "ended", b"ended", "first_tokens", b"first_tokens", "info", b"info", "load", b"load", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
+
+@_typing.final
+class FirstToken(_message.Message):
+    """What a request's prompt turned out to be. Sent at most once for a lease, and no later than its end. For
+    a request with several prompts, it describes the first to be computed.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.int
+    """Lease.id."""
+    prompt_tokens: _builtins.int
+    """The prompt's true length."""
+    cached_tokens: _builtins.int
+    """How much of it came from the prefix cache."""
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "lease_id", b"lease_id", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FirstToken: _TypeAlias = FirstToken  # noqa: Y015
 
 @_typing.final
 class ReplicaCommand(_message.Message):

@@ -91,7 +91,7 @@ class SchedulerServicer(object):
     def Assign(self, request, context):
         """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
         GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-        Fails with MODEL_NOT_FOUND, NO_REPLICA or QUEUE_FULL.
+        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL or TIMED_OUT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,7 +38,7 @@ class SchedulerStub:
     Assign: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.AssignRequest, _lease_pb2.Lease]
     """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
     GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-    Fails with MODEL_NOT_FOUND, NO_REPLICA or QUEUE_FULL.
+    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL or TIMED_OUT.
     """
     AssignStream: _grpc.StreamStreamMultiCallable[_scheduler_pb2.AssignFrame, _scheduler_pb2.AssignmentFrame]
     """Assign for many requests at once. When the stream ends, its requests leave the queue."""
@@ -67,7 +67,7 @@ class SchedulerAsyncStub(SchedulerStub):
     Assign: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.AssignRequest, _lease_pb2.Lease]  # type: ignore[assignment]
     """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
     GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-    Fails with MODEL_NOT_FOUND, NO_REPLICA or QUEUE_FULL.
+    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL or TIMED_OUT.
     """
     AssignStream: _aio.StreamStreamMultiCallable[_scheduler_pb2.AssignFrame, _scheduler_pb2.AssignmentFrame]  # type: ignore[assignment]
     """Assign for many requests at once. When the stream ends, its requests leave the queue."""
@@ -99,7 +99,7 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_lease_pb2.Lease, _abc.Awaitable[_lease_pb2.Lease]]:
         """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
         GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-        Fails with MODEL_NOT_FOUND, NO_REPLICA or QUEUE_FULL.
+        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL or TIMED_OUT.
         """
 
     @_abc_1.abstractmethod
