@@ -1,4 +1,15 @@
+import pytest
 from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support", "tests.engines.contract")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def mesh():
+    from tests.support.local import local_mesh
+
+    async with local_mesh() as mesh:
+        yield mesh

@@ -1,0 +1,109 @@
+"""Real weights on a CPU, beside plain `vllm serve` with the same flags."""
+
+import json
+import math
+
+import openai
+import pytest
+
+from dpmesh import MeshError
+from tests.engines.contract import LIMITS, Contract, collect
+from tests.support.caller import CITY, WEATHER_TOOL, joined
+from tests.support.engines import BOOT_LIMIT_S, MODEL, REAL_ENV, REAL_FLAGS, real_bin
+from tests.support.processes import running, starting_up
+
+pytestmark = pytest.mark.vllm
+
+FLAGS = [*REAL_FLAGS, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def servers(unused_tcp_port_factory):
+    """They load side by side."""
+    port = unused_tcp_port_factory()
+    serve = [real_bin() / "vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", port]
+    serve += ["--served-model-name", *LIMITS[1:], *FLAGS]
+    with (
+        starting_up(MODEL, *LIMITS, *FLAGS, bin=real_bin(), env=REAL_ENV) as up,
+        running(*serve, env=REAL_ENV) as plain,
+    ):
+        plain.expect("Application startup complete", BOOT_LIMIT_S)
+        yield up.wait_ready(BOOT_LIMIT_S), f"http://127.0.0.1:{port}/v1"
+
+
+@pytest.fixture(scope="module")
+def up(servers):
+    return servers[0]
+
+
+@pytest.fixture
+async def caller(up):
+    async with up.calling() as caller:
+        yield caller
+
+
+@pytest.fixture
+async def plain(servers):
+    async with openai.AsyncOpenAI(base_url=servers[1], api_key="none") as sdk:
+        yield sdk
+
+
+class TestContract(Contract):
+    pass
+
+
+def comparable(completion):
+    (choice,) = completion.choices
+    calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
+    return choice.message.content, calls, choice.finish_reason, completion.usage.model_dump()
+
+
+async def both(caller, plain, **options):
+    options = {"model": "m", "messages": QUESTION, "temperature": 0, **options}
+    ours, theirs = [await sdk.chat.completions.create(**options) for sdk in (caller.openai, plain)]
+    assert comparable(ours) == comparable(theirs)
+    return ours
+
+
+async def test_greedy_text_and_usage_equal_plain_vllms_up_to_the_natural_end(caller, plain):
+    whole = await both(caller, plain)
+    assert "Paris" in whole.choices[0].message.content
+    assert whole.choices[0].finish_reason == "stop"
+    typed = await collect(caller.client.chat(QUESTION, temperature=0))
+    assert joined(typed) == whole.choices[0].message.content
+    usage = typed[-1].usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (
+        whole.usage.prompt_tokens,
+        whole.usage.completion_tokens,
+    )
+
+
+async def test_a_seeded_sample_at_the_default_temperature_equals_plain_vllms(caller, plain):
+    await both(caller, plain, temperature=openai.omit, seed=0, max_tokens=12)
+
+
+async def test_a_json_schema_behaves_as_on_plain_vllm(caller, plain):
+    schema = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    whole = await both(caller, plain, response_format=schema, max_tokens=40)
+    assert "city" in json.loads(whole.choices[0].message.content)
+
+
+async def test_a_tool_call_behaves_as_on_plain_vllm(caller, plain):
+    choice = {"type": "function", "function": {"name": "weather"}}
+    whole = await both(caller, plain, tools=[WEATHER_TOOL], tool_choice=choice, max_tokens=40)
+    assert [call.function.name for call in whole.choices[0].message.tool_calls] == ["weather"]
+
+
+async def test_an_embedding_model_joins_the_same_mesh(up, caller):
+    words = ["replica", EMBEDDER, "--name", "e", "--scheduler", up.scheduler, *REAL_FLAGS]
+    with running(real_bin() / "dpctl", *words, env=REAL_ENV) as replica:
+        replica.expect("serves 'e'", BOOT_LIMIT_S)
+        await caller.until_ready(2)
+        reply = await caller.openai.embeddings.create(model="e", input=["a cat", "a kitten", "income tax"])
+        cat, kitten, tax = (row.embedding for row in reply.data)
+        assert math.dist(cat, kitten) < math.dist(cat, tax)
+        with pytest.raises(MeshError, match="does not generate text"):
+            await caller.text("Once", model="e")
+        await caller.until_idle()

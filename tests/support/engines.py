@@ -1,0 +1,32 @@
+"""The two ways to run vLLM without a GPU. `make test` installs both."""
+
+import os
+
+import pytest
+
+from tests.support.processes import ROOT
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOOT_LIMIT_S = 500
+
+# vLLM 0.32 on real weights, in the community CPU build.
+REAL_FLAGS = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", str(512 << 20)]
+REAL_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+
+# The official 0.35 wheel, with the forward pass replaced by a pause.
+TIMED_FLAGS = ["--enforce-eager", "--distributed-executor-backend", "timed_executor.TimedExecutor"]
+TIMED_ENV = {"PYTHONPATH": str(ROOT / "tests" / "timed")}
+
+
+def require(path):
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing; `make test` installs it")
+    return path
+
+
+def real_bin():
+    return require(ROOT / ".venv" / "vllm-cpu" / "bin")
+
+
+def timed_bin():
+    return require(ROOT / ".venv" / "vllm" / "bin")

@@ -1,0 +1,28 @@
+"""An engine whose HTTP replies a test dictates, and which keeps the requests that it got."""
+
+import asyncio
+from contextlib import nullcontext
+
+from dpmesh.v1.fleet_pb2 import Capacity, Load
+
+
+class ScriptedEngine:
+    def __init__(self, answer):
+        """`answer(request, reply)` is a coroutine function."""
+        self.models = ["m"]
+        self.capacity = Capacity(max_num_seqs=64, max_num_batched_tokens=8192, max_model_len=8192)
+        self.requests = []
+        self._answer = answer
+
+    def open(self, spec, on_step):
+        return nullcontext(self)
+
+    def load(self):
+        return Load()
+
+    async def http(self, request, work, reply):
+        self.requests.append(request)
+        await self._answer(request, reply)
+
+    async def wait_dead(self):
+        await asyncio.Future()
