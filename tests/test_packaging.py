@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from itertools import pairwise
 
 import pytest
 
@@ -24,9 +25,7 @@ def run(*command, **options):
 def test_every_part_of_a_proto_has_a_comment(proto):
     lines = [line.strip() for line in proto.read_text().splitlines()]
     declares = re.compile(r"(service|rpc|message|enum|oneof) |[^/]* = \d+;")
-    declarations = [
-        (above, line) for above, line in zip(lines, lines[1:], strict=False) if declares.match(line)
-    ]
+    declarations = [(above, line) for above, line in pairwise(lines) if declares.match(line)]
     assert declarations
     assert [line for above, line in declarations if not above.startswith("//")] == []
 

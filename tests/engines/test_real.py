@@ -20,14 +20,18 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.fixture(scope="module")
-def servers(unused_tcp_port_factory):
+def servers(unused_tcp_port_factory, tmp_path_factory):
     """They load side by side."""
+    # The `vllm` command looks up its own version under a name that the community build does not have.
+    alias = tmp_path_factory.mktemp("alias") / "vllm.dist-info"
+    alias.mkdir()
+    (alias / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
     port = unused_tcp_port_factory()
     serve = [real_bin() / "vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", port]
     serve += ["--served-model-name", *LIMITS[1:], *FLAGS]
     with (
         starting_up(MODEL, *LIMITS, *FLAGS, bin=real_bin(), env=REAL_ENV) as up,
-        running(*serve, env=REAL_ENV) as plain,
+        running(*serve, env={**REAL_ENV, "PYTHONPATH": str(alias.parent)}) as plain,
     ):
         plain.expect("Application startup complete", BOOT_LIMIT_S)
         yield up.wait_ready(BOOT_LIMIT_S), f"http://127.0.0.1:{port}/v1"

@@ -92,7 +92,11 @@ async def test_an_unstreamed_call_outlives_the_death_of_the_engine_core(up, call
     await caller.until_idle()
     answer = asyncio.create_task(caller.json(COMPLETIONS, **ask))
     await caller.until_sequences(1)
-    (core,) = [process for process in up.family() if "EngineCore" in process.name()]
+    (core,) = [
+        process
+        for process in up.family()
+        if "spawn_main" in str(process.cmdline()) or "EngineCore" in process.name()
+    ]
     core.kill()
     assert (await answer)["choices"] == unbroken["choices"]
     assert [replica.restarts for replica in await caller.ready()] == [1]

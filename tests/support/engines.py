@@ -15,7 +15,7 @@ REAL_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 # The official 0.35 wheel, with the forward pass replaced by a pause.
 TIMED_FLAGS = ["--enforce-eager", "--distributed-executor-backend", "timed_executor.TimedExecutor"]
-TIMED_ENV = {"PYTHONPATH": str(ROOT / "tests" / "timed")}
+TIMED_ENV = {"PYTHONPATH": f"{ROOT}/tests/timed:{ROOT}/src"}
 
 
 def require(path):

@@ -23,10 +23,11 @@ _FAMILY = "DPMESH_TEST_FAMILY"  # marks a process and all its descendants, orpha
 
 
 def environment(**extra):
+    """SPT_NOENV keeps vLLM's process titles from overwriting the variables that mark a family."""
     inherited = {
         name: value for name, value in os.environ.items() if not name.startswith(("DPCTL_", "OTEL_"))
     }
-    return inherited | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | extra
+    return inherited | {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "SPT_NOENV": "1"} | extra
 
 
 def dpctl(*words, bin=THIS_BIN, env=None, limit_s=LIMIT_S, **options):
