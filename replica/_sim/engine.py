@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from dpmesh._errors import MeshError
 from dpmesh.replica._engine import HttpReply, Work
 from dpmesh.replica._sim import openai, text
-from dpmesh.replica._sim.batcher import BLOCK_TOKENS, Batcher, Sequence, StepTime
+from dpmesh.replica._sim.batcher import BLOCK_TOKENS, Batcher, Hardware, Sequence
 from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.error_pb2 import INVALID_REQUEST, REPLICA_LOST
-from dpmesh.v1.fleet_pb2 import Capacity, Load
+from dpmesh.v1.fleet_pb2 import Load
 from dpmesh.v1.replica_pb2 import HttpRequest
 
 NATURAL_END_TOKENS = 64  # where an answer without max_tokens stops
@@ -22,11 +22,8 @@ _MAX_LOGPROBS = 20
 @dataclass(frozen=True)
 class Settings:
     model: str
-    max_num_seqs: int = 1024
-    max_num_batched_tokens: int = 8192
+    hardware: Hardware = field(default_factory=Hardware)
     max_model_len: int = 131_072
-    kv_tokens: int = 467_280
-    speed: float = 1.0
     seed: int = 0
     crash_on: str | None = None
     freeze_on: str | None = None
@@ -37,6 +34,7 @@ class _Stream:
     """One request's unread output."""
 
     params: pb.SamplingParams
+    work: Work
     unfinished: int
     outputs: list[pb.Output] = field(default_factory=list)
     ready: asyncio.Event = field(default_factory=asyncio.Event)
@@ -48,38 +46,24 @@ class _Choice:
     index: int
     sampler: text.Sampler
     stops: text.StopFilter
+    generated: int = 0
 
 
 class SimEngine:
     def __init__(self, settings: Settings, on_step: Callable[[], None]) -> None:
-        blocks = -(-settings.kv_tokens // BLOCK_TOKENS)
         self.models: Seq[str] = [settings.model]
-        self.capacity = Capacity(
-            max_num_seqs=settings.max_num_seqs,
-            max_num_batched_tokens=settings.max_num_batched_tokens,
-            total_blocks=blocks,
-            kv_tokens=blocks * BLOCK_TOKENS,
-            max_model_len=min(settings.max_model_len, settings.kv_tokens),
-        )
+        self.capacity = settings.hardware.capacity(settings.max_model_len)
         self._settings = settings
         self._on_step = on_step
-        self._batcher = Batcher(settings.max_num_seqs, settings.max_num_batched_tokens, blocks, StepTime())
+        self._batcher = Batcher(settings.hardware)
         self._choices: dict[Sequence, _Choice] = {}
         self._rng = random.Random(settings.seed)
-        self._steps = 0
         self._frozen = False
         self._has_work = asyncio.Event()
         self._dead = asyncio.Event()
 
     def load(self) -> Load:
-        batcher = self._batcher
-        return Load(
-            queued_tokens=batcher.queued_tokens,
-            free_blocks=batcher.free_blocks,
-            running=len(batcher.running),
-            waiting=len(batcher.waiting),
-            steps=self._steps,
-        )
+        return self._batcher.load()
 
     async def wait_dead(self) -> str:
         await self._dead.wait()
@@ -93,13 +77,12 @@ class SimEngine:
         while await self._has_work.wait():
             due = loop.time()
             while self._choices and not self._frozen and not self._dead.is_set():
-                step = self._batcher.plan()
                 # Timers fire late, so each step is timed from when the last one was due.
-                due = max(due, loop.time() - 0.002) + step.duration_s / self._settings.speed
+                due = max(due, loop.time() - 0.002) + self._batcher.plan()
                 await asyncio.sleep(due - loop.time())
-                for seq in self._batcher.finish(step):
+                _, ended = self._batcher.finish()
+                for seq in (*self._batcher.decoding, *ended):
                     self._emit(seq)
-                self._steps += 1
                 self._on_step()
             self._has_work.clear()
 
@@ -108,12 +91,14 @@ class SimEngine:
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         prompt, params = self._tokenize(request), request.sampling
         max_tokens = self._check(len(prompt), params)
-        stream = _Stream(params, unfinished=params.n or 1)
-        sequences = [Sequence(len(prompt), max_tokens) for _ in range(stream.unfinished)]
+        stream = _Stream(params, work, unfinished=params.n or 1)
+        pieces = text.blocks(prompt, BLOCK_TOKENS)
+        sequences = [Sequence(len(prompt), max_tokens, pieces) for _ in range(stream.unfinished)]
         for index, seq in enumerate(sequences):
             sampler = text.Sampler(prompt, self._random_stream(params, index))
             self._choices[seq] = _Choice(stream, index, sampler, text.StopFilter(list(params.stop)))
-        self._batcher.waiting.extend(sequences)
+            self._batcher.add(seq)
+        choices = [self._choices[seq] for seq in sequences]
         work.on_submit()
         self._has_work.set()
         try:
@@ -127,7 +112,8 @@ class SimEngine:
                 stream.outputs.clear()
                 if finished := not stream.unfinished:
                     response.usage.prompt_tokens = len(prompt)
-                    response.usage.completion_tokens = sum(seq.generated for seq in sequences)
+                    response.usage.completion_tokens = sum(choice.generated for choice in choices)
+                    response.usage.cached_tokens = sequences[0].cached_tokens or 0
                 yield response
         finally:
             for seq in sequences:
@@ -174,13 +160,16 @@ class SimEngine:
     def _emit(self, seq: Sequence) -> None:
         choice = self._choices[seq]
         stream, params, token = choice.stream, choice.stream.params, choice.sampler.next()
+        choice.generated += 1
+        if choice.generated == 1 and choice.index == 0:
+            stream.work.on_first_token(seq.prompt_tokens, seq.cached_tokens or 0)
         output = pb.Output(index=choice.index, token_ids=[token.id])
         if params.HasField("logprobs"):
             output.logprobs.append(token.logprobs(params.logprobs))
-        if token.id in params.stop_token_ids and seq.generated > params.min_tokens:
+        if token.id in params.stop_token_ids and choice.generated > params.min_tokens:
             output.finish_reason, output.stop_token_id = pb.FINISH_REASON_STOP, token.id
-        elif seq.generated == seq.max_tokens:
-            natural = seq.generated == NATURAL_END_TOKENS and not params.max_tokens
+        elif choice.generated == seq.max_tokens:
+            natural = choice.generated == NATURAL_END_TOKENS and not params.max_tokens
             output.finish_reason = pb.FINISH_REASON_STOP if natural else pb.FINISH_REASON_LENGTH
         output.text, stop = choice.stops.feed(token.text, last=bool(output.finish_reason))
         if stop:

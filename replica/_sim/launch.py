@@ -9,6 +9,7 @@ from typing import NoReturn
 from dpmesh._errors import StartError, UsageError
 from dpmesh._tasks import background
 from dpmesh.replica._engine import Engine, EngineSpec, Footprint
+from dpmesh.replica._sim.batcher import Hardware
 from dpmesh.replica._sim.engine import Settings, SimEngine
 
 
@@ -21,11 +22,11 @@ def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
     parser = _Parser(add_help=False, allow_abbrev=False)
     defaults = Settings(spec.name or spec.model)
     sizes = {
-        "--max-num-seqs": defaults.max_num_seqs,
-        "--max-num-batched-tokens": defaults.max_num_batched_tokens,
+        "--max-num-seqs": Hardware.max_num_seqs,
+        "--max-num-batched-tokens": Hardware.max_num_batched_tokens,
         "--max-model-len": defaults.max_model_len,
-        "--sim-kv-tokens": defaults.kv_tokens,
-        "--sim-speed": defaults.speed,
+        "--sim-kv-tokens": Hardware.kv_tokens,
+        "--sim-speed": Hardware.speed,
         "--tensor-parallel-size -tp": 1,
         "--pipeline-parallel-size -pp": 1,
     }
@@ -41,11 +42,8 @@ def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
             parser.error(f"{action.option_strings[0]} must be above 0 and below 2^31")
     settings = Settings(
         model=defaults.model,
-        max_num_seqs=args.max_num_seqs,
-        max_num_batched_tokens=args.max_num_batched_tokens,
+        hardware=Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.sim_kv_tokens, args.sim_speed),
         max_model_len=args.max_model_len,
-        kv_tokens=args.sim_kv_tokens,
-        speed=args.sim_speed,
         seed=secrets.randbits(31) if args.seed is None else args.seed,
         crash_on=args.sim_crash_on,
         freeze_on=args.sim_freeze_on,

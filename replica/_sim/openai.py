@@ -51,7 +51,12 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
                     parts[output.index].append(output)
 
     prompt, completion = response.usage.prompt_tokens, response.usage.completion_tokens
-    usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    usage = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": response.usage.cached_tokens},
+    }
     if streamed:
         usage_event = _event({**envelope, "choices": [], "usage": usage}) if wants_usage else b""
         reply.write(usage_event + b"data: [DONE]\n\n", last=True)
