@@ -1,15 +1,19 @@
 """The scheduler's decisions: an event and the time go in, assignments come out."""
 
-import heapq
+import math
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dpmesh.scheduler._member import Member, Need
-from dpmesh.scheduler._policy import POLICIES
-from dpmesh.scheduler._queue import ModelQueue, Waiter
+from dpmesh.scheduler._dispatch import next_placement, rank
+from dpmesh.scheduler._member import Member
+from dpmesh.scheduler._policy import POLICIES, Context
+from dpmesh.scheduler._queue import ModelQueue
+from dpmesh.scheduler._quote import Quote
 from dpmesh.scheduler._roster import Roster
 from dpmesh.scheduler._settings import Settings
+from dpmesh.scheduler._ticket import Ticket
 from dpmesh.v1 import error_pb2 as errors
 from dpmesh.v1.lease_pb2 import Lease
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest, SupervisorReport
@@ -20,7 +24,7 @@ LEASE_LIFETIME_S = 10.0
 @dataclass(frozen=True, slots=True)
 class _Lease:
     member: Member
-    need: Need
+    ticket: Ticket
     expires_at: float
 
 
@@ -31,45 +35,53 @@ class Core:
     settings: Settings = field(default_factory=Settings)
     roster: Roster = field(default_factory=Roster)
     queues: dict[str, ModelQueue] = field(default_factory=dict)
-    _waiters: dict[int, Waiter] = field(default_factory=dict)
+    _waiting: dict[int, Ticket] = field(default_factory=dict)
+    _deadlines: list[tuple[float, int]] = field(default_factory=list)  # with the ticket's id, soonest first
     _leases: OrderedDict[int, _Lease] = field(default_factory=OrderedDict)  # soonest to expire first
     _turn: int = 0
 
     @property
-    def heartbeat_interval_s(self) -> float:
-        """Near every step for a small fleet, and four a second for a large one."""
-        return min(0.25, 0.01 * (1 + len(self.roster.members) // 20))
+    def wake_at(self) -> float:
+        """When to call `wake`. Any event may change it."""
+        return self._deadlines[0][0] if self._deadlines else math.inf
 
     def request(self, request: AssignRequest, now: float) -> list[Assignment]:
-        released = self.release(request.id, now)  # a repeated id replaces its earlier request
-        model = request.model or self.roster.only_model()
-        if refusal := self.roster.refusal(model):
-            return [*released, Assignment(id=request.id, error=refusal)]
-        demand = request.demand
-        need = Need(demand.prompt_tokens, demand.sequences if demand.HasField("sequences") else 1)
-        arrived_at = now - (request.waited_s if request.waited_s > 0 else 0)
-        waiter = Waiter(request.id, model, need, frozenset(request.avoid), arrived_at)
-        if need.sequences == 0 and (assignment := self._place(waiter, now)):
-            return [*released, assignment]
+        assignments = self.release(request.id, now)  # a repeated id replaces its earlier request
+        ticket = Ticket.of(request, request.model or self.roster.only_model(), now)
+        if refusal := ticket.fault() or self.roster.refusal(ticket.model):
+            return [*assignments, Assignment(id=request.id, error=refusal)]
+        pool = self.roster.pool(ticket.model)
+        ticket.like_outputs = pool.history.outputs(ticket.prompt_tokens)
+        if ticket.sequences == 0 and pool.ready:
+            offer = POLICIES[self.settings.policy](ticket, Context(pool, now, claims={}))
+            return [*assignments, self._lease(ticket, offer, now)]
 
-        self._waiters[waiter.id] = waiter
-        self.queues.setdefault(model, ModelQueue()).push(waiter)
-        assignments = self._dispatch([model], now)
-        if waiter.id in self._waiters and len(self.queues[model]) > self.settings.max_queue:
-            self._dequeue(waiter)
-            message = f"the queue for {model!r} is full ({self.settings.max_queue} requests); retry shortly"
-            assignments.append(
-                Assignment(id=waiter.id, error=errors.Error(reason=errors.QUEUE_FULL, message=message))
+        ticket.due_at = rank(ticket, pool)
+        self._waiting[ticket.id] = ticket
+        if ticket.model not in self.queues:
+            self.queues[ticket.model] = ModelQueue()
+        (queue := self.queues[ticket.model]).push(ticket)
+        if ticket.deadline < math.inf:
+            insort(self._deadlines, (ticket.deadline, ticket.id))
+        names = pool.ready[0].info.models if pool.ready else ()
+        assignments += self._dispatch([ticket.model, *names], now, thorough=False)
+        limits = self.settings.max_queue, self.settings.max_queue_tokens
+        while ticket.id in self._waiting and (victim := queue.overflow(ticket, *limits)):
+            message = (
+                f"the queue for {ticket.model!r} is full (its limits are {limits[0]} requests "
+                f"and {limits[1]} prompt tokens); retry shortly"
             )
-        return released + assignments
+            assignments.append(self._refuse(victim, errors.Error(reason=errors.QUEUE_FULL, message=message)))
+        return assignments + self.wake(now)
 
     def release(self, request_id: int, now: float) -> list[Assignment]:
         """Gives up a place in the queue, or a lease that will not be used."""
-        if waiter := self._waiters.get(request_id):
-            self._dequeue(waiter)
-            return self._dispatch([waiter.model], now)
-        if member := self._drop_lease(request_id):
-            return self._dispatch(member.info.models, now)
+        if ticket := self._waiting.get(request_id):
+            self._dequeue(ticket)
+            return self._dispatch([ticket.model], now)
+        if lease := self._leases.pop(request_id, None):
+            self._cancel(lease)
+            return self._dispatch(lease.member.info.models, now, lease.member)
         return []
 
     def heartbeat(self, replica_id: str, heartbeat: HeartbeatRequest, now: float) -> list[Assignment]:
@@ -83,14 +95,30 @@ class Core:
             if member:
                 self.roster.remove(member)
             member = member if member and same_start else Member(heartbeat.info)
-            member.info = heartbeat.info
+            member.describe(heartbeat.info)
             self.roster.add(member)
         changed = introduces or member.state != heartbeat.state
-        member.hear(heartbeat, now)
-        for lease_id in heartbeat.acknowledged:
-            if (lease := self._leases.get(lease_id)) and lease.member is member:
-                self._drop_lease(lease_id)
-        return self._review(now) if changed else self._dispatch(member.info.models, now)
+        heard = member.hear(heartbeat, now)
+        for lease_id in heard.acknowledged:
+            del self._leases[lease_id]
+        for ticket in heard.begun:
+            self.roster.pool(ticket.model).note_first_token(ticket)
+        for ticket in heard.finished:
+            self.roster.pool(ticket.model).note_end(ticket, member)
+        if changed:
+            self.roster.changed(member)
+            return self._review(now)
+        if heard.gained_room:
+            self.roster.offer(member)
+            return self._dispatch(member.info.models, now, member, thorough=False)
+        if self.queues:
+            due = [
+                name
+                for name in member.info.models
+                if name in self.queues and now >= self.queues[name].review_at
+            ]
+            return self._dispatch(due, now, thorough=False)
+        return []
 
     def replica_left(self, replica_id: str, now: float) -> list[Assignment]:
         if member := self.roster.members.get(replica_id):
@@ -101,15 +129,22 @@ class Core:
         self.roster.report(report, now)
         return self._review(now)
 
+    def wake(self, now: float) -> list[Assignment]:
+        """Refuses the requests whose deadlines have passed."""
+        refused, models = [], set()
+        while self.wake_at <= now:
+            ticket = self._waiting[self._deadlines[0][1]]
+            message = f"the deadline passed after {now - ticket.arrived_at:.3g} s in the queue"
+            refused.append(self._refuse(ticket, errors.Error(reason=errors.TIMED_OUT, message=message)))
+            models.add(ticket.model)
+        return refused + self._dispatch(models, now)
+
     def tick(self, now: float) -> list[Assignment]:
         """Expires what has not been heard of. Call it about once a second."""
         self.roster.expire(now)
-        while self._leases:
-            lease_id, lease = next(iter(self._leases.items()))
-            if lease.expires_at > now:
-                break
-            self._drop_lease(lease_id)
-        return self._review(now)
+        while self._leases and next(iter(self._leases.values())).expires_at <= now:
+            self._cancel(self._leases.popitem(last=False)[1])
+        return self.wake(now) + self._review(now)
 
     def _review(self, now: float) -> list[Assignment]:
         """After a change in the fleet: refuses requests that nothing will serve, and places the rest."""
@@ -117,50 +152,67 @@ class Core:
         for model, queue in list(self.queues.items()):
             if refusal := self.roster.refusal(model):
                 refusal.reason = errors.NO_REPLICA  # it existed when these were queued
-                for waiter in list(queue):
-                    self._dequeue(waiter)
-                    refused.append(Assignment(id=waiter.id, error=refusal))
+                refused += [self._refuse(ticket, refusal) for ticket in list(queue)]
         return refused + self._dispatch(list(self.queues), now)
 
-    def _dispatch(self, models: Iterable[str], now: float) -> list[Assignment]:
-        """Places the heads of these queues, oldest first, until none fits."""
-        assignments = []
-        heads = [self.queues[model].head() for model in set(models) if model in self.queues]
-        heapq.heapify(heads)
-        while heads:
-            waiter = heapq.heappop(heads)
-            if assignment := self._place(waiter, now):
-                assignments.append(assignment)
-                self._dequeue(waiter)
-                if queue := self.queues.get(waiter.model):
-                    heapq.heappush(heads, queue.head())
+    def _dispatch(
+        self, models: Iterable[str], now: float, news: Member | None = None, *, thorough: bool = True
+    ) -> list[Assignment]:
+        """Places requests from these queues until the policy would place no more."""
+        assignments: list[Assignment] = []
+        pools = (
+            {model: self.roster.pool(model) for model in models if model in self.queues}
+            if self.queues
+            else {}
+        )
+        policy = POLICIES[self.settings.policy]
+        while queues := [
+            (self.queues[name], pool) for name, pool in pools.items() if name in self.queues and pool.ready
+        ]:
+            placement = next_placement(queues, policy, now, news, thorough=thorough)
+            if placement is None:
+                break
+            ticket, offer = placement
+            self._dequeue(ticket, served=True)
+            for name in offer.member.info.models:
+                if queue := self.queues.get(name):
+                    queue.note_served(ticket)
+            assignments.append(self._lease(ticket, offer, now))
         return assignments
 
-    def _place(self, waiter: Waiter, now: float) -> Assignment | None:
-        members = self.roster.ready(waiter.model)
-        if waiter.avoid:
-            members = [member for member in members if member.info.incarnation not in waiter.avoid] or members
-        member = POLICIES[self.settings.policy](members, waiter.need)
-        if member is None:
-            return None
+    def _lease(self, ticket: Ticket, quote: Quote, now: float) -> Assignment:
+        member, info, pool = quote.member, quote.member.info, self.roster.pool(ticket.model)
         self._turn += 1
         member.last_turn = self._turn
-        member.add_lease(waiter.need)
-        self._leases[waiter.id] = _Lease(member, waiter.need, now + LEASE_LIFETIME_S)
-        info = member.info
-        lease = Lease(id=waiter.id, replica_id=info.id, incarnation=info.incarnation, address=info.address)
-        return Assignment(id=waiter.id, lease=lease)
+        ticket.tokens, ticket.unheld_tokens = quote.tokens, quote.unheld_tokens
+        ticket.cached_tokens = ticket.computed_tokens = quote.cached_tokens
+        member.lease(ticket, now)
+        pool.note_lease(ticket, member)
+        if not ticket.batch:
+            pool.target.note_start(late=ticket.late, harm=quote.harm)
+        self._leases[ticket.id] = _Lease(member, ticket, now + LEASE_LIFETIME_S)
+        lease = Lease(
+            id=ticket.id,
+            replica_id=info.id,
+            incarnation=info.incarnation,
+            address=info.address,
+            cached_tokens=quote.cached_tokens - quote.cached_tokens % member.block_tokens,
+        )
+        return Assignment(id=ticket.id, lease=lease)
 
-    def _dequeue(self, waiter: Waiter) -> None:
-        del self._waiters[waiter.id]
-        queue = self.queues[waiter.model]
-        queue.remove(waiter)
+    def _cancel(self, lease: _Lease) -> None:
+        lease.member.cancel(lease.ticket)
+        self.roster.offer(lease.member)
+
+    def _refuse(self, ticket: Ticket, error: errors.Error) -> Assignment:
+        self._dequeue(ticket)
+        return Assignment(id=ticket.id, error=error)
+
+    def _dequeue(self, ticket: Ticket, *, served: bool = False) -> None:
+        del self._waiting[ticket.id]
+        if ticket.deadline < math.inf:
+            del self._deadlines[bisect_left(self._deadlines, (ticket.deadline, ticket.id))]
+        queue = self.queues[ticket.model]
+        queue.remove(ticket, served=served)
         if not queue:
-            del self.queues[waiter.model]
-
-    def _drop_lease(self, lease_id: int) -> Member | None:
-        lease = self._leases.pop(lease_id, None)
-        if lease is None:
-            return None
-        lease.member.drop_lease(lease.need)
-        return lease.member
+            del self.queues[ticket.model]

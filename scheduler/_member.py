@@ -1,29 +1,58 @@
-"""One replica in the scheduler's books: its last heartbeat plus the leases that it has not yet seen."""
+"""One replica in the scheduler's books: its last heartbeat, and the requests that it has been given."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
+from dpmesh.scheduler._outlook import Outlook
+from dpmesh.scheduler._prefixes import PrefixIndex
+from dpmesh.scheduler._speed import Speed
+from dpmesh.scheduler._ticket import Ticket
 from dpmesh.v1 import fleet_pb2 as fleet
-from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
+from dpmesh.v1.scheduler_pb2 import FirstToken, HeartbeatRequest
 
 RESOURCES = (fleet.RESOURCE_SEQUENCES, fleet.RESOURCE_KV_CACHE, fleet.RESOURCE_PREFILL)
+_PACE_STEPS = 128
+_UNREPORTED_ENDS = 64  # requests that may have left the engine while their answers are still being sent
 
 
-@dataclass(frozen=True, slots=True)
-class Need:
-    prompt_tokens: int
-    sequences: int
+class Heard(NamedTuple):
+    """What a heartbeat changed."""
+
+    acknowledged: list[int]
+    begun: list[Ticket]
+    finished: list[Ticket]  # without those that never began
+    gained_room: bool
 
 
 class Member:
     def __init__(self, info: fleet.ReplicaInfo) -> None:
-        self.info = info
+        self.describe(info)
         self.state = fleet.REPLICA_STATE_LOADING
         self.sequence = 0
         self.heard_at = 0.0
         self.last_turn = 0  # which assignment it got last; the oldest wins a tie
-        self._reported = fleet.Load()
-        self._leased_tokens = 0
-        self._leased_sequences = 0
+        self.reported = fleet.Load()
+        self.speed = Speed()
+        self.prefixes = PrefixIndex()
+        self.outlook: Outlook | None = None  # worked out when needed, and dropped at each change
+        self.step_began_at = 0.0
+        self.step_tokens = 0  # prompt tokens that were there when the step in progress began
+        self.pace_s = 0.0  # its mean step lately
+
+        # Each ticket is in one of these, and each is in order of arrival.
+        self.leased: dict[int, Ticket] = {}  # not yet in a heartbeat
+        self.prefilling: dict[int, Ticket] = {}
+        self.decoding: dict[int, Ticket] = {}
+        self._leased_tokens = self._leased_sequences = 0
+        self._context_at_step_zero = self._decoding_sequences = 0
+
+    def describe(self, info: fleet.ReplicaInfo) -> None:
+        self.info, self.id = info, info.id
+        capacity = info.capacity
+        self.max_sequences = capacity.max_num_seqs
+        self.step_budget = max(1, capacity.max_num_batched_tokens)
+        self.max_model_len = capacity.max_model_len
+        self.kv_tokens = capacity.kv_tokens
+        self.block_tokens = max(1, capacity.kv_tokens // max(1, capacity.total_blocks))
 
     @property
     def ready(self) -> bool:
@@ -31,46 +60,134 @@ class Member:
 
     @property
     def sequences(self) -> int:
-        return self._reported.running + self._reported.waiting + self._leased_sequences
+        return self.reported.running + self.reported.waiting + self._leased_sequences
 
     @property
     def queued_tokens(self) -> int:
-        return self._reported.queued_tokens + self._leased_tokens
+        return self.reported.queued_tokens + self._leased_tokens
 
     @property
     def seq_headroom(self) -> int:
-        return max(0, self._reported.seq_headroom - self._leased_sequences)
+        return max(0, self.reported.seq_headroom - self._leased_sequences)
 
     @property
-    def kv_share(self) -> float:
-        total = self.info.capacity.total_blocks
-        return 1 - self._reported.free_blocks / total if total else 0.0
+    def free_tokens(self) -> int:
+        return self.reported.free_blocks * self.block_tokens
 
-    def hear(self, heartbeat: HeartbeatRequest, now: float) -> None:
-        self.sequence, self.heard_at = heartbeat.sequence, now
-        self.state, self._reported = heartbeat.state, heartbeat.load
+    @property
+    def context_tokens(self) -> int:
+        """What a decoding step reads. A shared prefix counts for each request, but takes room only once."""
+        known = self._context_at_step_zero + self._decoding_sequences * self.reported.steps
+        if self.reported.running <= len(self.decoding) + len(self.prefilling):
+            return known
+        return max(known, self.kv_tokens - self.free_tokens)
 
-    def add_lease(self, need: Need) -> None:
-        self._leased_tokens += need.prompt_tokens
-        self._leased_sequences += need.sequences
+    def lease(self, ticket: Ticket, now: float) -> None:
+        if not self.sequences:
+            self.step_began_at, self.step_tokens = now, ticket.tokens
+        self.leased[ticket.id] = ticket
+        self._count_lease(ticket, 1)
+        self.prefixes.add(ticket)
 
-    def drop_lease(self, need: Need) -> None:
-        self._leased_tokens -= need.prompt_tokens
-        self._leased_sequences -= need.sequences
+    def cancel(self, ticket: Ticket) -> None:
+        """For a lease that the replica has not seen."""
+        self._count_lease(self.leased.pop(ticket.id), -1)
+        self.prefixes.release(ticket, computed=False)
+
+    def hear(self, heartbeat: HeartbeatRequest, now: float) -> Heard:
+        self.sequence, self.heard_at, self.outlook = heartbeat.sequence, now, None
+        before, load = self.reported, heartbeat.load
+        gained_room = (
+            load.queued_tokens < before.queued_tokens
+            or load.free_blocks > before.free_blocks
+            or load.seq_headroom > before.seq_headroom
+        )
+        heard = Heard([], [], [], gained_room or bool(heartbeat.acknowledged or heartbeat.ended))
+        for key in heartbeat.acknowledged:
+            if ticket := self.leased.pop(key, None):
+                self._count_lease(ticket, -1)
+                self._end(key, heard)  # an id that is used again
+                self.prefilling[key] = ticket
+                heard.acknowledged.append(key)
+        stepped = load.steps > before.steps
+        if stepped and self.ready:
+            self._learn_speed(before, load)
+        self.state, self.reported = heartbeat.state, load
+        for report in heartbeat.first_tokens:
+            self._begin(report, heard)
+        for key in heartbeat.ended:
+            self._end(key, heard)
+        sequences = load.running + load.waiting
+        while len(self.decoding) + len(self.prefilling) > (sequences and sequences + _UNREPORTED_ENDS):
+            self._end(next(iter(self.decoding or self.prefilling)), heard)
+        if stepped or (sequences and not before.running + before.waiting):
+            self.step_began_at, self.step_tokens = now, load.queued_tokens
+        self.prefixes.shrink(self.free_tokens)
+        return heard
+
+    def _count_lease(self, ticket: Ticket, sign: int) -> None:
+        self._leased_tokens += sign * (ticket.tokens - ticket.cached_tokens)
+        self._leased_sequences += sign * ticket.sequences
+        self.outlook = None
+
+    def _learn_speed(self, before: fleet.Load, load: fleet.Load) -> None:
+        """An engine prefills in order of arrival, which tells where in their prompts the new tokens lay."""
+        left = tokens = max(0, load.prefilled_tokens - before.prefilled_tokens)
+        pairs = 0.0
+        for ticket in self.prefilling.values():
+            if not left:
+                break
+            chunk = min(left, ticket.tokens - ticket.computed_tokens)
+            pairs += chunk * (ticket.computed_tokens + chunk / 2) / max(1, ticket.sequences)
+            ticket.computed_tokens += chunk
+            left -= chunk
+        steps, busy_s = load.steps - before.steps, load.busy_s - before.busy_s
+        if 1e-9 < busy_s < 1e9:
+            decoded = max(0, load.decoded_tokens - before.decoded_tokens)
+            self.speed.observe(busy_s, steps, tokens, pairs, decoded, steps * self.context_tokens)
+            self.pace_s += min(1, steps / _PACE_STEPS) * (busy_s / steps - self.pace_s)
+
+    def _begin(self, report: FirstToken, heard: Heard) -> None:
+        ticket = self.prefilling.pop(report.lease_id, None)
+        if ticket is None:
+            return
+        if ticket.sequences == 1 or ticket.hashes:
+            self.prefixes.correct(ticket, report.prompt_tokens, report.cached_tokens, self.block_tokens)
+        ticket.first_token_at, ticket.first_token_step = self.heard_at, self.reported.steps
+        self.decoding[ticket.id] = ticket
+        self._count_decode(ticket, 1)
+        heard.begun.append(ticket)
+
+    def _end(self, key: int, heard: Heard) -> None:
+        if ticket := self.prefilling.pop(key, None):
+            self.prefixes.release(ticket, computed=False)
+        elif ticket := self.decoding.pop(key, None):
+            self._count_decode(ticket, -1)
+            output = ticket.output_tokens = max(1, self.reported.steps - ticket.first_token_step + 1)
+            heard.finished.append(ticket)
+            unhashed = ticket.tokens - self.prefixes.match(ticket.hashes)[1].end
+            self.prefixes.release(ticket, computed=True, other_tokens=unhashed + output * ticket.sequences)
+
+    def _count_decode(self, ticket: Ticket, sign: int) -> None:
+        self._context_at_step_zero += sign * (ticket.tokens - ticket.sequences * ticket.first_token_step)
+        self._decoding_sequences += sign * ticket.sequences
 
     def shares(self) -> tuple[float, float, float]:
         """How much of each of RESOURCES is in use, from 0 to 1."""
-        capacity = self.info.capacity
-        if not capacity.max_num_seqs:
+        if not self.max_sequences:
             return 0.0, 0.0, 0.0
-        prefill = min(1.0, self.queued_tokens / max(1, capacity.max_num_batched_tokens))
-        return 1 - self.seq_headroom / capacity.max_num_seqs, self.kv_share, prefill
+        blocks = self.info.capacity.total_blocks
+        return (
+            1 - self.seq_headroom / self.max_sequences,
+            1 - self.reported.free_blocks / blocks if blocks else 0.0,
+            min(1.0, self.queued_tokens / self.step_budget),
+        )
 
     def status(self) -> fleet.ReplicaStatus:
         status = fleet.ReplicaStatus(
             info=self.info,
             state=self.state,
-            load=self._reported,
+            load=self.reported,
             utilization=round(100 * max(self.shares()), 1),
         )
         status.load.queued_tokens = self.queued_tokens

@@ -4,6 +4,8 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 from dpmesh.scheduler._member import Member
+from dpmesh.scheduler._pool import Pool
+from dpmesh.scheduler._speed import Speed
 from dpmesh.v1 import error_pb2 as errors
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.scheduler_pb2 import SupervisorReport
@@ -26,21 +28,41 @@ _MAY_SERVE_SOON = frozenset(
 class Roster:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
-        self._by_model: dict[str, dict[str, Member]] = {}
+        self._pools: dict[str, Pool] = {}
         self._reports: dict[int, tuple[float, SupervisorReport]] = {}
         self._once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
 
+    @property
+    def heartbeat_interval_s(self) -> float:
+        """Near every step for a small fleet, and four a second for a large one."""
+        return min(0.25, 0.01 * (1 + len(self.members) // 20))
+
     def add(self, member: Member) -> None:
         self.members[member.info.id] = member
+        if (own := self._pools.get(member.info.models[0])) and not member.speed.samples:
+            member.speed = Speed(like=own.target.speed)
         for model in member.info.models:
-            self._by_model.setdefault(model, {})[member.info.id] = member
+            if model not in self._pools:
+                self._pools[model] = Pool(member.speed)
+            self._pools[model].members[member.id] = member
+
+    def changed(self, member: Member) -> None:
+        for model in member.info.models:
+            self._pools[model].changed(member)
+
+    def offer(self, member: Member) -> None:
+        """It may have gained room."""
+        for model in member.info.models:
+            if pool := self._pools.get(model):
+                pool.offer(member)
 
     def remove(self, member: Member) -> None:
         del self.members[member.info.id]
         for model in set(member.info.models):
-            del self._by_model[model][member.info.id]
-            if not self._by_model[model]:
-                del self._by_model[model]
+            del self._pools[model].members[member.id]
+            self._pools[model].changed(member)
+            if not self._pools[model].members:
+                del self._pools[model]
             if member.info.HasField("capacity"):
                 self._once_served[model] = None
         while len(self._once_served) > MAX_REMEMBERED_MODELS:
@@ -53,12 +75,16 @@ class Roster:
         for member in self.members.values():
             if now - member.heard_at > SILENCE_LIMIT_S:
                 member.state = fleet.REPLICA_STATE_UNRESPONSIVE
+                self.changed(member)
+        for pool in self._pools.values():
+            pool.review(self.heartbeat_interval_s)
         self._reports = {
             key: held for key, held in self._reports.items() if now - held[0] <= REPORT_LIFETIME_S
         }
 
-    def ready(self, model: str) -> list[Member]:
-        return [member for member in self._by_model.get(model, {}).values() if member.ready]
+    def pool(self, model: str) -> Pool:
+        """An empty one while the model's replicas are yet to join."""
+        return self._pools.get(model) or Pool(Speed())
 
     def statuses(self) -> list[fleet.ReplicaStatus]:
         found = {slot.info.id: slot for _, report in self._reports.values() for slot in report.replicas}
@@ -71,13 +97,13 @@ class Roster:
 
     def only_model(self) -> str:
         """The name that an empty model name stands for, or "" if there is not exactly one."""
-        names = {next(iter(pool.values())).info.models[0] for pool in self._by_model.values()}
+        names = {next(iter(pool.members.values())).info.models[0] for pool in self._pools.values()}
         names = names or {status.info.models[0] for status in self.statuses()}
         return names.pop() if len(names) == 1 else ""
 
     def refusal(self, model: str) -> errors.Error | None:
         """Why a request for `model` should not wait, or None if a replica may yet take it."""
-        if any(member.state in _MAY_SERVE_SOON for member in self._by_model.get(model, {}).values()):
+        if any(member.state in _MAY_SERVE_SOON for member in self.pool(model).members.values()):
             return None
         statuses = self.statuses()
         states = {status.state for status in statuses if model in status.info.models}

@@ -42,11 +42,20 @@ class SchedulerService:
         self._callers: dict[int, _Caller] = {}  # by the id of each request in the queue
         self._commands: dict[str, Outbox[pb.ReplicaCommand]] = {}  # by replica id
         self._stopping = asyncio.Event()
+        self._alarm_at = 0.0
+        self._alarm_moved = asyncio.Event()
 
     async def keep_time(self) -> None:
+        tick_at = time.monotonic() + 1
         while True:
-            await asyncio.sleep(1)
-            self._deliver(self._core.tick(time.monotonic()))
+            self._alarm_at = min(tick_at, self._core.wake_at)
+            self._alarm_moved.clear()
+            await wait_up_to(self._alarm_moved, self._alarm_at - time.monotonic())
+            if (now := time.monotonic()) >= tick_at:
+                tick_at = now + 1
+                self._deliver(self._core.tick(now))
+            else:
+                self._deliver(self._core.wake(now))
 
     def stop(self) -> None:
         """Makes each watch send the last state and end."""
@@ -90,6 +99,8 @@ class SchedulerService:
         self._callers[request.id] = caller
         caller.waiting[request.id] = _telemetry.start_span(self._tracer, "scheduler assign", parent)
         self._deliver(self._core.request(request, time.monotonic()))
+        if self._core.wake_at < self._alarm_at:
+            self._alarm_moved.set()
 
     def _release(self, request_id: int) -> None:
         if caller := self._callers.pop(request_id, None):
@@ -132,8 +143,8 @@ class SchedulerService:
                 elif self._commands.get(replica_id) is not commands:
                     return  # a newer stream has taken this id
                 self._deliver(self._core.heartbeat(replica_id, heartbeat, time.monotonic()))
-                if interval_s != self._core.heartbeat_interval_s:
-                    interval_s = commands.frame().heartbeat_interval_s = self._core.heartbeat_interval_s
+                if interval_s != (wanted_s := self._core.roster.heartbeat_interval_s):
+                    interval_s = commands.frame().heartbeat_interval_s = wanted_s
         finally:
             commands.close()
             if self._commands.get(replica_id) is commands:

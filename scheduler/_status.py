@@ -4,12 +4,13 @@ from collections import defaultdict
 from statistics import fmean
 
 from dpmesh.scheduler._core import Core
-from dpmesh.scheduler._member import RESOURCES, Need
-from dpmesh.scheduler._policy import has_room
+from dpmesh.scheduler._member import RESOURCES
+from dpmesh.scheduler._quote import quote
+from dpmesh.scheduler._ticket import Ticket
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from dpmesh.v1.scheduler_pb2 import StatusResponse
 
-_SMALLEST_REQUEST = Need(prompt_tokens=1, sequences=1)
+_SMALLEST_REQUEST = Ticket(prompt_tokens=1, like_outputs=[1])
 
 
 def mesh_status(core: Core) -> StatusResponse:
@@ -22,13 +23,15 @@ def mesh_status(core: Core) -> StatusResponse:
 def _model_status(core: Core, model: str, replicas: list[ReplicaStatus]) -> ModelStatus:
     aliases = sorted({name for replica in replicas for name in replica.info.models} - {model})
     queues = [core.queues[name] for name in (model, *aliases) if name in core.queues]
-    ready = core.roster.ready(model)
+    pool = core.roster.pool(model)
+    ready = pool.ready
     status = ModelStatus(
         model=model,
         aliases=aliases,
         replicas=len(replicas),
         ready_replicas=len(ready),
-        full=bool(queues) or not any(has_room(member, _SMALLEST_REQUEST) for member in ready),
+        full=bool(queues)
+        or not any(quote(_SMALLEST_REQUEST, member, pool, member.heard_at).fits for member in ready),
         queued_requests=sum(map(len, queues)),
         queued_tokens=sum(queue.prompt_tokens for queue in queues)
         + sum(replica.load.queued_tokens for replica in replicas),

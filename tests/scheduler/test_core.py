@@ -24,7 +24,7 @@ def test_each_load_signal_steers_requests_away(burden):
         assert [fleet.where(fleet.ask()) for _ in range(3)] == [free] * 3
 
 
-@pytest.mark.parametrize("burden", [{"queued_tokens": 8192}, {"free_blocks": 5}, {"running": 256}])
+@pytest.mark.parametrize("burden", [{"queued_tokens": 2 * 8192}, {"free_blocks": 5}, {"running": 256}])
 def test_a_request_waits_centrally_until_a_replica_has_room(burden):
     fleet = Fleet()
     for name in "ab":
