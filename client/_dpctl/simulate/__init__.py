@@ -1,0 +1,1 @@
+"""`dpctl simulate`: the scheduler's core against sim engines, in virtual time."""

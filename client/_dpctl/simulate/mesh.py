@@ -1,0 +1,127 @@
+"""The production scheduler's core, joined to sim engines by messages that take time."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from dpmesh.client._dpctl.simulate.fleet import NEVER, Clock, Engine, Job
+from dpmesh.scheduler._core import Core
+from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, ReplicaInfo
+from dpmesh.v1.lease_pb2 import Demand
+from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
+
+HOP_S = 0.001  # each message between client, scheduler and replica
+_MODEL = "model"
+_IDLE_HEARTBEAT_S = 1.0
+
+
+class Mesh:
+    def __init__(self, clock: Clock, engines: Sequence[Engine]) -> None:
+        self.clock = clock
+        self.core = Core()
+        self._jobs: dict[int, Job] = {}
+        self._alarm_at = NEVER
+        self._replicas = {str(n): _Replica(self, str(n), engine) for n, engine in enumerate(engines)}
+        self._ticking = False  # only while there is work, so that a quiet spell costs nothing
+
+    def arrive(self, job: Job) -> None:
+        self._jobs[job.id] = job
+        self.clock.after(HOP_S, self._ask, job)
+        if not self._ticking:
+            self._keep_alive()
+
+    def hear(self, replica_id: str, heartbeat: HeartbeatRequest) -> None:
+        self._deliver(self.core.heartbeat(replica_id, heartbeat, self.clock.now))
+
+    def _ask(self, job: Job) -> None:
+        demand = Demand(
+            prompt_tokens=job.prompt_tokens,
+            prefix_hashes=[key for key, _ in job.pieces],
+            prefix_ends=accumulate(tokens for _, tokens in job.pieces),
+        )
+        self._deliver(
+            self.core.request(AssignRequest(id=job.id, model=_MODEL, demand=demand), self.clock.now)
+        )
+
+    def _deliver(self, assignments: Iterable[Assignment]) -> None:
+        for assignment in assignments:
+            job = self._jobs.pop(assignment.id)
+            if assignment.HasField("lease"):
+                self.clock.after(2 * HOP_S, self._replicas[assignment.lease.replica_id].admit, job)
+            else:
+                job.refused = True
+        if (wake_at := self.core.wake_at) < self._alarm_at:
+            self._alarm_at = wake_at
+            self.clock.after(max(0, wake_at - self.clock.now), self._wake, wake_at)
+
+    def _wake(self, set_for: float) -> None:
+        if set_for == self._alarm_at:
+            self._alarm_at = NEVER
+            self._deliver(self.core.wake(max(set_for, self.clock.now)))
+
+    def _each_second(self) -> None:
+        self._deliver(self.core.tick(self.clock.now))
+        self._ticking = False
+        if self._jobs or any(replica.busy for replica in self._replicas.values()):
+            self._keep_alive()
+
+    def _keep_alive(self) -> None:
+        self._ticking = True
+        for replica in self._replicas.values():
+            replica.keep_alive()
+        self.clock.after(_IDLE_HEARTBEAT_S, self._each_second)
+
+
+class _Replica:
+    """Reports as a real one does: on a change, but no sooner than the scheduler's interval allows."""
+
+    def __init__(self, mesh: Mesh, replica_id: str, engine: Engine) -> None:
+        self._mesh, self._clock, self._id, self._engine = mesh, mesh.clock, replica_id, engine
+        self._hardware = engine.batcher.hardware
+        capacity = self._hardware.capacity(self._hardware.kv_tokens)
+        self._next = HeartbeatRequest(info=ReplicaInfo(id=replica_id, models=[_MODEL], capacity=capacity))
+        self._sequence = 0
+        self._quiet_until = 0.0
+        self._due = False
+        engine.on_step = self._stepped
+        self._send()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._engine.batcher)
+
+    def admit(self, job: Job) -> None:
+        self._engine.submit(job)
+        self._next.acknowledged.append(job.id)
+        self._changed()
+
+    def keep_alive(self) -> None:
+        if self._clock.now > self._quiet_until + _IDLE_HEARTBEAT_S:
+            self._changed()
+
+    def _stepped(self, begun: Iterable[Job], ended: Iterable[Job]) -> None:
+        for job in begun:
+            self._next.first_tokens.add(
+                lease_id=job.id, prompt_tokens=job.prompt_tokens, cached_tokens=job.cached_tokens
+            )
+        for job in ended:
+            self._next.ended.append(job.id)
+        self._changed()
+
+    def _changed(self) -> None:
+        if self._due:
+            return
+        if self._clock.now >= self._quiet_until:
+            self._send()
+        else:
+            self._due = True
+            self._clock.after(self._quiet_until - self._clock.now, self._send)
+
+    def _send(self) -> None:
+        heartbeat, self._next = self._next, HeartbeatRequest()
+        self._sequence += 1
+        load = self._engine.batcher.load()
+        load.seq_headroom = max(0, self._hardware.max_num_seqs - len(self._engine.batcher))
+        heartbeat.sequence, heartbeat.state = self._sequence, REPLICA_STATE_READY
+        heartbeat.load.CopyFrom(load)
+        self._due, self._quiet_until = False, self._clock.now + self._mesh.core.roster.heartbeat_interval_s
+        self._clock.after(HOP_S, self._mesh.hear, self._id, heartbeat)

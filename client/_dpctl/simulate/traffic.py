@@ -1,0 +1,50 @@
+"""Requests to replay, at any pace."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+MAX_REQUESTS = 1_000_000
+BLOCK_TOKENS = 512  # what one of a Mooncake trace's hash ids stands for
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    at_s: float
+    prompt_tokens: int
+    output_tokens: int
+    pieces: Sequence[tuple[int, int]] = ()  # a key for the prefix so far, and the piece's own tokens
+
+
+def pieces(block_ids: Sequence[int], prompt_tokens: int, block_tokens: int) -> list[tuple[int, int]]:
+    key, found = 0, []
+    for block_id, start in zip(block_ids, range(0, prompt_tokens, block_tokens), strict=False):
+        tokens = min(block_tokens, prompt_tokens - start)
+        key = hash((key, block_id, tokens)) % 2**64
+        found.append((key, tokens))
+    return found
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """In order of arrival, from time zero."""
+
+    requests: Sequence[Request]
+
+    @cached_property
+    def rate_rps(self) -> float:
+        """Infinite if all arrive at once."""
+        span_s = self.requests[-1].at_s
+        return len(self.requests) / span_s if span_s else float("inf")
+
+    def paced(self, rate_rps: float, laps: int = 1) -> Iterator[Request]:
+        """With every gap scaled alike. No lap shares a prefix with another."""
+        span_s = self.requests[-1].at_s
+        stretch = self.rate_rps / rate_rps if span_s else 0
+        period_s = (len(self.requests) + 1) / rate_rps
+        for lap in range(laps):
+            for each in self.requests:
+                fresh = [(key ^ lap, tokens) for key, tokens in each.pieces] if lap else each.pieces
+                yield Request(
+                    each.at_s * stretch + lap * period_s, each.prompt_tokens, each.output_tokens, fresh
+                )
