@@ -11,7 +11,7 @@ DEMO_ENV = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo vllm || echo 
 # Without cached bytecode, each start of vLLM takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick bench-routing lint stubs pins clean
+.PHONY: demo test quick bench-routing bench-batch lint stubs pins clean
 .SECONDARY:
 
 demo: .venv/$(DEMO_ENV)/installed
@@ -26,6 +26,9 @@ quick: lint
 
 bench-routing: .venv/dev/installed
 	$(DEV)/python -m bench.routing $(TRACES)
+
+bench-batch: .venv/dev/installed
+	$(DEV)/python -m bench.batch $(TRACES)
 
 lint: .venv/dev/installed
 	$(DEV)/ruff check .

@@ -3,13 +3,15 @@
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import grpc
 
 from dpmesh import _errors, _telemetry, _transport
 from dpmesh._address import Address, default_scheduler
-from dpmesh.client._router import Router, generate_start
+from dpmesh._credentials import Credentials, Tls, default_tls, default_token
+from dpmesh.client._router import Router
+from dpmesh.client._starts import generate_start
 from dpmesh.v1 import scheduler_pb2 as pb
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from dpmesh.v1.inference_pb2 import (
@@ -20,28 +22,35 @@ from dpmesh.v1.inference_pb2 import (
     SamplingParams,
     TokenIds,
 )
+from dpmesh.v1.operations_pb2 import LogRequest, LogResponse, RestartRequest
+from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
 if TYPE_CHECKING:
     from dpmesh.v1.scheduler_pb2_grpc import SchedulerAsyncStub
 
 _CONTROL_TIMEOUT_S = 10.0
+Priority = Literal["interactive", "batch"]
 
 
-def connect(scheduler: str | None = None) -> "Client":
+def connect(scheduler: str | None = None, *, token: str | None = None, tls: Tls | None = None) -> "Client":
     """A client of the mesh whose scheduler is at HOST:PORT: by default DPCTL_SCHEDULER, or 127.0.0.1:7070.
 
-    It connects on first use. Use it in `async with`, or call `close`.
+    `token` is an API key or the mesh token; by default DPCTL_TOKEN. `tls` defaults to the DPCTL_TLS_*
+    variables. It connects on first use. Use it in `async with`, or call `close`.
     """
-    return Client(scheduler)
+    return Client(scheduler, token=token, tls=tls)
 
 
 class Client:
     """Any number of tasks on one event loop may share it. Its calls fail with `MeshError`."""
 
-    def __init__(self, scheduler: str | None = None) -> None:
+    def __init__(
+        self, scheduler: str | None = None, *, token: str | None = None, tls: Tls | None = None
+    ) -> None:
         self._address = str(Address.parse(scheduler or default_scheduler()))
-        self._router = Router(self._address)
+        self._credentials = Credentials(token or default_token(self._address), tls or default_tls())
+        self._router = Router(self._address, self._credentials)
 
     async def __aenter__(self) -> Self:
         return self
@@ -52,23 +61,30 @@ class Client:
     async def close(self) -> None:
         """Aborts the requests that are still open."""
         await self._router.close()
-        if channel := self.__dict__.pop("_channel", None):
+        if self._router.is_closed and (channel := self.__dict__.pop("_channel", None)):
             await channel.close()
 
     def generate(
-        self, prompt: str | Sequence[int], *, model: str = "", timeout_s: float | None = None, **sampling: Any
+        self,
+        prompt: str | Sequence[int],
+        *,
+        model: str = "",
+        timeout_s: float | None = None,
+        priority: Priority = "interactive",
+        tenant: str = "",
+        **sampling: Any,
     ) -> AsyncGenerator[GenerateResponse, None]:
         """Streams the continuation of text or token ids. Closing or dropping the stream aborts it.
 
         `sampling` takes the fields of `dpmesh.v1.inference_pb2.SamplingParams`; None leaves one unset.
-        `timeout_s` covers the queue and the whole answer.
+        `timeout_s` covers the queue and the whole answer. An API key overrides `tenant`.
         """
         request = GenerateRequest(model=model, sampling=_sampling_params(sampling))
         if isinstance(prompt, str):
             request.text = prompt
         else:
             request.token_ids.CopyFrom(TokenIds(ids=prompt))
-        return self._stream(request, timeout_s)
+        return self._stream(request, timeout_s, priority, tenant)
 
     def chat(
         self,
@@ -76,19 +92,22 @@ class Client:
         *,
         model: str = "",
         timeout_s: float | None = None,
+        priority: Priority = "interactive",
+        tenant: str = "",
         **sampling: Any,
     ) -> AsyncGenerator[GenerateResponse, None]:
         """Like `generate`, for messages such as {"role": "user", "content": "Hello"}."""
         chat = Chat(messages=[ChatMessage(**message) for message in messages])
-        return self._stream(
-            GenerateRequest(model=model, chat=chat, sampling=_sampling_params(sampling)), timeout_s
-        )
+        request = GenerateRequest(model=model, chat=chat, sampling=_sampling_params(sampling))
+        return self._stream(request, timeout_s, priority, tenant)
 
     async def _stream(
-        self, request: GenerateRequest, timeout_s: float | None
+        self, request: GenerateRequest, timeout_s: float | None, priority: str, tenant: str
     ) -> AsyncGenerator[GenerateResponse, None]:
         start = generate_start(request, _telemetry.trace_context())
-        async with self._router.call(request.model, start, timeout_s) as call:
+        async with self._router.call(
+            request.model, start, timeout_s, priority=priority, tenant=tenant
+        ) as call:
             async for part in call:
                 yield GenerateResponse.FromString(part)
 
@@ -123,12 +142,25 @@ class Client:
                 pb.DrainRequest(replica_id=replica_id, undo=undo), timeout=_CONTROL_TIMEOUT_S
             )
 
+    async def restart(self, replica_id: str) -> None:
+        """Has a replica's supervisor drain it and start it again. Returns when that has begun."""
+        with self._scheduler():
+            request = RestartRequest(replica_id=replica_id)
+            await OperationsStub(self._channel).Restart(request, timeout=_CONTROL_TIMEOUT_S)
+
+    async def read_log(self, replica_id: str, *, offset: int | None = None) -> LogResponse:
+        """The end of a replica's log, or what follows an earlier reply's `next_offset`."""
+        with self._scheduler():
+            request = LogRequest(replica_id=replica_id, offset=offset)
+            return await OperationsStub(self._channel).ReadLog(request, timeout=_CONTROL_TIMEOUT_S)
+
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        return _transport.channel(self._address)
+        return _transport.channel(self._address, self._credentials)
 
     @contextmanager
     def _scheduler(self) -> Iterator["SchedulerAsyncStub"]:
+        self._router.check_usable()
         try:
             yield SchedulerStub(self._channel)
         except grpc.aio.AioRpcError as error:

@@ -5,6 +5,8 @@ import asyncio
 import grpc
 
 from dpmesh import _errors
+from dpmesh._credentials import Credentials
+from dpmesh._errors import MeshError
 from dpmesh._outbox import Outbox
 from dpmesh._requests import new_id
 from dpmesh.client._stream import SharedStream
@@ -14,13 +16,15 @@ from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
 
 class LeaseStream(SharedStream[AssignFrame, AssignmentFrame]):
-    def __init__(self, scheduler: str) -> None:
-        super().__init__(scheduler, Outbox(AssignFrame))
+    def __init__(self, scheduler: str, credentials: Credentials) -> None:
+        super().__init__(scheduler, credentials, Outbox(AssignFrame))
         self._waiting: dict[int, asyncio.Future[Assignment]] = {}
 
-    async def take(self, request: AssignRequest) -> Lease:
+    async def take(self, request: AssignRequest, also_avoid: list[int]) -> Lease:
         request_id = request.id = new_id()
-        self._outbox.frame(256).requests.append(request)
+        sent = self._outbox.frame(256 + 12 * len(request.demand.prefix_hashes)).requests.add()
+        sent.CopyFrom(request)
+        sent.avoid.extend(also_avoid)
         self._waiting[request_id] = asyncio.get_running_loop().create_future()
         try:
             assignment = await self._waiting[request_id]
@@ -44,6 +48,6 @@ class LeaseStream(SharedStream[AssignFrame, AssignmentFrame]):
             if (waiter := self._waiting.get(assignment.id)) and not waiter.done():
                 waiter.set_result(assignment)
 
-    def _broken(self) -> None:
-        error = _errors.to_proto(_errors.no_scheduler(self.address))
-        self._receive(AssignmentFrame(assignments=[Assignment(id=key, error=error) for key in self._waiting]))
+    def _broken(self, error: MeshError | None) -> None:
+        sent = _errors.to_proto(error or _errors.no_scheduler(self.address))
+        self._receive(AssignmentFrame(assignments=[Assignment(id=key, error=sent) for key in self._waiting]))

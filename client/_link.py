@@ -1,13 +1,13 @@
-"""The shared stream to one replica, and a bounded buffer for each call on it."""
+"""The shared stream to one replica, and a bounded buffer for each attempt on it."""
 
 import asyncio
 from collections import deque
 from itertools import count
-from typing import Self
 
 import grpc
 
 from dpmesh import _errors
+from dpmesh._credentials import Credentials
 from dpmesh._errors import MeshError
 from dpmesh._outbox import Outbox
 from dpmesh.client._stream import SharedStream
@@ -18,19 +18,21 @@ from dpmesh.v1.replica_pb2_grpc import ReplicaStub
 UNREAD_LIMIT_BYTES = 16 << 20
 
 
-class Call:
-    """Iterates over the parts of an answer: pieces of an HTTP body, or serialized GenerateResponses.
+class Attempt:
+    """One replica's share of an answer: pieces of an HTTP body, or serialized GenerateResponses.
 
     Parts are bytes because a message inside a frame would keep the whole frame in memory.
     """
 
-    def __init__(self, link: "Link", call_id: int, replica_id: str) -> None:
-        self.replica_id = replica_id
+    def __init__(self, link: "Link", start: Start) -> None:
+        self.link = link
+        self.replica_id = start.lease.replica_id
         self.status = 0
         self.content_type = ""
         self.complete = False  # the last part has arrived, though it may be unread
-        self._link = link
-        self._id = call_id
+        self.suspects = 0  # Error.suspects
+        self._id = start.call_id
+        self._journal = start.journal  # so `start` is always ready to be sent elsewhere
         self._parts: deque[bytes] = deque()
         self._unread_bytes = 0
         self._error: MeshError | None = None
@@ -44,26 +46,22 @@ class Call:
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> bytes:
-        await self.wait()
+    def take(self) -> bytes | None:
         if not self._parts:
-            raise StopAsyncIteration
+            return None
         self._unread_bytes -= len(self._parts[0])
         return self._parts.popleft()
 
     def abort(self, error: MeshError | None = None) -> None:
         """Stops the replica's work, if any is left. A reader gets what has arrived, and then `error`."""
-        if self._link.cancel(self._id):
+        if self.link.cancel(self._id):
             self._error = error
             self._wake()
 
     def receive(self, event: Event) -> bool:
         """Returns whether this was the replica's last word on the call."""
         if event.HasField("error"):
-            self._error = _errors.from_proto(event.error)
+            self._error, self.suspects = _errors.from_proto(event.error), event.error.suspects
         elif self._unread_bytes > UNREAD_LIMIT_BYTES:
             self._parts.clear()
             self.abort(
@@ -76,6 +74,7 @@ class Call:
             if part := event.body or event.generate.SerializeToString():
                 self._parts.append(part)
                 self._unread_bytes += len(part)
+            self._journal.MergeFrom(event.journal)
             self.complete = event.end
         self._wake()
         return self.complete or self._error is not None
@@ -86,20 +85,20 @@ class Call:
 
 
 class Link(SharedStream[ClientFrame, ReplicaFrame]):
-    def __init__(self, address: str) -> None:
-        super().__init__(address, Outbox(ClientFrame))
-        self._calls: dict[int, Call] = {}
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        super().__init__(address, credentials, Outbox(ClientFrame))
+        self._attempts: dict[int, Attempt] = {}
         self._ids = count(1)
 
-    def start(self, start: Start) -> Call:
-        start.call_id = call_id = next(self._ids)
-        self._outbox.frame(256 + len(start.http.body) + start.generate.ByteSize()).starts.append(start)
-        self._calls[call_id] = Call(self, call_id, start.lease.replica_id)
-        return self._calls[call_id]
+    def start(self, start: Start) -> Attempt:
+        start.call_id = next(self._ids)
+        self._outbox.frame(start.ByteSize()).starts.append(start)
+        attempt = self._attempts[start.call_id] = Attempt(self, start)
+        return attempt
 
     def cancel(self, call_id: int) -> bool:
         """Returns whether the call was open."""
-        if self._calls.pop(call_id, None) is None:
+        if self._attempts.pop(call_id, None) is None:
             return False
         self._outbox.frame(8).cancels.append(call_id)
         return True
@@ -109,11 +108,11 @@ class Link(SharedStream[ClientFrame, ReplicaFrame]):
 
     def _receive(self, frame: ReplicaFrame) -> None:
         for event in frame.events:
-            if (call := self._calls.get(event.call_id)) and call.receive(event):
-                del self._calls[event.call_id]
+            if (attempt := self._attempts.get(event.call_id)) and attempt.receive(event):
+                del self._attempts[event.call_id]
 
-    def _broken(self) -> None:
-        for call in list(self._calls.values()):
-            call.abort(
-                MeshError(REPLICA_LOST, f"lost the connection to replica {call.replica_id} at {self.address}")
-            )
+    def _broken(self, error: MeshError | None) -> None:
+        problem = "lost the connection to" if self.was_connected else "cannot connect to"
+        for attempt in list(self._attempts.values()):
+            lost = MeshError(REPLICA_LOST, f"{problem} replica {attempt.replica_id} at {self.address}")
+            attempt.abort(error or lost)

@@ -2,12 +2,13 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from typing import Generic, TypeVar
 
 import grpc
 
-from dpmesh import _transport
+from dpmesh import _errors, _transport
+from dpmesh._credentials import Credentials
+from dpmesh._errors import MeshError
 from dpmesh._outbox import Outbox
 from dpmesh._tasks import background
 
@@ -18,11 +19,12 @@ In = TypeVar("In")
 class SharedStream(ABC, Generic[Out, In]):
     """It is used until it breaks, and then replaced. Its owner cancels and awaits `task`."""
 
-    def __init__(self, address: str, outbox: Outbox[Out]) -> None:
+    def __init__(self, address: str, credentials: Credentials, outbox: Outbox[Out]) -> None:
         self.address = address
+        self.was_connected = False
         self._outbox = outbox
-        self.task = asyncio.create_task(self._run())
-        self.task.add_done_callback(lambda _: self._broken())
+        self.task = asyncio.create_task(self._run(credentials))
+        self.task.add_done_callback(self._ended)
 
     @abstractmethod
     def _open(self, channel: grpc.aio.Channel) -> "grpc.aio.StreamStreamCall[Out, In]": ...
@@ -31,17 +33,25 @@ class SharedStream(ABC, Generic[Out, In]):
     def _receive(self, frame: In) -> None: ...
 
     @abstractmethod
-    def _broken(self) -> None:
-        """Fails all that is in flight."""
+    def _broken(self, error: MeshError | None) -> None:
+        """Fails all that is in flight: with the server's own error, if it sent one."""
 
-    async def _run(self) -> None:
-        async with _transport.channel(self.address) as channel:
+    def _ended(self, task: asyncio.Task[MeshError | None]) -> None:
+        self._broken(None if task.cancelled() or task.exception() else task.result())
+
+    async def _run(self, credentials: Credentials) -> MeshError | None:
+        async with _transport.channel(self.address, credentials) as channel:
             call = self._open(channel)
-            with suppress(grpc.aio.AioRpcError):
+            try:
                 async with background(self._send(call)):
                     async for frame in call:
+                        self.was_connected = True
                         self._receive(frame)
+            except grpc.aio.AioRpcError as error:
+                return _errors.from_rpc(error)
+        return None
 
     async def _send(self, call: "grpc.aio.StreamStreamCall[Out, In]") -> None:
         async for frame in self._outbox:
             await call.write(frame)
+            self.was_connected = True

@@ -5,15 +5,18 @@ import secrets
 import socket
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal, Protocol, cast
 
 from dpmesh._errors import UsageError
+from dpmesh.replica._journal import Journal
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import HttpRequest
+
+STALL_TIMEOUT_S = 25.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Work:
     on_submit: Callable[[], None] = lambda: None
     # With a prompt's true tokens and the part of them that was cached, when its first token is out.
     on_first_token: Callable[[int, int], None] = lambda prompt_tokens, cached_tokens: None
+    # The engine replays what it holds from an earlier replica, and records new tokens before it yields them.
+    journal: Journal = field(default_factory=Journal)
 
 
 class HttpReply(Protocol):
@@ -60,7 +65,7 @@ class Engine(Protocol):
     capacity: Capacity
 
     def load(self) -> Load:
-        """Queued tokens, free blocks, running, waiting and steps, over the requests submitted."""
+        """Queued tokens, free blocks, running and waiting, over the requests submitted; and the counters."""
 
     def generate(self, request: GenerateRequest, work: Work) -> AsyncGenerator[GenerateResponse, None]:
         """Only the last response has usage."""

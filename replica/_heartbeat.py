@@ -9,6 +9,8 @@ from typing import Any
 import grpc
 
 from dpmesh import _transport
+from dpmesh._credentials import Credentials
+from dpmesh._directory import RECONNECT_PAUSE_S
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._ledger import Ledger
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, ReplicaInfo
@@ -17,22 +19,26 @@ from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
 _log = logging.getLogger(__name__)
 _IDLE_INTERVAL_S = 1.0
-_RECONNECT_PAUSE_S = 0.25
 
 
 class Heartbeat:
     def __init__(
-        self, ledger: Ledger, scheduler: str, set_serving: Callable[[bool], Awaitable[None]]
+        self,
+        ledger: Ledger,
+        scheduler: str,
+        credentials: Credentials,
+        set_serving: Callable[[bool], Awaitable[None]],
     ) -> None:
         self._ledger = ledger
         self._scheduler = scheduler
+        self._credentials = credentials
         self._set_serving = set_serving
         self._sequence = count(1)
         self._interval_s = 0.01
         self._connected: bool | None = None
 
     async def run(self) -> None:
-        async with _transport.channel(self._scheduler) as channel:
+        async with _transport.channel(self._scheduler, self._credentials) as channel:
             while True:
                 call = SchedulerStub(channel).Heartbeat()
                 try:
@@ -42,20 +48,15 @@ class Heartbeat:
                 finally:
                     call.cancel()
                 self._note_connected(False)
-                self._ledger.acknowledged.clear()
-                await asyncio.sleep(_RECONNECT_PAUSE_S)
+                await self._set_serving(self._ledger.heartbeat().state == REPLICA_STATE_READY)
+                await asyncio.sleep(RECONNECT_PAUSE_S)
 
     async def _send(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
         ledger, sent_info, sent_state = self._ledger, ReplicaInfo(), None
         while True:
             ledger.changed.clear()
-            heartbeat = HeartbeatRequest(
-                sequence=next(self._sequence),
-                state=ledger.state,
-                load=ledger.load(),
-                acknowledged=ledger.acknowledged,
-            )
-            ledger.acknowledged.clear()
+            heartbeat = ledger.heartbeat()
+            heartbeat.sequence = next(self._sequence)
             if sent_info != ledger.info:
                 sent_info.CopyFrom(ledger.info)
                 heartbeat.info.CopyFrom(ledger.info)

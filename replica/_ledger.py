@@ -8,14 +8,18 @@ from dpmesh.replica._engine import Engine
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
 from dpmesh.v1.lease_pb2 import Demand, Lease
+from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 
 BACKLOG_LIMIT_REQUESTS = 64  # beyond max_num_seqs; the scheduler alone never gets near it
+FAILURE_LIMIT = 3  # in a row, after which the replica leaves rotation until a probe succeeds
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    lease_id: int
     prompt_tokens: int
     sequences: int
+    has_output: bool = False
 
 
 class Ledger:
@@ -25,23 +29,38 @@ class Ledger:
         self.changed = asyncio.Event()
         self.empty = asyncio.Event()
         self.empty.set()
-        self.acknowledged: list[int] = []  # leases seen since the last heartbeat
+        self.failing = asyncio.Event()
+        self.suspects: int | None = None  # requests that were open when the engine died
+        self._reachable: bool | None = None  # by the scheduler, once it has tried
+        self._news = HeartbeatRequest()  # what has become of leases since the last heartbeat
         self._draining = False
         self._stopping = False
         self._open: set[Entry] = set()
         self._unsubmitted: set[Entry] = set()
+        self._isolated: Entry | None = None
         self._served = 0
+        self._failures = 0
 
     @property
     def state(self) -> fleet.ReplicaState.ValueType:
+        if self.suspects is not None:
+            return fleet.REPLICA_STATE_RESTARTING
         if self._draining or self._stopping:
             return fleet.REPLICA_STATE_DRAINING if self._open else fleet.REPLICA_STATE_DRAINED
-        return fleet.REPLICA_STATE_READY if self.engine else fleet.REPLICA_STATE_LOADING
+        if self._reachable is False:
+            return UNREACHABLE
+        if self.engine is None or self._reachable is None:
+            return fleet.REPLICA_STATE_LOADING
+        return UNHEALTHY if self.failing.is_set() else fleet.REPLICA_STATE_READY
 
     def loaded(self, engine: Engine) -> None:
         self.engine = engine
         self.info.models[:] = engine.models
         self.info.capacity.CopyFrom(engine.capacity)
+        self.changed.set()
+
+    def reached(self, reachable: bool) -> None:
+        self._reachable = reachable
         self.changed.set()
 
     def drain(self, draining: bool) -> None:
@@ -53,43 +72,91 @@ class Ledger:
         self._stopping = True
         self.changed.set()
 
-    def admit(self, lease: Lease, demand: Demand) -> Entry:
+    def died(self) -> None:
+        if self.suspects is None:
+            self.suspects = len(self._open)
+            self.changed.set()
+
+    def failed(self, times: int = 1) -> None:
+        """For a fault of the engine's, never for a bad request."""
+        self._failures += times
+        if self._failures >= FAILURE_LIMIT:
+            self.failing.set()
+            self.changed.set()
+
+    def worked(self) -> None:
+        self._failures = 0
+        self.failing.clear()
+        self.changed.set()
+
+    def admit(self, lease: Lease, demand: Demand, *, isolate: bool = False) -> Entry:
         """The caller must `close` the entry."""
         self.changed.set()
+        entry = Entry(lease.id, demand.prompt_tokens, demand.sequences if demand.HasField("sequences") else 1)
         if lease.id:
-            self.acknowledged.append(lease.id)
-            if lease.incarnation != self.info.incarnation:
-                raise self._refusal("has restarted since the lease was given")
-        if self.state != fleet.REPLICA_STATE_READY:
-            raise self._refusal("is draining" if self.engine else "is not ready")
-        entry = Entry(demand.prompt_tokens, demand.sequences if demand.HasField("sequences") else 1)
-        if entry.sequences and len(self._open) >= self.info.capacity.max_num_seqs + BACKLOG_LIMIT_REQUESTS:
-            raise self._refusal(f"is full, with {len(self._open)} requests")
+            self._news.acknowledged.append(lease.id)
+        if why := self._objection(lease, entry, isolate):
+            self._end_lease(entry)
+            raise MeshError(REPLICA_REFUSED, f"replica {self.info.id} {why}")
+        if isolate:
+            self._isolated = entry
         self._open.add(entry)
         self._unsubmitted.add(entry)
         self.empty.clear()
         return entry
 
+    def _objection(self, lease: Lease, entry: Entry, isolate: bool) -> str | None:
+        if lease.id and lease.incarnation != self.info.incarnation:
+            return "has restarted since the lease was given"
+        if self._draining or self._stopping:
+            return "is draining"
+        if self.engine is None or self.suspects is not None or self.failing.is_set():
+            return "is not ready"
+        if self._isolated and (isolate or not self._isolated.has_output):
+            return "is trying a request that may kill it"
+        if entry.sequences and len(self._open) >= self.info.capacity.max_num_seqs + BACKLOG_LIMIT_REQUESTS:
+            return f"is full, with {len(self._open)} requests"
+        return None
+
     def submitted(self, entry: Entry) -> None:
         self._unsubmitted.discard(entry)
         self.changed.set()
 
+    def first_token(self, entry: Entry, prompt_tokens: int, cached_tokens: int) -> None:
+        if entry.lease_id and not entry.has_output:
+            self._news.first_tokens.add(
+                lease_id=entry.lease_id, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens
+            )
+        entry.has_output = True
+
     def close(self, entry: Entry, *, served: bool) -> None:
         self.submitted(entry)
+        self._end_lease(entry)
         self._open.remove(entry)
-        self._served += served
+        if entry is self._isolated:
+            self._isolated = None
+        if served:
+            self._served += 1
+            self._failures = 0
         if not self._open:
             self.empty.set()
 
-    def load(self) -> fleet.Load:
-        if self.engine is None:
-            return fleet.Load()
-        load = self.engine.load()
-        load.queued_tokens += sum(entry.prompt_tokens for entry in self._unsubmitted)
-        load.waiting += sum(entry.sequences for entry in self._unsubmitted)
-        load.seq_headroom = max(0, self.info.capacity.max_num_seqs - load.running - load.waiting)
-        load.served = self._served
-        return load
+    def _end_lease(self, entry: Entry) -> None:
+        if entry.lease_id:
+            self._news.ended.append(entry.lease_id)
 
-    def _refusal(self, why: str) -> MeshError:
-        return MeshError(REPLICA_REFUSED, f"replica {self.info.id} {why}")
+    def heartbeat(self) -> HeartbeatRequest:
+        """The state and the load now, and the news of leases since the last call."""
+        heartbeat, self._news = self._news, HeartbeatRequest()
+        heartbeat.state = self.state
+        if self.engine:
+            load = heartbeat.load
+            load.CopyFrom(self.engine.load())
+            load.queued_tokens += sum(entry.prompt_tokens for entry in self._unsubmitted)
+            load.waiting += sum(entry.sequences for entry in self._unsubmitted)
+            load.seq_headroom = max(0, self.info.capacity.max_num_seqs - load.running - load.waiting)
+            load.served = self._served
+        return heartbeat
+
+
+UNREACHABLE = UNHEALTHY = fleet.REPLICA_STATE_UNRESPONSIVE

@@ -1,5 +1,6 @@
 """Runs one replica: listen, join the scheduler, load the model, serve, drain."""
 
+import asyncio
 import os
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -9,13 +10,19 @@ from dataclasses import dataclass, field
 from opentelemetry import trace
 
 from dpmesh import _transport
-from dpmesh._address import Address, local_host_towards
+from dpmesh._address import Address, is_loopback, local_host_towards, own_host
+from dpmesh._credentials import Credentials
+from dpmesh._directory import Directory
+from dpmesh._errors import MeshError, StartError, UsageError
+from dpmesh._gate import Gate
 from dpmesh._requests import new_id
 from dpmesh._tasks import background, first_of, wait_up_to
-from dpmesh.replica._engine import Engine, EngineSpec, engine_module, new_replica_id
+from dpmesh.replica import _health
+from dpmesh.replica._engine import STALL_TIMEOUT_S, Engine, EngineSpec, engine_module, new_replica_id
 from dpmesh.replica._heartbeat import Heartbeat
 from dpmesh.replica._ledger import Ledger
 from dpmesh.replica._service import ReplicaService
+from dpmesh.v1 import operations_pb2
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
 from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from dpmesh.v1.replica_pb2_grpc import add_ReplicaServicer_to_server
@@ -30,23 +37,30 @@ class Settings:
     listen: Address
     advertise: Address | None = None
     replica_id: str = field(default_factory=new_replica_id)
+    credentials: Credentials = field(default_factory=Credentials)
+    stall_timeout_s: float = STALL_TIMEOUT_S
 
 
 @dataclass(frozen=True)
 class Replica:
     ledger: Ledger
     engine: Engine
+    _watching: asyncio.Task[str]
+
+    async def wait_dead(self) -> str:
+        """Returns the cause when the engine is beyond use."""
+        return await asyncio.shield(self._watching)
 
     async def drain(self, limit_s: float) -> None:
         self.ledger.stop()
-        await first_of(wait_up_to(self.ledger.empty, limit_s), self.engine.wait_dead())
+        await first_of(wait_up_to(self.ledger.empty, limit_s), self.wait_dead())
 
 
 @asynccontextmanager
 async def serve_replica(
     settings: Settings, tracer: trace.Tracer, open_engine: OpenEngine | None = None
 ) -> AsyncIterator[Replica]:
-    """Enters once the model is loaded. Leaving cuts the requests that are still open."""
+    """Enters once the model is loaded and has answered. Leaving fails the requests that are still open."""
     spec = settings.spec
     open_engine = open_engine or engine_module(spec.engine).open_engine
     info = ReplicaInfo(
@@ -57,30 +71,77 @@ async def serve_replica(
         models=[spec.name or spec.model],
         engine=spec.engine,
     )
-    ledger = Ledger(info)
-    service = ReplicaService(ledger, tracer)
+    ledger, gate = Ledger(info), Gate(settings.credentials)
+    service = ReplicaService(ledger, gate, tracer)
     services: dict[str, _transport.Service] = {
         "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
         "dpmesh.v1.Replica": (add_ReplicaServicer_to_server, service),
     }
+
+    async def watch(engine: Engine) -> str:
+        cause = await _health.watch(engine, ledger, settings.stall_timeout_s)
+        ledger.died()
+        return cause
+
     # The engine opens last, and still closes last: callers should move on before its slow shutdown.
     async with (
         AsyncExitStack() as engine_stack,
-        _transport.serve(settings.listen, services, grace_s=1) as server,
+        _transport.serve(settings.listen, services, gate, grace_s=1) as server,
     ):
         info.address = str(_advertised(server.address, settings))
-        try:
-            async with background(Heartbeat(ledger, str(settings.scheduler), server.set_serving).run()):
-                engine = await engine_stack.enter_async_context(open_engine(spec, ledger.changed.set))
-                ledger.loaded(engine)
-                yield Replica(ledger, engine)
-        finally:
-            service.stop()
+        async with _in_the_mesh(ledger, gate, settings, server):
+            engine = await engine_stack.enter_async_context(open_engine(spec, ledger.changed.set))
+            _temporary_sim_hook(engine)
+            await _warm_up(engine, spec)
+            ledger.loaded(engine)
+            async with background(watch(engine)) as watching:
+                try:
+                    yield Replica(ledger, engine, watching)
+                finally:
+                    died = watching.done() and not watching.cancelled()
+                    await service.stop(
+                        f"lost its engine: {watching.result()}" if died else "is shutting down"
+                    )
+
+
+def _temporary_sim_hook(engine: Engine) -> None:
+    if type(engine).__name__ == "SimEngine":
+        from dpmesh.replica._sim.continuation import install
+
+        install(engine)
+
+
+@asynccontextmanager
+async def _in_the_mesh(
+    ledger: Ledger, gate: Gate, settings: Settings, server: _transport.Server
+) -> AsyncIterator[None]:
+    def follow(directory: operations_pb2.Directory) -> None:
+        gate.learn(directory.keys)
+        ledger.reached(directory.reachable)
+
+    scheduler, credentials = str(settings.scheduler), settings.credentials
+    directory = Directory(scheduler, credentials, follow, ledger.info.address)
+    async with background(directory.run()):
+        await directory.tried.wait()
+        if directory.error and not directory.error.retryable:
+            raise UsageError(f"the scheduler at {scheduler} refuses this replica: {directory.error}")
+        async with background(Heartbeat(ledger, scheduler, credentials, server.set_serving).run()):
+            yield
+
+
+async def _warm_up(engine: Engine, spec: EngineSpec) -> None:
+    """The first request compiles kernels, for which neither a caller nor the stall timer should wait."""
+    try:
+        await _health.probe(engine)
+    except MeshError as error:
+        raise StartError(f"model {spec.model!r} loaded, but failed its first request: {error}") from error
 
 
 def _advertised(bound: Address, settings: Settings) -> Address:
     if settings.advertise:
         return settings.advertise._replace(port=settings.advertise.port or bound.port)
-    if bound.is_wildcard:
-        return bound._replace(host=local_host_towards(settings.scheduler))
-    return bound
+    if not bound.is_wildcard:
+        return bound
+    # A scheduler on loopback says nothing about the interface that other hosts will use.
+    host = own_host(bound) if is_loopback(settings.scheduler) else local_host_towards(settings.scheduler)
+    return bound._replace(host=host)

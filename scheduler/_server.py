@@ -7,20 +7,32 @@ from opentelemetry import trace
 
 from dpmesh import _transport
 from dpmesh._address import Address
+from dpmesh._gate import Gate
 from dpmesh._tasks import background
 from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._operations import OperationsService
 from dpmesh.scheduler._service import SchedulerService
 from dpmesh.scheduler._settings import Settings
+from dpmesh.v1.operations_pb2_grpc import add_OperationsServicer_to_server
 from dpmesh.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 
 
 @asynccontextmanager
 async def serve_scheduler(
-    listen: Address, settings: Settings, tracer: trace.Tracer
+    listen: Address, settings: Settings, tracer: trace.Tracer, gate: Gate | None = None
 ) -> AsyncIterator[Address]:
-    service = SchedulerService(Core(settings), tracer)
-    services = {"dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service)}
-    async with _transport.serve(listen, services, grace_s=0.2) as server, background(service.keep_time()):
+    core, gate = Core(settings), gate or Gate()
+    service = SchedulerService(core, tracer)
+    operations = OperationsService(core.roster, gate, service.ReportSupervisor)
+    services: dict[str, _transport.Service] = {
+        "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),
+        "dpmesh.v1.Operations": (add_OperationsServicer_to_server, operations),
+    }
+    async with (
+        _transport.serve(listen, services, gate, grace_s=0.2) as server,
+        background(service.keep_time()),
+        background(operations.keep_publishing()),
+    ):
         await server.set_serving(True)
         try:
             yield server.address

@@ -8,8 +8,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-async def mesh():
+async def mesh(monkeypatch):
     from tests.support.local import local_mesh
 
+    monkeypatch.setattr("dpmesh.scheduler._operations.SETTLING_S", 0)  # tests of a restart put it back
     async with local_mesh() as mesh:
         yield mesh

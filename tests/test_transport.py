@@ -10,13 +10,15 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from dpmesh import _transport
+from dpmesh._credentials import Credentials
 from dpmesh._errors import StartError
+from dpmesh._gate import Gate
+from dpmesh.client._link import Link
 from dpmesh.v1.inference_pb2 import GenerateRequest, SamplingParams
 from dpmesh.v1.inference_pb2_grpc import InferenceStub
 from tests.support.waiting import until
 
 PERIOD_S = 1.0  # gRPC's shortest useful keepalive
-SILENT_STEP = ("--sim-speed", 0.006 / (11 * PERIOD_S))  # one step lasts eleven periods
 
 
 async def health(address):
@@ -48,18 +50,28 @@ async def test_a_drained_replica_reports_that_it_is_not_serving(mesh):
 async def test_a_used_port_is_not_shared(mesh):
     await mesh.start(replicas=0)
     with pytest.raises(StartError, match=f"{mesh.scheduler}: Address already in use"):
-        async with _transport.serve(mesh.scheduler, {}, grace_s=0):
+        async with _transport.serve(mesh.scheduler, {}, Gate(), grace_s=0):
             pass
 
 
 @pytest.mark.slow
 async def test_a_silent_call_survives_ten_keepalive_periods_on_every_hop(mesh, monkeypatch):
     monkeypatch.setattr(_transport, "KEEPALIVE_S", PERIOD_S)
-    caller = await mesh.start(*SILENT_STEP, "--max-num-seqs", 3)
+    caller = await mesh.start()
+    generate = mesh.replicas[0].engine.generate
+
+    async def after_a_silence(request, work):
+        await asyncio.sleep(11 * PERIOD_S)
+        async for response in generate(request, work):
+            yield response
+
+    mesh.replicas[0].engine.generate = after_a_silence
+    links = []
+    monkeypatch.setattr(Link, "_broken", lambda link, error: links.append(link))
     request = GenerateRequest(text="Once", sampling=SamplingParams(max_tokens=1))
 
     async def answer(address):
-        async with _transport.channel(str(address)) as channel:
+        async with _transport.channel(str(address), Credentials()) as channel:
             return [response async for response in InferenceStub(channel).Generate(request)]
 
     async def with_grpcs_own_server_options():
@@ -70,7 +82,7 @@ async def test_a_silent_call_survives_ten_keepalive_periods_on_every_hop(mesh, m
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         try:
-            async with _transport.channel(f"127.0.0.1:{port}") as channel:
+            async with _transport.channel(f"127.0.0.1:{port}", Credentials()) as channel:
                 with pytest.raises(grpc.aio.AioRpcError, match=r"[Tt]oo.many.pings"):
                     await channel.unary_unary("/a/b")(b"", timeout=60)
         finally:
@@ -87,5 +99,4 @@ async def test_a_silent_call_survives_ten_keepalive_periods_on_every_hop(mesh, m
     assert routed[-1].usage.completion_tokens == direct[-1].usage.completion_tokens == 1
     assert await anext(watch)
     await watch.aclose()
-    await caller.until_idle()
-    assert (await caller.loads())[0].served == 2  # a retry would have hidden a dropped stream
+    assert not links  # a retry would have hidden a dropped stream

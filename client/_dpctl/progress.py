@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from dpmesh._address import DEFAULT_SCHEDULER, Address
+from dpmesh._credentials import Credentials
 from dpmesh._errors import one_line, printable
 from dpmesh.replica._engine import EngineSpec
 from dpmesh.replica._supervisor.slot import Slot, State
@@ -26,6 +27,7 @@ def say(text: str) -> None:
 class Progress:
     def __init__(self) -> None:
         self.endpoints: tuple[Address, Address, Address] | None = None  # scheduler, HTTP, gRPC
+        self.credentials = Credentials()
         self._model = ""
         self._serving = False
 
@@ -52,6 +54,8 @@ class Progress:
             say(f"{slot.name}: ready after {_age(slot)}")
         elif slot.state is State.RESTARTING:
             say(f"{slot.name}: will restart: {slot.cause}")
+        elif slot.state is State.CRASH_LOOP:
+            say(f"{slot.name}: has exited {slot.exits_in_a_row} times in a row. The first time: {slot.cause}")
         elif slot.state is State.FAILED:
             with suppress(OSError):
                 print(f"{slot.name}: failed. The end of {slot.log.path}:\n{slot.last_lines}", file=sys.stderr)
@@ -72,9 +76,11 @@ class Progress:
     def _show_usage(self, scheduler: Address, http: Address, grpc: Address) -> None:
         body = json.dumps({"model": self._model, "messages": [{"role": "user", "content": "Hello"}]})
         flag = "" if str(scheduler) == DEFAULT_SCHEDULER else f" --scheduler {shlex.quote(str(scheduler))}"
-        url = shlex.quote(f"http://{http}/v1/chat/completions")
-        say(f"  OpenAI API  http://{http}/v1\n  gRPC        {grpc}\n  Scheduler   {scheduler}\n")
-        say(f"  curl {url} -H 'Content-Type: application/json' -d {shlex.quote(body)}")
+        base = f"{'https' if self.credentials.tls else 'http'}://{http}/v1"
+        url = shlex.quote(f"{base}/chat/completions")
+        key = ' -H "Authorization: Bearer $API_KEY"' if self.credentials.token else ""
+        say(f"  OpenAI API  {base}\n  gRPC        {grpc}\n  Scheduler   {scheduler}\n")
+        say(f"  curl {url}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}")
         say(f"  dpctl status{flag}\n")
 
 

@@ -6,15 +6,14 @@ from argparse import Namespace
 from contextlib import aclosing
 
 from dpmesh._errors import MeshError, StartError, UsageError, printable
-from dpmesh.client._client import Client
-from dpmesh.client._dpctl import tables
+from dpmesh.client._dpctl import access, tables
 from dpmesh.v1 import fleet_pb2 as fleet
 
 _RECONNECT_PAUSE_S = 0.1
 
 
 async def list_replicas(args: Namespace) -> None:
-    async with Client(str(args.scheduler)) as client:
+    async with access.client(args) as client:
         if not args.watch:
             return tables.show_replicas(await client.replicas(), args.output)
         async for replicas in client.watch_replicas():
@@ -22,27 +21,17 @@ async def list_replicas(args: Namespace) -> None:
 
 
 async def status(args: Namespace) -> None:
-    async with Client(str(args.scheduler)) as client:
+    async with access.client(args) as client:
         if not args.watch:
             return tables.show_status(await client.status(), args.output)
         async for models in client.watch_status():
             tables.show_status(models, args.output, watching=True)
 
 
-async def drain(args: Namespace) -> None:
-    async with Client(str(args.scheduler)) as client:
-        replica = await client.drain(args.id, undo=args.undo)
-    left = replica.load.running + replica.load.waiting
-    print(
-        printable(f"{args.id} is {tables.state_name(replica)}")
-        + (f", with {left} sequence(s) open" if left else "")
-    )
-
-
 async def wait(args: Namespace) -> None:
     waiting_for = f"no scheduler answers at {args.scheduler}"
     try:
-        async with Client(str(args.scheduler)) as client, asyncio.timeout(args.timeout):
+        async with access.client(args) as client, asyncio.timeout(args.timeout):
             while True:
                 try:
                     async with aclosing(client.watch_replicas(model=args.model or "")) as updates:
@@ -52,6 +41,8 @@ async def wait(args: Namespace) -> None:
                             if ready >= args.ready:
                                 return print(f"{ready} replica(s) ready")
                 except MeshError as error:
+                    if not error.retryable:
+                        raise
                     if waiting_for != error.message and sys.stderr.isatty():
                         print(f"Waiting for a scheduler at {args.scheduler}", file=sys.stderr)
                     waiting_for = error.message
@@ -80,7 +71,7 @@ async def generate(args: Namespace) -> None:
     }
     # A model's output must not drive the terminal. A pipe gets it exactly.
     shown = printable if sys.stdout.isatty() else str
-    async with Client(str(args.scheduler)) as client:
+    async with access.client(args) as client:
         messages = [{"role": "user", "content": prompt}]
         stream = client.chat(messages, **options) if args.chat else client.generate(prompt, **options)
         async with aclosing(stream):

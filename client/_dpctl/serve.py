@@ -8,15 +8,18 @@ from contextlib import suppress
 
 from dpmesh import _telemetry
 from dpmesh._address import Address, check_exposure, local_host_towards
+from dpmesh._credentials import Credentials
 from dpmesh._errors import StartError, UsageError
 from dpmesh._lifeline import Lifeline
-from dpmesh.client._dpctl.arguments.servers import DRAIN_LIMIT_S
+from dpmesh._tasks import background
+from dpmesh.client._dpctl import access
 
 _log = logging.getLogger("dpmesh")
 
 
-def _become_server(args: Namespace, listen: Address) -> Lifeline:
-    check_exposure(listen, insecure=args.insecure)
+def _become_server(args: Namespace, listen: Address) -> tuple[Lifeline, Credentials]:
+    credentials = access.credentials(args)
+    check_exposure(listen, has_token=bool(credentials.token), insecure=args.insecure)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     _log.addHandler(handler)
@@ -25,19 +28,23 @@ def _become_server(args: Namespace, listen: Address) -> Lifeline:
     with suppress(ValueError):  # each open HTTP request needs a descriptor, and the usual limit is 1,024
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    return Lifeline()
+    return Lifeline(), credentials
 
 
 async def scheduler(args: Namespace) -> None:
     from dpmesh.scheduler._server import serve_scheduler
     from dpmesh.scheduler._settings import Settings
 
-    lifeline = _become_server(args, args.listen)
+    lifeline, credentials = _become_server(args, args.listen)
+    gate = access.gate(args, credentials)
+    if gate.keys and not credentials.token:
+        raise UsageError("with API keys, the scheduler needs a mesh token too: --token-file or DPCTL_TOKEN")
+    settings = Settings(args.policy, args.max_queue)
     with _telemetry.tracing("dpmesh-scheduler") as tracer:
-        async with serve_scheduler(args.listen, Settings(args.policy, args.max_queue), tracer) as address:
+        async with serve_scheduler(args.listen, settings, tracer, gate) as address:
             _log.info("scheduler listening on %s", address)
             lifeline.announce(str(address))
-            await asyncio.Future()
+            await lifeline.pulse()
 
 
 async def shim(args: Namespace) -> None:
@@ -45,12 +52,21 @@ async def shim(args: Namespace) -> None:
 
     host = args.host.strip("[]")
     listen = Addresses(Address(host, args.port), Address(host, args.grpc_port))
-    lifeline = _become_server(args, listen.http)
+    lifeline, credentials = _become_server(args, listen.http)
     with _telemetry.tracing("dpmesh-shim") as tracer, _telemetry.metering("dpmesh-shim") as meter:
-        async with serve_shim(listen, args.scheduler, tracer, meter, DRAIN_LIMIT_S) as bound:
-            _log.info("shim listening on http://%s, and for gRPC on %s", bound.http, bound.grpc)
+        async with serve_shim(
+            listen,
+            args.scheduler,
+            access.gate(args, credentials),
+            tracer,
+            meter,
+            drain_limit_s=args.drain_timeout,
+            max_request_bytes=args.max_request_mib << 20,
+        ) as bound:
+            scheme = "https" if credentials.tls else "http"
+            _log.info("shim listening on %s://%s, and for gRPC on %s", scheme, bound.http, bound.grpc)
             lifeline.announce(f"{bound.http} {bound.grpc}")
-            await asyncio.Future()
+            await lifeline.pulse()
 
 
 async def replica(args: Namespace) -> None:
@@ -60,11 +76,18 @@ async def replica(args: Namespace) -> None:
     if args.advertise and args.advertise.is_wildcard:
         raise UsageError(f"--advertise {args.advertise} is not an address that clients can reach")
     listen = args.listen or Address(local_host_towards(args.scheduler), 0)
-    lifeline = _become_server(args, listen)
-    spec = EngineSpec(args.engine, args.model, args.name, args.engine_flags)
-    settings = Settings(spec, args.scheduler, listen, args.advertise, args.replica_id or new_replica_id())
+    lifeline, credentials = _become_server(args, listen)
+    settings = Settings(
+        EngineSpec(args.engine, args.model, args.name, args.engine_flags),
+        args.scheduler,
+        listen,
+        args.advertise,
+        args.replica_id or new_replica_id(),
+        credentials,
+        args.stall_timeout,
+    )
     with _telemetry.tracing("dpmesh-replica") as tracer:
-        async with serve_replica(settings, tracer) as running:
+        async with serve_replica(settings, tracer) as running, background(lifeline.pulse()):
             info = running.ledger.info
             _log.info(
                 "replica %s serves %r with the %s engine on %s",
@@ -75,9 +98,9 @@ async def replica(args: Namespace) -> None:
             )
             lifeline.announce(info.address)
             try:
-                cause = await running.engine.wait_dead()
+                cause = await running.wait_dead()
             except asyncio.CancelledError:
-                _log.info("draining for up to %d s; a second signal stops at once", DRAIN_LIMIT_S)
-                await running.drain(DRAIN_LIMIT_S)
+                _log.info("draining for up to %g s; a second signal stops at once", args.drain_timeout)
+                await running.drain(args.drain_timeout)
                 raise
             raise StartError(f"the engine died: {cause}")

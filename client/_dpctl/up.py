@@ -1,17 +1,21 @@
 """`dpctl up`: supervises a scheduler, a shim and the replicas, each in a process of its own."""
 
 import asyncio
+import os
+import secrets
 import tempfile
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from dpmesh._address import Address, check_exposure, local_host_towards
-from dpmesh._errors import StartError, UsageError
+from dpmesh._credentials import saved_token_path
+from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._tasks import background, cancel_and_wait, first_of
 from dpmesh.client._client import Client
-from dpmesh.client._dpctl.arguments.servers import DRAIN_LIMIT_S
+from dpmesh.client._dpctl import access
 from dpmesh.client._dpctl.progress import Progress, say
 from dpmesh.replica._engine import EngineSpec, engine_module, new_replica_id
 from dpmesh.replica._supervisor.child import Command
@@ -22,20 +26,16 @@ from dpmesh.replica._supervisor.report import Reporter
 from dpmesh.replica._supervisor.slot import START_ATTEMPTS, Slot, State
 
 _DPCTL = __name__.rpartition(".")[0]
-_ENGINE_STOP_LIMIT_S = 20.0
+_STOP_LIMIT_S = 20.0  # after the drain
 
 
 async def up(args: Namespace) -> None:
     spec = EngineSpec(args.engine, args.model, args.name, args.engine_flags)
     engine_module(spec.engine)
     machine = Machine.inspect(args.gpus)
-    if args.join:
-        check_exposure(Address(local_host_towards(args.join), 0), insecure=args.insecure)
-        async with Client(str(args.join)) as client:
-            await client.status()
     async with AsyncExitStack() as stack:
         mesh = _Mesh(args, stack)
-        scheduler = args.join or await mesh.start_control()
+        scheduler = await (mesh.join() if args.join else mesh.start_control())
         if spec.engine == "vllm":
             say("Checking the flags with vLLM")
         footprint = await find_footprint(spec, mesh.log("flags"))
@@ -53,8 +53,13 @@ class _Mesh:
     def __init__(self, args: Namespace, stack: AsyncExitStack) -> None:
         self._args = args
         self._stack = stack
-        self._control: list[asyncio.Task[None]] = []
-        self._control_slots: list[Slot] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._changed = asyncio.Event()
+        self._credentials = access.credentials(args)
+        self._has_keys = bool(access.gate(args, self._credentials).keys)
+        self._keys = {access.KEYS_VARIABLE: "\n".join(access.key_lines(args).values())}
+        for name in (access.KEYS_VARIABLE, "VLLM_API_KEY"):
+            os.environ.pop(name, None)  # engines have no use for them
         self.progress = Progress()
         try:
             self.log_dir = Path(args.log_dir or tempfile.mkdtemp(prefix="dpmesh-"))
@@ -65,68 +70,135 @@ class _Mesh:
     def log(self, name: str) -> Log:
         return Log(self.log_dir / f"{name}.log")
 
-    def _dpctl(self, *words: str) -> list[str]:
-        return [*words, "--insecure"] if self._args.insecure else list(words)
+    def _command(self, words: list[str], env: dict[str, str]) -> Command:
+        words = [*words, "--insecure"] if self._args.insecure else words
+        env = {**env, **self._credentials.environment()}
+        return Command(_DPCTL, words, env, self._args.drain_timeout + _STOP_LIMIT_S)
+
+    async def join(self) -> Address:
+        args, credentials = self._args, self._credentials
+        if self._has_keys:
+            say("The API keys have no effect with --join: replicas take the scheduler's.")
+        own = Address(args.advertise or local_host_towards(args.join), 0)
+        check_exposure(own, has_token=bool(credentials.token), insecure=args.insecure)
+        async with Client(str(args.join), token=credentials.token, tls=credentials.tls) as client:
+            try:
+                await client.replicas()
+            except MeshError as error:
+                if not error.retryable:
+                    raise UsageError(f"the scheduler at {args.join} refuses this host: {error}") from None
+                say(f"The replicas will join later, since {error}")
+        scheduler: Address = args.join
+        return scheduler
 
     async def start_control(self) -> Address:
         args = self._args
+        minted = self._has_keys and not self._credentials.token  # or the keys would guard only one door
+        if minted:
+            self._credentials = replace(self._credentials, token=secrets.token_urlsafe(32))
         flags = [f"--listen={args.listen}", f"--policy={args.policy}", f"--max-queue={args.max_queue}"]
         slot = await self._start_part("scheduler", flags)
         scheduler = Address.parse(slot.announcement)
         _pin(slot, f"--listen={scheduler}")
         scheduler = scheduler.on_this_host()
+        self._save_token(saved_token_path(str(scheduler)), self._credentials.token if minted else None)
 
         flags = [
             f"--scheduler={scheduler}",
             f"--host={args.host}",
             f"--port={args.port}",
             f"--grpc-port={args.grpc_port}",
+            f"--max-request-mib={args.max_request_mib}",
+            f"--drain-timeout={args.drain_timeout}",
         ]
         slot = await self._start_part("shim", flags)
         http, grpc = map(Address.parse, slot.announcement.split())
         _pin(slot, f"--port={http.port}", f"--grpc-port={grpc.port}")
         self.progress.endpoints = (scheduler, http.on_this_host(), grpc.on_this_host())
+        self.progress.credentials = self._credentials
         return scheduler
+
+    def _save_token(self, path: Path, token: str | None) -> None:
+        try:
+            if os.path.exists(path):
+                path.unlink()  # an earlier mesh on this port left it
+            if token:
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                path.touch(mode=0o600)
+                path.write_text(token)
+                self._stack.callback(path.unlink, missing_ok=True)
+                say(f"Made a mesh token, which your own dpctl commands will find in {path}")
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}; give --token-file instead") from error
 
     async def _start_part(self, name: str, flags: list[str]) -> Slot:
         """A first start gets one attempt, since a used port stays used."""
-        settled = asyncio.Event()
 
         def on_change(slot: Slot) -> None:
-            if settled.is_set():
+            if slot.restarts or slot.state is State.RESTARTING:
                 self.progress.part_changed(slot)
-            settled.set()
+            self._changed.set()
 
-        slot = Slot(name, Command(_DPCTL, self._dpctl(name, *flags)), self.log(name), on_change, attempts=1)
-        self._control.append(await self._stack.enter_async_context(background(slot.run())))
-        self._control_slots.append(slot)
-        await first_of(settled.wait(), _first_end(self._control))
-        _raise_if_failed([slot])
-        slot.attempts = START_ATTEMPTS
+        slot = Slot(name, self._command([name, *flags], self._keys), self.log(name), on_change, attempts=1)
+        self._tasks.append(await self._stack.enter_async_context(background(slot.run())))
+        await self._until(lambda: slot.state is not State.STARTING)
+        if slot.state is State.FAILED:
+            raise _failure(slot)
         return slot
 
     async def run_replicas(self, spec: EngineSpec, placements: list[Placement], scheduler: Address) -> None:
-        """Ends, with an error, when every replica has failed or another part has."""
-        reporter = Reporter(str(scheduler), spec.name or spec.model, spec.engine)
+        """Ends, with an error, when every replica has failed."""
+        args, reporter = self._args, Reporter(str(scheduler), self._credentials, spec.engine)
 
         def on_change(slot: Slot) -> None:
             reporter.changed.set()
+            self._changed.set()
             self.progress.replica_changed(slot, slots)
 
         prefix, slots = new_replica_id(), list[Slot]()
         for index, placement in enumerate(placements):
             name = f"{prefix}-{index}"
-            words = self._dpctl("replica", spec.model, f"--replica-id={name}", f"--scheduler={scheduler}")
+            words = ["replica", spec.model, f"--replica-id={name}", *self._replica_flags(scheduler)]
             words += [f"--engine={spec.engine}", f"--name={spec.name}", *spec.flags, *placement.flags]
-            command = Command(_DPCTL, words, placement.env, DRAIN_LIMIT_S + _ENGINE_STOP_LIMIT_S)
-            slots.append(Slot(name, command, self.log(name), on_change, START_ATTEMPTS))
+            command = self._command(words, dict(placement.env))
+            slots.append(Slot(name, command, self.log(name), on_change, START_ATTEMPTS, args.stall_timeout))
+            reporter.add(slots[-1], spec.name or spec.model)
             say(f"{name}: starting" + (f" on {placement.label}" if placement.label else ""))
 
         tasks = [asyncio.create_task(slot.run()) for slot in slots]
+        self._tasks += tasks
         self._stack.push_async_callback(cancel_and_wait, *tasks)
-        async with background(reporter.run(slots)), background(self.progress.show_loading(slots)):
-            await first_of(_all_end(tasks), _first_end(self._control))
-        _raise_if_failed([*self._control_slots, *slots])
+        async with background(reporter.run()), background(self.progress.show_loading(slots)):
+            await self._until(lambda: all(slot.state is State.FAILED for slot in slots))
+        raise _failure(slots[0])
+
+    def _replica_flags(self, scheduler: Address) -> list[str]:
+        args = self._args
+        flags = [
+            f"--scheduler={scheduler}",
+            f"--stall-timeout={args.stall_timeout}",
+            f"--drain-timeout={args.drain_timeout}",
+        ]
+        if args.advertise:
+            wildcard = "::" if ":" in args.advertise else "0.0.0.0"
+            flags += [f"--listen={Address(wildcard, 0)}", f"--advertise={Address(args.advertise, 0)}"]
+        elif args.listen.is_wildcard and not args.join:  # other hosts will call these replicas too
+            flags += [f"--listen={args.listen._replace(port=0)}"]
+        return flags
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Raises instead if a slot's own task fails, as when its log cannot be opened."""
+
+        async def first_error() -> None:
+            done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+            try:
+                done.pop().result()
+            except OSError as error:
+                raise StartError(f"cannot start a process: {error}") from error
+
+        while not condition():
+            self._changed.clear()
+            await first_of(self._changed.wait(), first_error())
 
 
 def _pin(slot: Slot, *flags: str) -> None:
@@ -134,22 +206,7 @@ def _pin(slot: Slot, *flags: str) -> None:
     slot.command = replace(slot.command, args=[*slot.command.args, *flags])
 
 
-async def _first_end(tasks: list[asyncio.Task[None]]) -> None:
-    await (asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED) if tasks else asyncio.Future())
-    for task in tasks:
-        if task.done():
-            task.result()
-
-
-async def _all_end(tasks: list[asyncio.Task[None]]) -> None:
-    await asyncio.wait(tasks)
-    for task in tasks:
-        task.result()
-
-
-def _raise_if_failed(slots: list[Slot]) -> None:
-    for slot in slots:
-        if slot.state is State.FAILED:
-            raise (UsageError if slot.exit_code == UsageError.exit_code else StartError)(
-                f"{slot.name}: {slot.cause}"
-            )
+def _failure(slot: Slot) -> StartError:
+    return (UsageError if slot.exit_code == UsageError.exit_code else StartError)(
+        f"{slot.name}: {slot.cause}"
+    )

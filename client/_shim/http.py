@@ -1,5 +1,6 @@
 """The HTTP routes. Inference bodies and replies pass through as bytes."""
 
+import asyncio
 import json
 import re
 import time
@@ -12,56 +13,70 @@ from aiohttp import web
 
 from dpmesh import _errors, _requests, _telemetry
 from dpmesh._errors import MeshError
-from dpmesh._transport import MAX_REQUEST_BYTES
+from dpmesh._gate import Role
+from dpmesh.client._call import Call
 from dpmesh.client._client import Client
-from dpmesh.client._link import Call
-from dpmesh.client._router import Router, too_large
-from dpmesh.client._shim import body as bodies
-from dpmesh.client._shim.observer import Observed, Observer
+from dpmesh.client._shim.door import Door
+from dpmesh.client._shim.observer import Observed
+from dpmesh.client._starts import http_start, too_large
 from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1.fleet_pb2 import ModelStatus
 from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
+HEALTH_ROUTE = "/health"  # the only one that needs no key
+BODY_GRACE_S = 30.0  # a body gets this long, and more for each byte that arrives
+SLOWEST_BODY_BYTES_PER_S = 16 << 10
 _CALLERS_ID = re.compile(r"[\x21-\x7e]{1,128}")
 _NOT_HEADER_TEXT = re.compile(r"[^\x20-\x7e]")
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Routes:
-    def __init__(self, client: Client, router: Router, observer: Observer) -> None:
+    def __init__(self, client: Client, door: Door) -> None:
         self._client = client
-        self._router = router
-        self._observer = observer
+        self._door = door
         self._started_at = int(time.time())
 
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[_json_errors], client_max_size=MAX_REQUEST_BYTES)
+        app = web.Application(middlewares=[self._guard])
         for path in _requests.ENGINE_ROUTES + _requests.TOKENIZER_ROUTES:
             app.router.add_post(path, self._infer)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._model)
-        app.router.add_get("/health", self._health)
+        app.router.add_get(HEALTH_ROUTE, self._health)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/replicas/{id}/metrics", self._replica_metrics)
         return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+        try:
+            self._door.gate.admit(
+                request.headers, Role.ANYONE if request.path == HEALTH_ROUTE else Role.CALLER
+            )
+            return await handler(request)
+        except MeshError as error:
+            return _error_response(error)
+        except web.HTTPClientError as error:
+            message = _errors.one_line(f"{error.reason}: {request.method} {request.path}")
+            return web.json_response(_openai_error(message, error.status, None), status=error.status)
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         request_id = _requests.new_request_id()
         callers_id = request.headers.get("x-request-id", "")
         headers = {"x-request-id": callers_id if _CALLERS_ID.fullmatch(callers_id) else request_id}
         try:
-            with self._observer.request(request.path, request.headers) as observed:
-                body = await _read(request)
-                model, demand = bodies.describe(request.path, body)
+            with self._door.visit(request.path, request.headers) as visit:
+                body = await _read(request, self._door.max_request_bytes)
                 content_type = _header_text(request.headers.get("content-type", ""))
-                start = Start(
-                    request_id=request_id,
-                    demand=demand,
-                    trace_context=_telemetry.trace_context(observed.span),
-                    http=HttpRequest(path=request.path, content_type=content_type, body=body),
-                )
-                async with self._router.call(model, start) as call:
-                    observed.began(model, request_id, call)
+                trace_context = _telemetry.trace_context(visit.observed.span)
+                model, start = http_start(request.path, body, trace_context, content_type)
+                start.request_id = request_id
+                del body
+                async with visit.call(model, start) as call:
                     headers["x-dpmesh-replica"] = _header_text(call.replica_id)
-                    return await _relay(request, call, headers, observed)
+                    headers["x-dpmesh-expected-cached-tokens"] = str(call.expected_cached_tokens)
+                    return await _relay(request, call, headers, visit.observed)
         except MeshError as error:
             response = _error_response(error)
             response.headers.update(headers)
@@ -69,11 +84,25 @@ class Routes:
         except ConnectionError:
             return web.Response(status=499)  # the caller has gone, so nobody sees it
 
+    async def _status(self) -> list[ModelStatus]:
+        """The scheduler's word, or while it is away or new, the replicas that were last known."""
+        directory = self._door.router.directory
+        try:
+            if directory.error:
+                raise MeshError(directory.error.reason, directory.error.message)
+            if (status := await self._client.status()) or directory.is_current:
+                return status
+        except MeshError:
+            if not directory.routes():
+                raise
+        names = {route.models[0]: route.models[1:] for route in directory.routes()}
+        return [ModelStatus(model=name, aliases=names[name], ready_replicas=1) for name in sorted(names)]
+
     async def _served(self) -> list[dict[str, Any]]:
         common = {"object": "model", "created": self._started_at, "owned_by": "dpmesh"}
         return [
             {"id": name, **common, "root": status.model, "max_model_len": status.max_model_len or None}
-            for status in await self._client.status()
+            for status in await self._status()
             for name in (status.model, *status.aliases)
         ]
 
@@ -88,12 +117,13 @@ class Routes:
         raise MeshError(reasons.MODEL_NOT_FOUND, f"model {name!r} does not exist")
 
     async def _health(self, request: web.Request) -> web.Response:
-        if not any(model.ready_replicas for model in await self._client.status()):
+        self._door.check_open()
+        if not any(model.ready_replicas for model in await self._status()):
             raise MeshError(reasons.NO_REPLICA, "no replica is ready")
         return web.json_response({"status": "ok"})
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        await self._observer.refresh()
+        await self._door.observer.refresh()
         headers = {"content-type": prometheus_client.CONTENT_TYPE_LATEST}
         return web.Response(body=prometheus_client.generate_latest(), headers=headers)
 
@@ -102,23 +132,32 @@ class Routes:
         for replica in await self._client.replicas():
             if replica.info.id == wanted and replica.info.HasField("capacity"):
                 start = Start(http=HttpRequest(path=_requests.METRICS_ROUTE))
-                call = await self._router.begin_on(replica.info.address, start)
-                body = b"".join([part async for part in call])
-                return web.Response(
-                    status=call.status, body=body, headers={"content-type": call.content_type}
-                )
+                attempt, body = self._door.router.link(replica.info.address).start(start), b""
+                while not attempt.complete:
+                    await attempt.wait()
+                    body += b"".join(iter(attempt.take, None))
+                headers = {"content-type": attempt.content_type}
+                return web.Response(status=attempt.status, body=body, headers=headers)
         raise MeshError(reasons.REPLICA_NOT_FOUND, f"no replica with the id {wanted!r} has a model loaded")
 
 
-async def _read(request: web.Request) -> bytes:
-    if (request.content_length or 0) > MAX_REQUEST_BYTES:
-        raise too_large()
+async def _read(request: web.Request, limit_bytes: int) -> bytes:
+    if (request.content_length or 0) > limit_bytes:
+        raise too_large(limit_bytes)
+    body = bytearray()
     try:
-        return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large() from None
+        async with asyncio.timeout(BODY_GRACE_S) as limit:
+            async for chunk in request.content.iter_any():
+                body += chunk
+                if len(body) > limit_bytes:
+                    raise too_large(limit_bytes)
+                if not request.content.at_eof():
+                    limit.reschedule((limit.when() or 0) + len(chunk) / SLOWEST_BODY_BYTES_PER_S)
+    except TimeoutError:
+        raise web.HTTPRequestTimeout(reason="The body arrives too slowly") from None
     except web.RequestPayloadError:
         raise MeshError(reasons.INVALID_REQUEST, "the body does not match its length or encoding") from None
+    return bytes(body)
 
 
 async def _relay(
@@ -144,21 +183,10 @@ async def _relay(
     return response
 
 
-@web.middleware
-async def _json_errors(
-    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except MeshError as error:
-        return _error_response(error)
-    except web.HTTPClientError as error:
-        message = _errors.one_line(f"{error.reason}: {request.method} {request.path}")
-        return web.json_response(_openai_error(message, error.status, None), status=error.status)
-
-
 def _error_response(error: MeshError) -> web.Response:
-    headers = {"retry-after": str(_errors.RETRY_AFTER_S)} if error.retryable else None
+    headers = {"retry-after": str(_errors.RETRY_AFTER_S)} if error.retryable else {}
+    if error.reason == reasons.UNAUTHENTICATED:
+        headers["www-authenticate"] = "Bearer"
     return web.json_response(_error_body(error), status=_errors.http_status(error), headers=headers)
 
 

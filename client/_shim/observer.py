@@ -12,8 +12,8 @@ from opentelemetry.metrics import Meter, Observation
 
 from dpmesh import _errors, _telemetry
 from dpmesh._errors import MeshError
+from dpmesh.client._call import Call
 from dpmesh.client._client import Client
-from dpmesh.client._link import Call
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 
 _REFRESH_INTERVAL_S = 5.0  # for exporters that push; a scrape refreshes for itself

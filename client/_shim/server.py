@@ -1,24 +1,35 @@
 """Runs the shim: its HTTP port, and its gRPC port with the routed Generate."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from opentelemetry import trace
 from opentelemetry.metrics import Meter
 
 from dpmesh import _errors, _telemetry, _transport
 from dpmesh._address import Address, listening_socket
-from dpmesh._errors import MeshError
-from dpmesh._tasks import background
-from dpmesh._transport import Context
+from dpmesh._errors import MeshError, UsageError
+from dpmesh._gate import Gate, text_metadata
+from dpmesh._tasks import background, wait_up_to
+from dpmesh._transport import MAX_REQUEST_BYTES, Context
 from dpmesh.client._client import Client
-from dpmesh.client._router import Router, generate_start
+from dpmesh.client._router import Router
+from dpmesh.client._shim.door import Door
 from dpmesh.client._shim.http import Routes
 from dpmesh.client._shim.observer import Observer
+from dpmesh.client._starts import generate_start, too_large
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from dpmesh.v1.operations_pb2 import ShimDrainRequest, ShimDrainResponse
+from dpmesh.v1.operations_pb2_grpc import add_ShimServicer_to_server
+
+IDLE_LIMIT_S = 75.0  # for a connection to send a request's headers; just above load balancers' usual 60
+MAX_HEADER_BYTES = 8190
+_FAREWELL_LIMIT_S = 2.0  # for callers to be told that their requests were cut
 
 
 @dataclass(frozen=True)
@@ -27,51 +38,91 @@ class Addresses:
     grpc: Address
 
 
-@dataclass(frozen=True)
-class _RoutedInference:
-    router: Router
-    observer: Observer
+class _Service:
+    server: _transport.Server
+
+    def __init__(self, door: Door) -> None:
+        self._door = door
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
-        parent = _telemetry.text_metadata(context.invocation_metadata())
+        metadata = text_metadata(context.invocation_metadata())
         try:
-            with self.observer.request("Generate", parent) as observed:
-                start = generate_start(request, _telemetry.trace_context(observed.span))
-                async with self.router.call(request.model, start) as call:
-                    observed.began(request.model, start.request_id, call)
+            with self._door.visit("Generate", metadata, context.time_remaining()) as visit:
+                if request.ByteSize() > self._door.max_request_bytes:
+                    raise too_large(self._door.max_request_bytes)
+                start = generate_start(request, _telemetry.trace_context(visit.observed.span))
+                async with visit.call(request.model, start) as call:
                     async for part in call:
                         await context.write(GenerateResponse.FromString(part))
         except MeshError as error:
             await _errors.abort(context, error)
 
+    async def Drain(self, request: ShimDrainRequest, context: Context) -> ShimDrainResponse:
+        await self.set_draining(not request.undo)
+        return ShimDrainResponse(open_requests=self._door.open_requests)
+
+    async def set_draining(self, draining: bool) -> None:
+        self._door.draining = draining
+        await self.server.set_serving(not draining)
+
 
 @asynccontextmanager
 async def serve_shim(
-    listen: Addresses, scheduler: Address, tracer: trace.Tracer, meter: Meter, drain_limit_s: float
+    listen: Addresses,
+    scheduler: Address,
+    gate: Gate,
+    tracer: trace.Tracer,
+    meter: Meter,
+    *,
+    drain_limit_s: float,
+    max_request_bytes: int = MAX_REQUEST_BYTES,
 ) -> AsyncIterator[Addresses]:
-    """Leaving lets open requests finish, for up to `drain_limit_s` on each port."""
+    """Leaving lets open requests finish for up to `drain_limit_s`, and then fails them."""
+    credentials = gate.credentials
     async with AsyncExitStack() as stack:
-        client = await stack.enter_async_context(Client(str(scheduler)))
-        router = Router(str(scheduler))
-        stack.push_async_callback(router.close)
-        observer = Observer(client, tracer, meter)
-        await stack.enter_async_context(background(observer.keep_fresh()))
-
         http_socket = stack.enter_context(listening_socket(listen.http))
-        services = {
-            "dpmesh.v1.Inference": (add_InferenceServicer_to_server, _RoutedInference(router, observer))
+        client = Client(str(scheduler), token=credentials.token, tls=credentials.tls)
+        stack.push_async_callback(client.close)
+        router = Router(str(scheduler), credentials, lambda directory: gate.learn(directory.keys))
+        stack.push_async_callback(router.close)
+        await router.open()
+        if (error := router.directory.error) and not error.retryable:
+            raise UsageError(f"the scheduler at {scheduler} refuses this shim: {error}")
+        door = Door(router, gate, Observer(client, tracer, meter), max_request_bytes)
+        await stack.enter_async_context(background(door.observer.keep_fresh()))
+
+        service = _Service(door)
+        services: dict[str, _transport.Service] = {
+            "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
+            "dpmesh.v1.Shim": (add_ShimServicer_to_server, service),
         }
-        server = await stack.enter_async_context(
-            _transport.serve(listen.grpc, services, grace_s=drain_limit_s)
-        )
+        serving = _transport.serve(listen.grpc, services, gate, grace_s=_FAREWELL_LIMIT_S)
+        service.server = await stack.enter_async_context(serving)
         runner = web.AppRunner(
-            Routes(client, router, observer).app(),
+            Routes(client, door).app(),
             access_log=None,
+            logger=_quiet_on_junk(),
             handler_cancellation=True,  # a caller that leaves must abort its request, even an unstreamed one
-            shutdown_timeout=drain_limit_s,
+            shutdown_timeout=_FAREWELL_LIMIT_S,
+            keepalive_timeout=IDLE_LIMIT_S,
+            max_field_size=MAX_HEADER_BYTES,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, http_socket, backlog=4096).start()
-        await server.set_serving(True)
-        yield Addresses(listen.http._replace(port=http_socket.getsockname()[1]), server.address)
+        stack.push_async_callback(router.close)  # before the ports close, so that callers hear why
+        await web.SockSite(runner, http_socket, backlog=4096, ssl_context=credentials.http_context()).start()
+        await service.set_draining(False)
+        try:
+            yield Addresses(listen.http._replace(port=http_socket.getsockname()[1]), service.server.address)
+        finally:
+            await service.set_draining(True)
+            await wait_up_to(door.empty, drain_limit_s)
+
+
+def _quiet_on_junk() -> logging.Logger:
+    """aiohttp logs a request that it cannot parse along with its bytes, which may hold a key or a prompt."""
+    logger = logging.getLogger(f"{__name__}.aiohttp")
+    logger.filters = [
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+    ]
+    return logger

@@ -1,8 +1,7 @@
-"""One child process in a process group of its own, which never outlives this object's block."""
+"""One child process, which with all its descendants never outlives this object's block or this process."""
 
 import asyncio
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -10,20 +9,18 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-import psutil
-
+from dpmesh._family import Family
 from dpmesh._lifeline import FD_VARIABLE
 from dpmesh.replica._supervisor.log import Log
 
 _POLL_INTERVAL_S = 0.05
-_KILL_LIMIT_S = 10.0
 
 
 @dataclass(frozen=True)
 class Command:
     module: str
     args: Sequence[str]
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
     stop_limit_s: float = 5.0
 
 
@@ -32,33 +29,49 @@ class Child:
         self._process = process
         self._lifeline = lifeline
         self._log = log
+        self.fell_silent = False
 
     async def announcement(self) -> str | None:
         """What the child says once it is up, or None if it exits first."""
-        with suppress(ConnectionError):
-            return (
-                await asyncio.get_running_loop().sock_recv(self._lifeline, 65536)
-            ).decode().strip() or None
-        return None
+        while True:
+            exited = self._process.poll() is not None
+            if (heard := self._listen()) or exited:
+                return heard.decode().strip() or None
+            await asyncio.sleep(_POLL_INTERVAL_S)
 
-    async def wait(self) -> int:
+    async def wait(self, silence_limit_s: float | None = None) -> int:
+        """Kills a child whose pulse stops for that long."""
+        silent_s = 0.0  # counted in turns of this loop, so that a pause of this process is not the child's
         while (code := self._process.poll()) is None:
+            silent_s = 0.0 if self._listen() else silent_s + _POLL_INTERVAL_S
+            if silence_limit_s and silent_s > silence_limit_s:
+                self.fell_silent = True
+                self._process.kill()
             self._log.rotate_if_large()
             await asyncio.sleep(_POLL_INTERVAL_S)
         return code
 
+    def _listen(self) -> bytes:
+        with suppress(BlockingIOError, ConnectionError):
+            return self._lifeline.recv(65536)
+        return b""
+
 
 @asynccontextmanager
 async def running(command: Command, log: Log) -> AsyncIterator[Child]:
-    """Leaving sends SIGTERM, and SIGKILL to the whole group after the limit or a second cancel."""
+    """Leaving sends SIGTERM, and SIGKILL to the whole family after the limit or a second cancel.
+
+    It ends once they are gone, and with them their GPU memory.
+    """
+    family, process = Family(), None
     ours, theirs = socket.socketpair()
-    with ours:
+    try:
         ours.setblocking(False)
         with theirs, log.open_for_child() as output:
             # Popen uses vfork. An event loop's own spawn forks, which runs gRPC's fork handlers.
             process = subprocess.Popen(  # noqa: ASYNC220
                 [sys.executable, "-P", "-u", "-m", command.module, *command.args],
-                env={**os.environ, **command.env, FD_VARIABLE: str(theirs.fileno())},
+                env={**os.environ, **command.env, **family.environment, FD_VARIABLE: str(theirs.fileno())},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -69,25 +82,13 @@ async def running(command: Command, log: Log) -> AsyncIterator[Child]:
         try:
             yield child
         finally:
-            try:
-                process.terminate()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(child.wait(), command.stop_limit_s)
-            finally:
-                await _kill_group(process.pid)
-                process.poll()
-
-
-async def _kill_group(group: int) -> None:
-    """Returns once its processes are gone, and with them their GPU memory."""
-    with suppress(ProcessLookupError, TimeoutError):
-        async with asyncio.timeout(_KILL_LIMIT_S):
-            os.killpg(group, signal.SIGKILL)
-            while any(_alive_in(group, pid) for pid in psutil.pids()):  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_INTERVAL_S)
-
-
-def _alive_in(group: int, pid: int) -> bool:
-    with suppress(OSError, psutil.Error):
-        return os.getpgid(pid) == group and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
+            process.terminate()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(child.wait(), command.stop_limit_s)
+    finally:
+        ours.close()
+        family.end()
+        if process:
+            process.kill()
+        while not family.is_gone() or (process and process.poll() is None):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_INTERVAL_S / 5)

@@ -10,6 +10,7 @@ from dpmesh._errors import ERROR_PREFIX, one_line
 
 _ROTATE_BYTES = 64 << 20
 _TAIL_BYTES = 64 << 10
+_READ_BYTES = 1 << 20
 _SHOWN_LINES = 12
 _EXCEPTION = re.compile(r"(?:^|[\])] )([\w.]+(?:Error|Exception): .*)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -38,6 +39,21 @@ class Log:
             file.seek(max(self._start, self.path.stat().st_size - _TAIL_BYTES))
             text = _COLOUR.sub("", file.read().decode(errors="replace"))
         return [line for line in text.splitlines() if line.strip()]
+
+    def read(self, offset: int | None) -> tuple[str, int]:
+        """Whole lines from `offset`, or else the last ones, and where they end. It spans restarts."""
+        if not self.path.exists():
+            return "", 0
+        size = self.path.stat().st_size
+        start = max(0, size - _READ_BYTES) if offset is None else offset if offset <= size else 0
+        with self.path.open("rb") as file:
+            file.seek(start)
+            if offset is None and start:
+                start += len(file.readline())
+            data = file.read(_READ_BYTES)
+        if b"\n" in data or len(data) < _READ_BYTES:
+            data = data[: data.rfind(b"\n") + 1]
+        return _COLOUR.sub("", data.decode(errors="replace")), start + len(data)
 
     def last_lines(self) -> str:
         return "\n".join(f"  {one_line(line)}" for line in self.tail()[-_SHOWN_LINES:])

@@ -1,4 +1,4 @@
-"""Keeps one process running: restarts it after a pause, and gives up on one that cannot start."""
+"""Keeps one process running: restarts it after a pause, and gives up on one that has never started."""
 
 import asyncio
 import time
@@ -6,64 +6,94 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from dpmesh._errors import UsageError
-from dpmesh.replica._supervisor.child import Command, running
+from dpmesh._tasks import first_of, wait_up_to
+from dpmesh.replica._engine import STALL_TIMEOUT_S
+from dpmesh.replica._supervisor.child import Child, Command, running
 from dpmesh.replica._supervisor.log import Log
 
 START_ATTEMPTS = 3
-_FIRST_PAUSE_S = 0.5
+CRASH_LOOP_EXITS = 5  # in a row, each within _STABLE_AFTER_S of its start
+_FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 30.0
 _STABLE_AFTER_S = 60.0
 
 
 class State(Enum):
-    """STARTING leads to any other state, UP to RESTARTING, and RESTARTING to STARTING. FAILED is final."""
+    """STARTING leads to any other state, and UP to any but FAILED. The last three lead to STARTING."""
 
     STARTING = auto()
     UP = auto()
     RESTARTING = auto()
-    FAILED = auto()
+    CRASH_LOOP = auto()
+    FAILED = auto()  # until someone orders a restart
 
 
 class Slot:
     def __init__(
-        self, name: str, command: Command, log: Log, on_change: Callable[["Slot"], None], attempts: int
+        self,
+        name: str,
+        command: Command,
+        log: Log,
+        on_change: Callable[["Slot"], None],
+        attempts: int,
+        silence_limit_s: float = STALL_TIMEOUT_S,
     ) -> None:
         self.name = name
         self.command = command
         self.log = log
-        self.attempts = attempts  # failed starts in a row before it gives up
         self.state = State.STARTING
         self.started_at = time.monotonic()
         self.announcement = ""
         self.restarts = 0
         self.exit_code = 0
-        self.cause = ""
+        self.cause = ""  # of the first exit in a row, since later ones are often its consequences
         self.last_lines = ""
+        self.exits_in_a_row = 0
+        self._attempts = attempts
+        self._silence_limit_s = silence_limit_s
         self._on_change = on_change
+        self._ordered = asyncio.Event()
+
+    def restart(self) -> None:
+        """Stops the process gracefully, and starts it again without a pause."""
+        self._ordered.set()
 
     async def run(self) -> None:
-        """Returns when it has failed."""
-        failed_starts, pause_s = 0, _FIRST_PAUSE_S
         while True:
             async with running(self.command, self.log) as child:
-                announcement = await child.announcement()
-                if announcement:
-                    self.announcement = announcement
-                    self._enter(State.UP)
-                up_at = time.monotonic()
-                self.exit_code = await child.wait()
-            self.cause, self.last_lines = self.log.cause(self.exit_code), self.log.last_lines()
-            failed_starts = 0 if announcement else failed_starts + 1
-            if failed_starts >= self.attempts or (failed_starts and self.exit_code == UsageError.exit_code):
-                return self._enter(State.FAILED)
-            if announcement and time.monotonic() - up_at > _STABLE_AFTER_S:
-                pause_s = _FIRST_PAUSE_S
-            self._enter(State.RESTARTING)
-            await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+                await first_of(self._ordered.wait(), self._until_exit(child))
+            if not self._ordered.is_set():
+                await self._pause()
+            if self._ordered.is_set():
+                self._ordered.clear()
+                self.exits_in_a_row = 0
             self.restarts += 1
             self.started_at = time.monotonic()
             self._enter(State.STARTING)
+
+    async def _until_exit(self, child: Child) -> None:
+        if announcement := await child.announcement():
+            self.announcement = announcement
+            self._enter(State.UP)
+        up_at = time.monotonic()
+        self.exit_code = await child.wait(self._silence_limit_s)
+        if time.monotonic() - up_at > _STABLE_AFTER_S:
+            self.exits_in_a_row = 0
+        if not self.exits_in_a_row:
+            silence = f"it gave no sign of life for {self._silence_limit_s:g} s"
+            self.cause = silence if child.fell_silent else self.log.cause(self.exit_code)
+            self.last_lines = self.log.last_lines()
+        self.exits_in_a_row += 1
+
+    async def _pause(self) -> None:
+        hopeless = self.exits_in_a_row >= self._attempts or self.exit_code == UsageError.exit_code
+        if hopeless and not self.announcement:
+            self._enter(State.FAILED)
+            await self._ordered.wait()
+        else:
+            self._enter(State.CRASH_LOOP if self.exits_in_a_row >= CRASH_LOOP_EXITS else State.RESTARTING)
+            pause_s = _FIRST_PAUSE_S * 2 ** min(self.exits_in_a_row - 1, 10)
+            await wait_up_to(self._ordered, min(pause_s, _LONGEST_PAUSE_S))
 
     def _enter(self, state: State) -> None:
         self.state = state

@@ -25,25 +25,34 @@ from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import HttpRequest
 
 _DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
+_UNKNOWN_STEP = progress.Progress(0, 0, 0)  # under a --scheduler-cls of the user's own
 
 
 class _StepListener(StatLoggerBase):
     """Keeps one engine core's latest stats. An exception here would end every stream."""
 
-    def __init__(self, on_step: Callable[[], None]) -> None:
+    def __init__(self, on_step: Callable[[], None], has_progress: bool) -> None:
         self._on_step = on_step
-        self.steps = self.running = self.prefilled_tokens = 0
+        self._has_progress = has_progress
+        self.running = self.done_tokens = 0
+        self.counters = Load()
         self.kv_usage = 0.0
 
     def log_engine_initialized(self) -> None:
         pass
 
-    def record(self, scheduler_stats: Any, *_args: Any, **_kwargs: Any) -> None:
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_args: Any, **_kwargs: Any) -> None:
+        counters = self.counters
+        if iteration_stats is not None:
+            counters.decoded_tokens += iteration_stats.num_generation_tokens
         if scheduler_stats is not None:
-            self.steps += 1
+            step = progress.Progress.taken_from(scheduler_stats) if self._has_progress else _UNKNOWN_STEP
+            counters.steps += 1
+            counters.busy_s += step.step_us / 1e6
+            counters.prefilled_tokens += step.prefill_tokens
+            self.done_tokens = step.done_tokens
             self.running = scheduler_stats.num_running_reqs
             self.kv_usage = scheduler_stats.kv_cache_usage
-            self.prefilled_tokens = scheduler_stats.step_counter  # see progress.py
             self._on_step()
 
 
@@ -57,7 +66,8 @@ class VllmEngine:
         engine_args = AsyncEngineArgs.from_cli_args(args)
         compat.cli_args.propagate_flash_late_interaction(args, engine_args)
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-        if config.scheduler_config.scheduler_cls is None:
+        has_progress = config.scheduler_config.scheduler_cls is None
+        if has_progress:
             name = (
                 "AsyncProgressScheduler" if config.scheduler_config.async_scheduling else "ProgressScheduler"
             )
@@ -66,7 +76,7 @@ class VllmEngine:
         self._listeners: list[_StepListener] = []
 
         def listener(_config: Any, _engine_index: int) -> _StepListener:
-            self._listeners.append(_StepListener(on_step))
+            self._listeners.append(_StepListener(on_step, has_progress))
             return self._listeners[-1]
 
         self._llm = AsyncLLMEngine.from_vllm_config(
@@ -103,11 +113,14 @@ class VllmEngine:
         running = min(unfinished, sum(core.running for core in cores))
         kv_usage = sum(core.kv_usage for core in cores) / len(cores)
         return Load(
-            queued_tokens=max(0, self._llm.get_num_queued_tokens() - sum(c.prefilled_tokens for c in cores)),
+            queued_tokens=max(0, self._llm.get_num_queued_tokens() - sum(c.done_tokens for c in cores)),
             free_blocks=round(self.capacity.total_blocks * (1 - kv_usage)),
             running=running,
             waiting=unfinished - running,
-            steps=sum(core.steps for core in cores),
+            steps=sum(core.counters.steps for core in cores),
+            busy_s=sum(core.counters.busy_s for core in cores),
+            prefilled_tokens=sum(core.counters.prefilled_tokens for core in cores),
+            decoded_tokens=sum(core.counters.decoded_tokens for core in cores),
         )
 
     def generate(self, request: GenerateRequest, work: Work) -> AsyncGenerator[GenerateResponse, None]:

@@ -5,12 +5,11 @@ import os
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
-import psutil
-
 from dpmesh._errors import StartError
+from dpmesh._family import Family
 from dpmesh.replica._engine import Engine, EngineSpec, Footprint
 
 if TYPE_CHECKING:
@@ -27,6 +26,8 @@ def footprint(spec: EngineSpec) -> Footprint:
 async def open_engine(spec: EngineSpec, on_step: Callable[[], None]) -> AsyncIterator[Engine]:
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would copy gRPC's threads
     os.environ.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")  # or a listed domain could lead anywhere
+    family = Family()
+    os.environ.update(family.environment)  # for vLLM's processes to inherit
     loading: Future[VllmEngine] = Future()
     loading.set_running_or_notify_cancel()
 
@@ -43,7 +44,7 @@ async def open_engine(spec: EngineSpec, on_step: Callable[[], None]) -> AsyncIte
     # A daemon thread, since a load cannot be interrupted and must not hold up the exit.
     threading.Thread(target=load, name="load", daemon=True).start()
     async with AsyncExitStack() as stack:
-        stack.callback(_kill_descendants)
+        stack.callback(family.end)
         try:
             engine = await asyncio.wrap_future(loading)
             await stack.enter_async_context(engine.serving())
@@ -54,11 +55,3 @@ async def open_engine(spec: EngineSpec, on_step: Callable[[], None]) -> AsyncIte
                 f"model {spec.model!r} failed to load: {type(error).__name__}: {error}"
             ) from error
         yield engine
-
-
-def _kill_descendants() -> None:
-    """An engine process that outlived the replica would keep its GPU memory."""
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            if "resource_tracker" not in " ".join(process.cmdline()):  # it frees shared memory, then exits
-                process.kill()

@@ -1,24 +1,65 @@
-"""Subclasses of vLLM's scheduler that report how far prefill has got. They run in the engine's process.
+"""Subclasses of vLLM's scheduler that report what its front end cannot see. They run in the engine's process.
 
-vLLM's front end counts a prompt whole until its first token, however much is cached or done. The count of
-those tokens travels in `step_counter`, which vLLM leaves at zero in the stats that reach the front end.
+The front end counts a prompt whole until its first token, however much is cached or done, and does not know
+when steps began. The figures travel in two fields that vLLM leaves at zero in the stats that it sends there.
 """
 
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 
+class Progress(NamedTuple):
+    done_tokens: int  # of the prompts that have no output yet, cached or computed
+    prefill_tokens: int  # computed in this step
+    step_us: int  # zero for a step with nothing to compute
+
+    def put_in(self, stats: Any) -> None:
+        stats.step_counter, stats.current_wave = self.done_tokens << 24 | self.prefill_tokens, self.step_us
+
+    @classmethod
+    def taken_from(cls, stats: Any) -> "Progress":
+        done_tokens, prefill_tokens = divmod(stats.step_counter, 1 << 24)
+        return cls(done_tokens, prefill_tokens, stats.current_wave)
+
+
 class ProgressScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._planned: dict[int, tuple[float, int]] = {}  # by plan: when it was made, and its prefill
+        self._last_step_ended_at = 0.0
+        self._last_step = (0, 0)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        began, plan = time.monotonic(), super().schedule(*args, **kwargs)
+        if plan.total_num_scheduled_tokens:
+            prefill_tokens = 0
+            for request_id, tokens in plan.num_scheduled_tokens.items():
+                request = self.requests[request_id]
+                if request.num_computed_tokens - tokens < request.num_prompt_tokens:
+                    prefill_tokens += tokens
+            self._planned[id(plan)] = began, prefill_tokens
+        return plan
+
+    def update_from_output(self, plan: Any, *args: Any, **kwargs: Any) -> Any:
+        if planned := self._planned.pop(id(plan), None):
+            began, now = max(planned[0], self._last_step_ended_at), time.monotonic()  # plans can overlap
+            self._last_step, self._last_step_ended_at = (planned[1], 1 + round((now - began) * 1e6)), now
+        return super().update_from_output(plan, *args, **kwargs)
+
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         stats = super().make_stats(*args, **kwargs)
         if stats is not None:
-            stats.step_counter = sum(
+            done_tokens = sum(
                 min(request.num_computed_tokens, request.num_prompt_tokens)
                 for request in self.running
                 if not request.num_output_tokens
             )
+            in_flight = sum(prefill_tokens for _, prefill_tokens in self._planned.values())
+            Progress(max(0, done_tokens - in_flight), *self._last_step).put_in(stats)
+            self._last_step = (0, 0)
         return stats
 
 

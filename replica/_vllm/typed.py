@@ -124,7 +124,8 @@ def _output(completion: Any, top: int | None) -> pb.Output:
         output.stop_token_id = completion.stop_reason
     if top is not None:
         for token_id, candidates in zip(completion.token_ids, completion.logprobs or (), strict=False):
-            output.logprobs.append(_position(token_id, candidates, top))
+            if candidates:  # replayed tokens have none
+                output.logprobs.append(_position(token_id, candidates, top))
     return output
 
 

@@ -58,11 +58,27 @@ def local_host_towards(peer: Address) -> str:
         return str(probe.getsockname()[0])
 
 
-def check_exposure(address: Address, *, insecure: bool) -> None:
-    if not insecure and not ipaddress.ip_address(_resolve(address)[1]).is_loopback:
+def own_host(wildcard: Address) -> str:
+    """This machine's first address of the wildcard's kind that another machine could use, or loopback."""
+    import psutil
+
+    family, states = _resolve(wildcard)[0], psutil.net_if_stats()
+    for name, entries in psutil.net_if_addrs().items():
+        for ip in (ipaddress.ip_address(entry.address) for entry in entries if entry.family == family):
+            if name in states and states[name].isup and not (ip.is_loopback or ip.is_link_local):
+                return str(ip)
+    return wildcard.on_this_host().host
+
+
+def is_loopback(address: Address) -> bool:
+    return ipaddress.ip_address(_resolve(address)[1]).is_loopback
+
+
+def check_exposure(address: Address, *, has_token: bool, insecure: bool) -> None:
+    if not (has_token or insecure or is_loopback(address)):
         raise UsageError(
-            f"listening on {address.host} lets anyone who can reach it use and change the mesh; "
-            "pass --insecure if that network is trusted"
+            f"listening on {address.host} would let anyone who can reach it use and change the mesh; "
+            "give it a token (--token-file or DPCTL_TOKEN), or pass --insecure"
         )
 
 

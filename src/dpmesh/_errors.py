@@ -31,6 +31,11 @@ _KINDS = {
     reasons.READER_TOO_SLOW: _Kind(grpc.StatusCode.RESOURCE_EXHAUSTED, 408, False),
     reasons.TIMED_OUT: _Kind(grpc.StatusCode.DEADLINE_EXCEEDED, 504, False),
     reasons.INTERNAL: _Kind(grpc.StatusCode.INTERNAL, 500, False),
+    reasons.UNAUTHENTICATED: _Kind(grpc.StatusCode.UNAUTHENTICATED, 401, False),
+    reasons.FORBIDDEN: _Kind(grpc.StatusCode.PERMISSION_DENIED, 403, False),
+    reasons.TOO_MANY_REQUESTS: _Kind(grpc.StatusCode.RESOURCE_EXHAUSTED, 429, True),
+    reasons.QUARANTINED: _Kind(grpc.StatusCode.INVALID_ARGUMENT, 400, False),
+    reasons.SHUTTING_DOWN: _Kind(grpc.StatusCode.UNAVAILABLE, 503, True),
 }
 
 
@@ -57,7 +62,7 @@ class StartError(Exception):
     exit_code = 1
 
 
-class UsageError(StartError):
+class UsageError(StartError, ValueError):
     """The command line or the installation is wrong, so running it again cannot help."""
 
     exit_code = 2
@@ -104,8 +109,8 @@ async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: MeshError)
     await context.abort(code, error.message, rpc_status.to_status(status).trailing_metadata)
 
 
-def from_scheduler_rpc(error: grpc.aio.AioRpcError, address: str) -> MeshError:
-    """The error that the scheduler sent, or else NO_SCHEDULER."""
+def from_rpc(error: grpc.aio.AioRpcError) -> MeshError | None:
+    """The error that a server of the mesh sent, or None if it was the connection that failed."""
     from google.rpc import error_details_pb2, status_pb2
 
     trailer = (error.trailing_metadata() or grpc.aio.Metadata()).get("grpc-status-details-bin")
@@ -114,6 +119,16 @@ def from_scheduler_rpc(error: grpc.aio.AioRpcError, address: str) -> MeshError:
         if any(detail.Unpack(info) for detail in status.details) and info.domain == _DOMAIN:
             known = dict(reasons.ErrorReason.items())
             return MeshError(known.get(info.reason, reasons.INTERNAL), status.message)
+    return None
+
+
+def from_scheduler_rpc(error: grpc.aio.AioRpcError, address: str) -> MeshError:
+    if sent := from_rpc(error):
+        return sent
+    details = (error.details() or "").rpartition(f"{address}: ")[2]
+    if any(sign in details.lower() for sign in ("ssl", "tls", "verification", "socket closed", "reset by")):
+        message = f"no scheduler answers at {address}; if one runs there, check the --tls flags ({details})"
+        return MeshError(reasons.NO_SCHEDULER, message)
     return no_scheduler(address)
 
 

@@ -1,10 +1,11 @@
-"""The socket between a supervisor and its child: it carries "I am up", and its end takes the child down."""
+"""The socket on which a child tells its supervisor that it is up, and that its event loop still turns."""
 
+import asyncio
 import os
-import signal
-import threading
+from contextlib import suppress
 
 FD_VARIABLE = "DPMESH_LIFELINE_FD"
+_PULSE_INTERVAL_S = 0.5
 
 
 class Lifeline:
@@ -15,15 +16,19 @@ class Lifeline:
         self._fd = int(fd) if fd else None
         if self._fd is not None:
             os.set_inheritable(self._fd, False)
-            threading.Thread(target=self._die_with_supervisor, args=[self._fd], daemon=True).start()
+            os.set_blocking(self._fd, False)
+
+    @property
+    def is_supervised(self) -> bool:
+        return self._fd is not None
 
     def announce(self, line: str) -> None:
         if self._fd is not None:
-            os.write(self._fd, f"{line}\n".encode())
+            with suppress(OSError):  # a supervisor that is paused or gone
+                os.write(self._fd, f"{line}\n".encode())
 
-    @staticmethod
-    def _die_with_supervisor(fd: int) -> None:
-        try:
-            os.read(fd, 1)
-        finally:
-            os.killpg(os.getpid(), signal.SIGKILL)  # the supervisor made this process a group's leader
+    async def pulse(self) -> None:
+        """Run it once the child has announced itself. It never returns."""
+        while True:
+            await asyncio.sleep(_PULSE_INTERVAL_S)
+            self.announce("")

@@ -34,6 +34,10 @@ class Outbox(Generic[Frame]):
         self.unsent_bytes += size_bytes
         return self._frames[-1]
 
+    def alone(self) -> Frame:
+        """A frame that nothing else will be added to."""
+        return self.frame(_FRAME_BYTES + 1)
+
     def close(self) -> None:
         """Ends the iteration once the frames already written have gone."""
         self._closed = True

@@ -10,8 +10,10 @@ from dpmesh.v1.lease_pb2 import Demand
 BYTES_PER_TOKEN = 4
 MAX_SEQUENCES = 16_384
 MAX_MODEL_NAME_CHARS = 1024
+QUARANTINE_S = 3600.0
 METRICS_ROUTE = "/metrics"
-ENGINE_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
+CONTINUABLE_ROUTES = ("/v1/chat/completions", "/v1/completions")
+ENGINE_ROUTES = (*CONTINUABLE_ROUTES, "/v1/embeddings", "/v1/responses", "/v1/messages")
 TOKENIZER_ROUTES = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 
 _random = random.SystemRandom()  # a user's random.seed() must not make two processes mint the same ids
@@ -25,16 +27,25 @@ def new_request_id() -> str:
     return _random.randbytes(16).hex()
 
 
-def demand(text_bytes: int, token_ids: int, sequences: int) -> Demand:
+def check_sequences(sequences: int) -> int:
     if sequences > MAX_SEQUENCES:
         raise MeshError(INVALID_REQUEST, f"prompts times n is over the limit of {MAX_SEQUENCES} sequences")
-    return Demand(prompt_tokens=token_ids + -(-text_bytes // BYTES_PER_TOKEN), sequences=sequences)
+    return sequences
+
+
+def estimate_tokens(text_bytes: int) -> int:
+    return -(-text_bytes // BYTES_PER_TOKEN)
 
 
 def generate_demand(request: GenerateRequest) -> Demand:
+    """Without the prefix, which only the scheduler needs."""
     if not (request.text or request.token_ids.ids or request.chat.messages):
         raise MeshError(INVALID_REQUEST, "the prompt is empty: give text, token_ids or chat")
     if request.sampling.HasField("n") and request.sampling.n == 0:
         raise MeshError(INVALID_REQUEST, "n must be at least 1")
     text_bytes = len(request.text.encode()) + request.chat.ByteSize()
-    return demand(text_bytes, len(request.token_ids.ids), request.sampling.n or 1)
+    return Demand(
+        prompt_tokens=len(request.token_ids.ids) + estimate_tokens(text_bytes),
+        sequences=check_sequences(request.sampling.n or 1),
+        max_output_tokens=request.sampling.max_tokens,
+    )

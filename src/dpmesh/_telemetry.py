@@ -1,7 +1,7 @@
 """OpenTelemetry for the servers, set up by the standard OTEL_* variables."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -34,10 +34,6 @@ def trace_context(span: trace.Span | None = None) -> dict[str, str]:
     carrier: dict[str, str] = {}
     _W3C.inject(carrier, trace.set_span_in_context(span) if span else None)
     return carrier
-
-
-def text_metadata(metadata: Iterable[tuple[str, str | bytes]] | None) -> dict[str, str]:
-    return {key: value for key, value in metadata or () if isinstance(value, str)}
 
 
 def record_error(span: trace.Span, error: MeshError) -> None:
@@ -108,3 +104,6 @@ def _exporter(signal: str, module: str, suffix: str) -> Any:
         raise UsageError(f"the OTLP protocol is {protocol!r}; dpmesh supports grpc and http/protobuf")
     package = f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}"
     return getattr(import_module(f"{package}.{module}"), f"OTLP{suffix}")()
+
+
+from dpmesh._gate import text_metadata as text_metadata  # noqa: E402  TEMPORARY

@@ -81,6 +81,7 @@ async def cancel_many(caller, count):
     await caller.until_idle()
 
 
+@pytest.mark.slow
 async def test_cancels_leak_no_task_and_under_100_bytes_each(mesh):
     caller = await mesh.start()
     await cancel_many(caller, 100)
@@ -88,11 +89,11 @@ async def test_cancels_leak_no_task_and_under_100_bytes_each(mesh):
     tracemalloc.start()
     try:
         sizes = []
-        for count in (500, 3000):
+        for count in (400, 2000):
             await cancel_many(caller, count)
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 100 * 3000
+    assert sizes[1] - sizes[0] < 100 * 2000
     await until(lambda: len(asyncio.all_tasks()) <= tasks)

@@ -1,6 +1,7 @@
 """The OpenAI port: statuses, and bodies that pass through untouched."""
 
 import asyncio
+import io
 import json
 
 import openai
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from dpmesh import MeshError
 from dpmesh._transport import MAX_REQUEST_BYTES
-from dpmesh.client._shim.body import describe
+from dpmesh.client._demand import of_http
 from tests.support.caller import CHAT, COMPLETIONS, HELLO
 from tests.support.local import FAST
 from tests.support.scripted import ScriptedEngine
@@ -90,7 +91,7 @@ async def test_a_reply_cut_at_every_byte_gives_the_same_text(mesh):
         assert [chunk.choices[0].delta.content async for chunk in chunks] == pieces
 
 
-async def test_a_death_mid_stream_makes_the_sdk_raise(mesh):
+async def test_a_death_mid_stream_with_no_other_replica_makes_the_sdk_raise(mesh):
     caller = await mesh.start()
     chunks = await caller.openai.chat.completions.create(
         model="m", messages=HELLO, max_tokens=9999, stream=True
@@ -120,6 +121,7 @@ async def test_an_unstreamed_call_is_redone_whole_after_a_death(mesh):
         (b"[]", "must be a JSON object"),
         (b'{"model": 3}', "model must be a string"),
         (b"[" * 100_000, "nested too deeply"),
+        (b'{"a":' * 129 + b"1" + b"}" * 129, "the limit is 128"),
         (b'{"prompt": "\\ud800"}', "lone surrogate"),
         (b'{"prompt": "a", "n": 1000000}', "over the limit of 16384 sequences"),
         (b'{"prompt": "a", "kv_transfer_params": {"remote_host": "x"}}', "kv_transfer_params"),
@@ -162,8 +164,8 @@ async def test_the_model_list_has_every_model(mesh):
 def test_media_bytes_are_not_prompt_tokens_and_each_prompt_is_a_sequence():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 100_000}}
     body = {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "x" * 400}]}]}
-    assert 100 <= describe(CHAT, json.dumps(body).encode())[1].prompt_tokens < 120
-    demand = describe(COMPLETIONS, b'{"prompt": [[1, 2, 3], [4, 5]], "n": 3}')[1]
+    assert 100 <= of_http(CHAT, json.dumps(body).encode())[1].prompt_tokens < 120
+    demand = of_http(COMPLETIONS, b'{"prompt": [[1, 2, 3], [4, 5]], "n": 3}')[1]
     assert (demand.prompt_tokens, demand.sequences) == (5, 6)
 
 
@@ -177,7 +179,54 @@ ANY_JSON = st.recursive(
 @given(st.sampled_from([CHAT, COMPLETIONS]), st.dictionaries(st.sampled_from(FIELDS), ANY_JSON))
 def test_any_json_is_described_or_refused(path, fields):
     try:
-        demand = describe(path, json.dumps(fields).encode())[1]
+        demand = of_http(path, json.dumps(fields).encode())[1]
     except MeshError:
         return
     assert demand.sequences >= 1
+
+
+async def test_20_mib_cross_every_hop_in_both_directions(mesh):
+    big = b'{"model": "m", "prompt": "%s"}' % (b"a" * (20 << 20))
+    engine = replying(200, "application/json", big)
+    caller = await serving(mesh, engine)
+    async with caller.http.post(caller.url + COMPLETIONS, data=io.BytesIO(big)) as response:
+        assert await response.read() == big
+    assert [len(request.body) for request in engine.requests] == [len(big)]
+    assert len(await caller.ready()) == 1
+
+
+async def test_a_chunked_body_over_the_configured_limit_is_413_and_reaches_no_replica(mesh):
+    async def chunks():
+        yield b'{"prompt": "'
+        yield b"a" * (1 << 20)
+        yield b'"}'
+
+    caller = await mesh.start(shim={"max_request_bytes": 1 << 20})
+    async with caller.http.post(caller.url + COMPLETIONS, data=chunks()) as response:
+        assert (response.status, response.headers.get("retry-after")) == (413, None)
+        assert "1 MiB" in await response.text()
+    assert (await caller.loads())[0].served == 0
+
+
+@pytest.mark.parametrize(
+    ("sent", "answer"),
+    [
+        (f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{{", b" 408 "),
+        (f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nX-Long: {'a' * 9000}\r\n\r\n", b" 400 "),
+        ("\x00\x01 a secret\r\n\r\n", b" 400 "),
+        (f"POST {CHAT} HTTP/1.1\r\nHost: a", b""),
+    ],
+    ids=["slow body", "long header", "junk", "slow headers"],
+)
+async def test_slow_long_and_junk_requests_are_dropped(mesh, monkeypatch, caplog, sent, answer):
+    monkeypatch.setattr("dpmesh.client._shim.http.BODY_GRACE_S", 0.1)
+    if not answer:
+        monkeypatch.setattr("dpmesh.client._shim.server.IDLE_LIMIT_S", 0.5)
+    caller = await mesh.start(*FAST)
+    reader, writer = await asyncio.open_connection(*mesh.shim.http)
+    writer.write(sent.encode())
+    line = await reader.readline()
+    assert answer in line if answer else not line
+    writer.close()
+    assert await caller.text("Once")
+    assert "secret" not in caplog.text

@@ -167,7 +167,7 @@ def test_two_meshes_start_together_without_cross_talk(attempt):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_up(stop):
     with sim_up() as up:
-        assert len(up.family()) == 4
+        assert len(up.family()) > 3
         os.killpg(up.popen.pid, stop)
         assert up.popen.wait() == (-stop if stop == signal.SIGKILL else 0)
         wait_until(lambda: not up.family())

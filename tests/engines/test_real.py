@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import signal
 
 import openai
 import pytest
@@ -95,9 +97,33 @@ async def test_a_json_schema_behaves_as_on_plain_vllm(caller, plain):
 
 
 async def test_a_tool_call_behaves_as_on_plain_vllm(caller, plain):
-    choice = {"type": "function", "function": {"name": "weather"}}
-    whole = await both(caller, plain, tools=[WEATHER_TOOL], tool_choice=choice, max_tokens=40)
-    assert [call.function.name for call in whole.choices[0].message.tool_calls] == ["weather"]
+    """A model this small needs an example of the format, and a grammar to hold it to that."""
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
+    turns = {"user": "Weather in Rome?", "assistant": call}.items()
+    messages = [
+        *({"role": r, "content": c} for r, c in turns),
+        {"role": "user", "content": "Weather in Oslo?"},
+    ]
+    options = {"messages": messages, "tools": [WEATHER_TOOL], "tool_choice": "required", "max_tokens": 60}
+    whole = await both(caller, plain, **options)
+    assert [call.function.name for call in whole.choices[0].message.tool_calls or ()] == ["weather"], whole
+
+
+async def test_after_sigkill_mid_stream_the_text_is_the_same_and_the_replica_returns(up, caller):
+    options = {"model": "m", "messages": [{"role": "user", "content": "Tell me about Paris."}]}
+    options |= {"temperature": 0, "max_tokens": 60, "stream_options": {"include_usage": True}, "stream": True}
+    unbroken = await collect(await caller.openai.chat.completions.create(**options))
+    stream = await caller.openai.chat.completions.create(**options)
+    chunks = [await anext(stream) for _ in range(5)]
+    os.kill((await caller.ready())[0].info.pid, signal.SIGKILL)
+    chunks += await collect(stream)
+    texts = [
+        "".join(c.delta.content or "" for chunk in run for c in chunk.choices) for run in (chunks, unbroken)
+    ]
+    assert texts[0] == texts[1]
+    assert chunks[-1].usage == unbroken[-1].usage
+    assert len({(chunk.id, chunk.created) for chunk in chunks}) == 1
+    assert [replica.restarts for replica in await caller.ready()] == [1]
 
 
 async def test_an_embedding_model_joins_the_same_mesh(up, caller):

@@ -1,6 +1,7 @@
 """The ways that users reach a mesh, wherever its parts run."""
 
 import json
+import ssl
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -8,6 +9,8 @@ import grpc
 import openai
 
 import dpmesh
+from dpmesh._credentials import Credentials
+from dpmesh._transport import channel
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.inference_pb2_grpc import InferenceStub
 from tests.support.waiting import until
@@ -19,8 +22,9 @@ WEATHER_TOOL = {"type": "function", "function": {"name": "weather", "parameters"
 
 
 class Caller:
-    def __init__(self, url, client, http, sdk, stub):
-        self.url, self.client, self.http, self.openai, self.stub = url, client, http, sdk, stub
+    def __init__(self, url, client, http, sdk, channel):
+        self.url, self.client, self.http, self.openai = url, client, http, sdk
+        self.channel, self.stub = channel, InferenceStub(channel)
 
     def post(self, path, **body):
         return self.http.post(self.url + path, json=body)
@@ -78,14 +82,22 @@ class Caller:
 
 
 @asynccontextmanager
-async def calling(scheduler, url, grpc_address):
+async def calling(scheduler, url, grpc_address, credentials=None):
+    credentials = credentials or Credentials()
+    token, tls = credentials.token, credentials.tls
+    context = ssl.create_default_context(cafile=tls.ca) if tls else True
+    if tls and tls.cert:
+        context.load_cert_chain(tls.cert, tls.key)
+    headers = {"authorization": f"Bearer {token}"} if token else {}
     async with (
-        dpmesh.connect(scheduler) as client,
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
-        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as sdk,
-        grpc.aio.insecure_channel(grpc_address) as channel,
+        dpmesh.connect(scheduler, token=token, tls=tls) as client,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=context), headers=headers) as http,
+        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=token or "none", max_retries=0) as sdk,
+        channel(grpc_address, credentials)
+        if token or tls
+        else grpc.aio.insecure_channel(grpc_address) as grpc_channel,
     ):
-        yield Caller(url, client, http, sdk, InferenceStub(channel))
+        yield Caller(url, client, http, sdk, grpc_channel)
 
 
 def joined(responses, index=0):

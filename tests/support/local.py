@@ -6,6 +6,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from opentelemetry import metrics, trace
 
 from dpmesh._address import Address
+from dpmesh._credentials import Credentials
+from dpmesh._gate import Gate
 from dpmesh._tasks import cancel_and_wait, first_of
 from dpmesh.client._shim.server import Addresses, serve_shim
 from dpmesh.replica import _server as replica_server
@@ -33,7 +35,7 @@ class LocalReplica:
             self.ledger, self.engine = running.ledger, running.engine
             self.address = self.ledger.info.address
             self.up.set()
-            await self.engine.wait_dead()
+            return await running.wait_dead()
 
     async def kill(self):
         await cancel_and_wait(self.task)
@@ -44,26 +46,37 @@ class LocalMesh:
         self._stack = stack
         self.replicas = []
 
-    async def start(self, *replica_flags, replicas=1, **settings):
-        """Returns a Caller."""
-        enter = self._stack.enter_async_context
-        self.scheduler = await enter(serve_scheduler(ANY_PORT, Settings(**settings), NO_TRACER))
-        meter = metrics.NoOpMeter("tests")
-        self.shim = await enter(
-            serve_shim(Addresses(ANY_PORT, ANY_PORT), self.scheduler, NO_TRACER, meter, 1)
+    async def start(self, *replica_flags, replicas=1, gate=None, shim=None, **settings):
+        """Returns a Caller. `gate` is the scheduler's, and `shim` has options for serve_shim."""
+        self._gate, self._settings = gate or Gate(), Settings(**settings)
+        self.credentials, self.scheduler = self._gate.credentials, ANY_PORT
+        await self.start_scheduler()
+        self.shim_part = self._stack.push_async_exit(AsyncExitStack())
+        meter, options = metrics.NoOpMeter("tests"), {"drain_limit_s": 0.1, **(shim or {})}
+        serving = serve_shim(
+            Addresses(ANY_PORT, ANY_PORT), self.scheduler, Gate(self.credentials), NO_TRACER, meter, **options
         )
-        self.caller = await enter(
-            calling(str(self.scheduler), f"http://{self.shim.http}", str(self.shim.grpc))
-        )
+        self.shim = await self.shim_part.enter_async_context(serving)
+        self.caller = await self._stack.enter_async_context(self.calling(self.credentials.token))
         for _ in range(replicas):
             await self.add_replica(*replica_flags)
         return self.caller
 
-    async def add_replica(self, *flags, model="m", open_engine=None):
+    def calling(self, token):
+        tls = self.credentials.tls
+        url = f"{'https' if tls else 'http'}://{self.shim.http}"
+        return calling(str(self.scheduler), url, str(self.shim.grpc), Credentials(token, tls))
+
+    async def start_scheduler(self):
+        """On the same port, if there was one before."""
+        self.scheduler_part = self._stack.push_async_exit(AsyncExitStack())
+        serving = serve_scheduler(self.scheduler, self._settings, NO_TRACER, self._gate)
+        self.scheduler = await self.scheduler_part.enter_async_context(serving)
+
+    async def add_replica(self, *flags, model="m", open_engine=None, listen=ANY_PORT, ready=True, **options):
         spec = EngineSpec("sim", model, flags=[str(flag) for flag in flags])
-        settings = replica_server.Settings(
-            spec, self.scheduler, ANY_PORT, replica_id=f"r{len(self.replicas)}"
-        )
+        options = {"replica_id": f"r{len(self.replicas)}", "credentials": self.credentials, **options}
+        settings = replica_server.Settings(spec, self.scheduler, listen, **options)
         replica = LocalReplica(settings, open_engine)
         self.replicas.append(replica)
         self._stack.push_async_callback(replica.kill)
@@ -75,7 +88,8 @@ class LocalMesh:
             return replica.id in [status.info.id for status in await self.caller.ready()]
 
         await first_of(replica.up.wait(), ended())
-        await until(listed)
+        if ready:
+            await until(listed)
         return replica
 
 

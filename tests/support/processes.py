@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from dpmesh._credentials import Credentials
 from tests.support.caller import calling
 from tests.support.waiting import LIMIT_S, wait_until
 
@@ -48,7 +49,8 @@ class Process:
     def __init__(self, command, folder, env):
         self.folder = Path(folder)
         self._family = secrets.token_hex(8)
-        env = environment(**env, TMPDIR=folder) | {_FAMILY: self._family}
+        self.env = {"XDG_STATE_HOME": folder, **env}
+        env = environment(**self.env, TMPDIR=folder) | {_FAMILY: self._family}
         with (self.folder / "output").open("wb") as output:
             self.popen = subprocess.Popen(
                 list(map(str, command)),
@@ -112,14 +114,20 @@ class Up(Process):
     def wait_ready(self, limit_s=LIMIT_S):
         pattern = r"OpenAI API +(\S+)/v1\n +gRPC +(\S+)\n +Scheduler +(\S+)\n"
         self.url, self.grpc, self.scheduler = self.expect(pattern, limit_s).groups()
-        assert self.dpctl("wait", "--ready", self.expect(r"(\d+) of \d+ replica")[1]).returncode == 0
+        waited = self.dpctl("wait", "--ready", self.expect(r"(\d+) of \d+ replica")[1])
+        assert waited.returncode == 0, waited.stderr
         return self
 
-    def calling(self):
-        return calling(self.scheduler, self.url, self.grpc)
+    def calling(self, token=None):
+        return calling(self.scheduler, self.url, self.grpc, Credentials(token))
 
     def dpctl(self, *words, **options):
-        return dpctl(*words, "--scheduler", self.scheduler, **options)
+        return dpctl(*words, "--scheduler", self.scheduler, **{"env": self.env, **options})
+
+    def part(self, name):
+        """The scheduler's or the shim's process."""
+        (found,) = [process for process in self.family() if process.cmdline()[5:6] == [name]]
+        return found
 
     def replicas(self):
         return json.loads(self.dpctl("replicas", "list", "-o", "json").stdout)

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import nullcontext
 
 from dpmesh.v1.fleet_pb2 import Capacity, Load
+from dpmesh.v1.inference_pb2 import GenerateResponse
 
 
 class ScriptedEngine:
@@ -12,6 +13,7 @@ class ScriptedEngine:
         self.models = ["m"]
         self.capacity = Capacity(max_num_seqs=64, max_num_batched_tokens=8192, max_model_len=8192)
         self.requests = []
+        self.broken = False
         self._answer = answer
 
     def open(self, spec, on_step):
@@ -19,6 +21,12 @@ class ScriptedEngine:
 
     def load(self):
         return Load()
+
+    async def generate(self, request, work):
+        """Only the replica's own probes come here."""
+        if self.broken:
+            raise RuntimeError("broken")
+        yield GenerateResponse(usage={})
 
     async def http(self, request, work, reply):
         self.requests.append(request)

@@ -47,7 +47,9 @@ def command(commands: Commands, name: str, run: str, summary: str, *, uses_mesh:
     serves = run.startswith(("up:", "serve:"))
     parser.set_defaults(run=run, parser=parser, serves=serves)
     if serves:
-        parser.add_argument("--insecure", action="store_true", help="allow listening beyond loopback")
+        parser.add_argument(
+            "--insecure", action="store_true", help="allow listening beyond loopback with no token"
+        )
     if uses_mesh:
         parser.add_argument(
             "--scheduler",
@@ -56,4 +58,18 @@ def command(commands: Commands, name: str, run: str, summary: str, *, uses_mesh:
             metavar="HOST:PORT",
             help=f"default: DPCTL_SCHEDULER, or {DEFAULT_SCHEDULER}",
         )
+    if uses_mesh or serves:
+        add_credentials(parser)
     return parser
+
+
+def add_credentials(parser: Parser) -> None:
+    group = parser.add_argument_group("credentials", "DPCTL_TLS_CA and its like set the --tls flags too.")
+    group.add_argument("--token-file", metavar="FILE", help="holds the mesh token; default: DPCTL_TOKEN")
+    group.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this authority")
+    group.add_argument("--tls-cert", metavar="FILE", help="this process's certificate")
+    group.add_argument("--tls-key", metavar="FILE", help="its private key")
+    group.add_argument(
+        "--tls-name", metavar="NAME", help="the name in servers' certificates, if not their host"
+    )
+    group.add_argument("--tls-mutual", action="store_true", help="as a server, require clients' certificates")

@@ -1,15 +1,34 @@
-"""The flags of the commands that ask a running mesh."""
+"""The flags of the commands that ask a running mesh, or act on one."""
 
-from dpmesh.client._dpctl.arguments.kinds import Commands, command, number, text
+from dpmesh.client._dpctl.arguments.kinds import Commands, add_credentials, address, command, number, text
 
 
 def add(commands: Commands) -> None:
-    replicas = commands.add_parser("replicas", help="list or drain replicas", allow_abbrev=False)
+    replicas = commands.add_parser(
+        "replicas", help="list, drain or restart replicas, or read their logs", allow_abbrev=False
+    )
     verbs = replicas.add_subparsers(required=True, metavar="VERB")
     listing = command(verbs, "list", "query:list_replicas", "show each replica's state and load")
-    drain = command(verbs, "drain", "query:drain", "let a replica finish its requests and take no more")
-    drain.add_argument("id", type=text, metavar="ID")
-    drain.add_argument("--undo", action="store_true", help="let it take requests again")
+    drain = command(verbs, "drain", "operate:drain", "let a replica finish its requests and take no more")
+    which = drain.add_mutually_exclusive_group(required=True)
+    which.add_argument("id", type=text, metavar="ID", nargs="?")
+    which.add_argument("--host", type=text, help="every replica on the host with this name or address")
+    summary = "let a shim finish its requests and take no more"
+    drain_shim = command(commands, "drain-shim", "operate:drain_shim", summary, uses_mesh=False)
+    drain_shim.add_argument("shim", type=address, metavar="HOST:PORT", help="its gRPC port")
+    add_credentials(drain_shim)
+    for parser in (drain, drain_shim):
+        parser.add_argument("--undo", action="store_true", help="let it take requests again")
+        parser.add_argument("--wait", action="store_true", help="return only when it is empty")
+    restart = command(verbs, "restart", "operate:restart", "drain a replica, and start it again")
+    restart.add_argument("--wait", action="store_true", help="return only when it is ready again")
+    logs = command(verbs, "logs", "operate:logs", "show a replica's log, from any host")
+    logs.add_argument(
+        "--tail", type=number(int, 0), default=200, metavar="LINES", help="default: %(default)s"
+    )
+    logs.add_argument("-f", "--follow", action="store_true", help="keep printing new lines")
+    for parser in (restart, logs):
+        parser.add_argument("id", type=text, metavar="ID")
 
     status = command(commands, "status", "query:status", "show whether each model is full")
     for parser in (listing, status):
@@ -34,3 +53,4 @@ def add(commands: Commands) -> None:
     )
     generate.add_argument("--temperature", type=number(float, 0), metavar="T", help="default: the model's")
     generate.add_argument("--seed", type=number(int, -(2**63), 2**63 - 1), metavar="N")
+    generate.add_argument("--api-key", dest="caller_key", metavar="KEY", help="in place of the mesh token")

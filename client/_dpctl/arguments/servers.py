@@ -3,12 +3,13 @@
 from argparse import SUPPRESS
 
 from dpmesh._address import DEFAULT_SCHEDULER
+from dpmesh._transport import MAX_REQUEST_BYTES
 from dpmesh.client._dpctl.arguments.kinds import Commands, address, command, number, text
+from dpmesh.replica._engine import STALL_TIMEOUT_S
 from dpmesh.scheduler._policy import POLICIES
 from dpmesh.scheduler._settings import Settings
 
 MAX_REPLICAS_PER_HOST = 256
-DRAIN_LIMIT_S = 30.0
 _ENGINE_FLAGS = "Any other flag after MODEL goes to the engine: every flag of `vllm serve`, or the sim's own."
 
 
@@ -42,6 +43,12 @@ def add(commands: Commands) -> None:
     up.add_argument(
         "--join", type=address, metavar="HOST:PORT", help="start only replicas, for that scheduler"
     )
+    up.add_argument(
+        "--advertise",
+        type=lambda host: address(f"[{host.strip('[]')}]:0" if ":" in host else f"{host}:0").host,
+        metavar="HOST",
+        help="where other hosts reach these replicas; default: the interface that reaches the scheduler",
+    )
     up.add_argument("--log-dir", metavar="DIR", help="default: a new temporary folder")
 
     for parser in (up, scheduler):
@@ -63,6 +70,33 @@ def add(commands: Commands) -> None:
             help="requests that may wait for each model (default: %(default)s)",
         )
 
+    for parser in (up, scheduler, shim):
+        parser.add_argument(
+            "--api-key",
+            action="append",
+            default=[],
+            metavar="KEY",
+            help="a caller's key, then any of ,tenant=NAME ,priority=batch ,max-requests=N; may be repeated",
+        )
+        parser.add_argument("--api-key-file", metavar="FILE", help="the same, one key on each line")
+    for parser in (up, replica, shim):
+        parser.add_argument(
+            "--drain-timeout",
+            type=number(float, 0, 86_400),
+            default=30,
+            metavar="SECONDS",
+            help="how long open requests get after SIGTERM or Ctrl-C (default: %(default)s)",
+        )
+    for parser in (up, replica):
+        parser.add_argument(
+            "--stall-timeout",
+            type=number(float, 1, 86_400),
+            default=STALL_TIMEOUT_S,
+            metavar="SECONDS",
+            help="how long a busy engine may go without a step, unless it is known to be slow "
+            "(default: %(default)s)",
+        )
+
     port = number(int, 0, 65535)
     for parser in (up, shim):
         parser.add_argument("--host", default="127.0.0.1", help="the shim's interface (default: %(default)s)")
@@ -71,6 +105,13 @@ def add(commands: Commands) -> None:
         )
         parser.add_argument(
             "--grpc-port", type=port, default=7071, metavar="PORT", help="default: %(default)s"
+        )
+        parser.add_argument(
+            "--max-request-mib",
+            type=number(int, 1, MAX_REQUEST_BYTES >> 20),
+            default=MAX_REQUEST_BYTES >> 20,
+            metavar="N",
+            help="the largest body (default and most: %(default)s)",
         )
 
     replica.add_argument(

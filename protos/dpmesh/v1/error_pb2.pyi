@@ -45,14 +45,26 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     """
     REPLICA_LOST: _ErrorReason.ValueType  # 9
     """UNAVAILABLE. The replica or its engine died. Take a new lease and retry. The shim and the Python client
-    do so themselves while nothing has been delivered.
+    do so themselves, and continue a stream where they can.
     """
     READER_TOO_SLOW: _ErrorReason.ValueType  # 10
     """RESOURCE_EXHAUSTED. The caller left too much of the stream unread. Retry only with a faster reader."""
     TIMED_OUT: _ErrorReason.ValueType  # 11
     """DEADLINE_EXCEEDED. The caller's own time limit passed. Retry with a longer one."""
     INTERNAL: _ErrorReason.ValueType  # 12
-    """INTERNAL. A fault in the engine or in dpmesh; the server's log has more. Do not retry."""
+    """INTERNAL. A fault in the engine or in dpmesh; the server's log has more. Another replica may succeed:
+    the shim and the Python client have already tried one.
+    """
+    UNAUTHENTICATED: _ErrorReason.ValueType  # 13
+    """UNAUTHENTICATED. The "authorization: Bearer ..." metadata is missing or wrong. Do not retry."""
+    FORBIDDEN: _ErrorReason.ValueType  # 14
+    """PERMISSION_DENIED. An API key was used for something that needs the mesh token. Do not retry."""
+    TOO_MANY_REQUESTS: _ErrorReason.ValueType  # 15
+    """RESOURCE_EXHAUSTED. The key has as many open requests as it may. Retry after the delay."""
+    QUARANTINED: _ErrorReason.ValueType  # 16
+    """INVALID_ARGUMENT. This request kills engines, and is refused for an hour. Do not retry."""
+    SHUTTING_DOWN: _ErrorReason.ValueType  # 17
+    """UNAVAILABLE. The shim is draining or stopping, or the client was closed. Retry on another shim."""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """A failed RPC has the status code given here, and a google.rpc.ErrorInfo detail whose domain is "dpmesh"
@@ -84,14 +96,26 @@ an earlier start of it. Take a new lease and retry. The shim and the Python clie
 """
 REPLICA_LOST: ErrorReason.ValueType  # 9
 """UNAVAILABLE. The replica or its engine died. Take a new lease and retry. The shim and the Python client
-do so themselves while nothing has been delivered.
+do so themselves, and continue a stream where they can.
 """
 READER_TOO_SLOW: ErrorReason.ValueType  # 10
 """RESOURCE_EXHAUSTED. The caller left too much of the stream unread. Retry only with a faster reader."""
 TIMED_OUT: ErrorReason.ValueType  # 11
 """DEADLINE_EXCEEDED. The caller's own time limit passed. Retry with a longer one."""
 INTERNAL: ErrorReason.ValueType  # 12
-"""INTERNAL. A fault in the engine or in dpmesh; the server's log has more. Do not retry."""
+"""INTERNAL. A fault in the engine or in dpmesh; the server's log has more. Another replica may succeed:
+the shim and the Python client have already tried one.
+"""
+UNAUTHENTICATED: ErrorReason.ValueType  # 13
+"""UNAUTHENTICATED. The "authorization: Bearer ..." metadata is missing or wrong. Do not retry."""
+FORBIDDEN: ErrorReason.ValueType  # 14
+"""PERMISSION_DENIED. An API key was used for something that needs the mesh token. Do not retry."""
+TOO_MANY_REQUESTS: ErrorReason.ValueType  # 15
+"""RESOURCE_EXHAUSTED. The key has as many open requests as it may. Retry after the delay."""
+QUARANTINED: ErrorReason.ValueType  # 16
+"""INVALID_ARGUMENT. This request kills engines, and is refused for an hour. Do not retry."""
+SHUTTING_DOWN: ErrorReason.ValueType  # 17
+"""UNAVAILABLE. The shim is draining or stopping, or the client was closed. Retry on another shim."""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final
@@ -102,19 +126,25 @@ class Error(_message.Message):
 
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    SUSPECTS_FIELD_NUMBER: _builtins.int
     reason: Global___ErrorReason.ValueType
     """The kind of failure."""
     message: _builtins.str
     """One line for a person. Its wording may change."""
+    suspects: _builtins.int
+    """With REPLICA_LOST, how many requests the engine held when it crashed or froze, this one included. Zero
+    if the replica went for another reason, for which no request can be to blame.
+    """
     def __init__(
         self,
         *,
         reason: Global___ErrorReason.ValueType = ...,
         message: _builtins.str = ...,
+        suspects: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "reason", b"reason", "suspects", b"suspects"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

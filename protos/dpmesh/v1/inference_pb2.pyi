@@ -316,7 +316,7 @@ class GenerateResponse(_message.Message):
     request_id: _builtins.str
     """The id of the request in traces. Only in the first message."""
     replica_id: _builtins.str
-    """The replica that is answering. Only in the first message."""
+    """The replica that began the answer. Only in the first message."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]:
         """One entry for each sequence that advanced."""

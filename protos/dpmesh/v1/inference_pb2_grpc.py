@@ -49,6 +49,7 @@ class InferenceServicer(object):
     def Generate(self, request, context):
         """Streams the answer as the engine produces it. Cancelling the call, or reaching its deadline, aborts the
         engine's work. The answer is whole only if the call ends with OK. ErrorReason says what may be retried.
+        The shim reads the metadata "x-dpmesh-priority" ("interactive" or "batch") and "x-dpmesh-tenant".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

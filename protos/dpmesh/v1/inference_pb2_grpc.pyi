@@ -36,6 +36,7 @@ class InferenceStub:
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Streams the answer as the engine produces it. Cancelling the call, or reaching its deadline, aborts the
     engine's work. The answer is whole only if the call ends with OK. ErrorReason says what may be retried.
+    The shim reads the metadata "x-dpmesh-priority" ("interactive" or "batch") and "x-dpmesh-tenant".
     """
 
 @_typing.type_check_only
@@ -46,6 +47,7 @@ class InferenceAsyncStub(InferenceStub):
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams the answer as the engine produces it. Cancelling the call, or reaching its deadline, aborts the
     engine's work. The answer is whole only if the call ends with OK. ErrorReason says what may be retried.
+    The shim reads the metadata "x-dpmesh-priority" ("interactive" or "batch") and "x-dpmesh-tenant".
     """
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
@@ -59,6 +61,7 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
         """Streams the answer as the engine produces it. Cancelling the call, or reaching its deadline, aborts the
         engine's work. The answer is whole only if the call ends with OK. ErrorReason says what may be retried.
+        The shim reads the metadata "x-dpmesh-priority" ("interactive" or "batch") and "x-dpmesh-tenant".
         """
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -84,10 +84,16 @@ class Start(_message.Message):
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     GENERATE_FIELD_NUMBER: _builtins.int
     HTTP_FIELD_NUMBER: _builtins.int
+    JOURNAL_FIELD_NUMBER: _builtins.int
+    ISOLATE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.int
     """Chosen by the client, and never used twice on one stream."""
     request_id: _builtins.str
     """Names the request in the engine and in replies. A retry keeps it."""
+    isolate: _builtins.bool
+    """The request is suspected of killing engines. A replica runs one such at a time, and starts nothing
+    else until that has its first token.
+    """
     @_builtins.property
     def lease(self) -> _lease_pb2.Lease:
         """Unset if the scheduler was not asked."""
@@ -108,6 +114,12 @@ class Start(_message.Message):
     def http(self) -> Global___HttpRequest:
         """Answered by Event.head and Event.body."""
 
+    @_builtins.property
+    def journal(self) -> Global___Journal:
+        """To continue a stream that another replica began: its journals, merged. The events that the journal
+        counts as delivered are not sent again.
+        """
+
     def __init__(
         self,
         *,
@@ -118,16 +130,68 @@ class Start(_message.Message):
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         generate: _inference_pb2.GenerateRequest | None = ...,
         http: Global___HttpRequest | None = ...,
+        journal: Global___Journal | None = ...,
+        isolate: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "generate", b"generate", "http", b"http", "lease", b"lease", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "generate", b"generate", "http", b"http", "journal", b"journal", "lease", b"lease", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "demand", b"demand", "generate", b"generate", "http", b"http", "lease", b"lease", "request", b"request", "request_id", b"request_id", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "demand", b"demand", "generate", b"generate", "http", b"http", "isolate", b"isolate", "journal", b"journal", "lease", b"lease", "request", b"request", "request_id", b"request_id", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["generate", "http"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Journal(_message.Message):
+    """What another replica needs in order to continue a stream. Each event carries the part that is new:
+    merge them in order, as protobuf merges messages.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    DELTA_SIZES_FIELD_NUMBER: _builtins.int
+    DELIVERED_FIELD_NUMBER: _builtins.int
+    CAN_CONTINUE_FIELD_NUMBER: _builtins.int
+    CREATED_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    delivered: _builtins.int
+    """Events sent so far, without server-sent comments. While it is zero, the call can simply be repeated."""
+    can_continue: _builtins.bool
+    """Whether the rest of the answer could be generated faithfully from these tokens."""
+    created: _builtins.int
+    """The "created" time in an OpenAI stream's chunks."""
+    cached_tokens: _builtins.int
+    """Usage.cached_tokens on the first replica."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens generated."""
+
+    @_builtins.property
+    def delta_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How the engine grouped them. Replaying the same groups gives the same events."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        delta_sizes: _abc.Iterable[_builtins.int] | None = ...,
+        delivered: _builtins.int = ...,
+        can_continue: _builtins.bool | None = ...,
+        created: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "can_continue", b"can_continue"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "cached_tokens", b"cached_tokens", "can_continue", b"can_continue", "created", b"created", "delivered", b"delivered", "delta_sizes", b"delta_sizes", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__can_continue: _TypeAlias = _typing.Literal["can_continue"]  # noqa: Y015
+    _WhichOneofArgType__can_continue: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__can_continue) -> _WhichOneofReturnType__can_continue | None: ...
+
+Global___Journal: _TypeAlias = Journal  # noqa: Y015
 
 @_typing.final
 class HttpRequest(_message.Message):
@@ -197,6 +261,7 @@ class Event(_message.Message):
     BODY_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    JOURNAL_FIELD_NUMBER: _builtins.int
     call_id: _builtins.int
     """Start.call_id. Ignore an id that you have cancelled."""
     body: _builtins.bytes
@@ -213,7 +278,11 @@ class Event(_message.Message):
 
     @_builtins.property
     def error(self) -> _error_pb2.Error:
-        """The call failed, and this is its last event. An HTTP error status is an answer, not a failure."""
+        """The call failed, and this is its last event. An HTTP status other than 500 is an answer."""
+
+    @_builtins.property
+    def journal(self) -> Global___Journal:
+        """Unset in a last event."""
 
     def __init__(
         self,
@@ -224,10 +293,11 @@ class Event(_message.Message):
         body: _builtins.bytes = ...,
         end: _builtins.bool = ...,
         error: _error_pb2.Error | None = ...,
+        journal: Global___Journal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "generate", b"generate", "head", b"head"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "generate", b"generate", "head", b"head", "journal", b"journal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "call_id", b"call_id", "end", b"end", "error", b"error", "generate", b"generate", "head", b"head"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "call_id", b"call_id", "end", b"end", "error", b"error", "generate", b"generate", "head", b"head", "journal", b"journal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,132 @@
+"""What the scheduler learns of a request: its size, and hashes of its prompt's prefixes."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from hashlib import sha256
+from typing import Any
+
+from dpmesh import _bodies, _requests
+from dpmesh._errors import MeshError
+from dpmesh.v1.error_pb2 import INVALID_REQUEST
+from dpmesh.v1.inference_pb2 import GenerateRequest
+from dpmesh.v1.lease_pb2 import Demand
+
+MAX_PREFIX_HASHES = 2048
+_SHORTEST_PIECE_BYTES = 256
+_PIECES_PER_DOUBLING = 64  # pieces grow along the prompt, so that a long one costs few more hashes
+_TURN_MARKUP = bytes(8)  # stands for a chat template's tokens around a message
+_PREAMBLE_FIELDS = ("tools", "system", "instructions")  # templates put these first
+_OUTPUT_LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+_PROMPT_LISTS = {"/v1/completions": "prompt", "/v1/embeddings": "input"}
+_MEDIA_FIELDS = frozenset(
+    {
+        "image_url",
+        "audio_url",
+        "video_url",
+        "input_audio",
+        "image_embeds",
+        "audio_embeds",
+        "file_data",
+        "source",
+    }
+)
+
+
+class _Prefix:
+    """Cuts a prompt at the end of each part, and at offsets that are the same for every prompt."""
+
+    def __init__(self, demand: Demand, model: str, salt: object) -> None:
+        self._demand = demand
+        self._digest = sha256(repr((model, salt)).encode())
+        self._size = 0
+
+    def add(self, part: bytes, media: Iterable[bytes] = ()) -> None:
+        """Media changes the hashes, and not the size."""
+        for item in media:
+            self._digest.update(item)
+        demand, view, at = self._demand, memoryview(part), 0
+        while at < len(part) and len(demand.prefix_hashes) < MAX_PREFIX_HASHES:
+            offset = self._size + at
+            piece = max(_SHORTEST_PIECE_BYTES, (1 << offset.bit_length()) // (2 * _PIECES_PER_DOUBLING))
+            end = min(len(part), at + piece - offset % piece)
+            self._digest.update(view[at:end])
+            demand.prefix_hashes.append(int.from_bytes(self._digest.digest()[:8]))
+            demand.prefix_ends.append(_requests.estimate_tokens(self._size + end))
+            at = end
+        self._size += len(part)
+        demand.prompt_tokens = _requests.estimate_tokens(self._size)
+
+    def add_turn(self, turn: object) -> None:
+        media: list[bytes] = []
+        self.add(b"".join([*_texts(turn, media), _TURN_MARKUP]), media)
+
+
+def _texts(value: object, media: list[bytes]) -> Iterator[bytes]:
+    if isinstance(value, str):
+        yield value.encode()
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, media)
+    elif isinstance(value, dict):
+        for key in sorted(value, reverse=True):  # whatever order a client writes them in, role before content
+            if key in _MEDIA_FIELDS:
+                media.extend(_texts(value[key], media))
+            else:
+                yield from _texts(value[key], media)
+
+
+def _prompt_bytes(prompt: object) -> bytes:
+    """A token id takes as many bytes as a token of text is assumed to."""
+    if isinstance(prompt, str):
+        return prompt.encode()
+    try:
+        return array("I", prompt).tobytes() if isinstance(prompt, list) else b"".join(_texts(prompt, []))
+    except (TypeError, OverflowError):
+        return b""  # the engine refuses it in its own words
+
+
+def of_generate(request: GenerateRequest) -> Demand:
+    demand = _requests.generate_demand(request)
+    prefix = _Prefix(demand, request.model, None)
+    for message in request.chat.messages:
+        prefix.add_turn([message.role, message.content])
+    prefix.add(request.text.encode() or array("I", request.token_ids.ids).tobytes())
+    return demand
+
+
+def of_http(path: str, body: bytes) -> tuple[str, Demand]:
+    """With the model that the request names."""
+    fields = _bodies.parse(body)
+    model = fields.get("model")
+    if not isinstance(model, str | None):
+        raise MeshError(INVALID_REQUEST, "model must be a string")
+    try:
+        model = (model or "").encode().decode()
+        demand = _of_fields(path, model, fields)
+    except UnicodeEncodeError:
+        raise MeshError(
+            INVALID_REQUEST, "the text holds a lone surrogate, which is not a character"
+        ) from None
+    return model, Demand(sequences=0) if path in _requests.TOKENIZER_ROUTES else demand
+
+
+def _of_fields(path: str, model: str, fields: Mapping[str, Any]) -> Demand:
+    limit = next(filter(None, (_count(fields.get(name)) for name in _OUTPUT_LIMIT_FIELDS)), 0)
+    demand = Demand(max_output_tokens=1 if path == "/v1/embeddings" else min(limit, 2**31))
+    prefix = _Prefix(demand, model, fields.get("cache_salt"))
+    prompts = fields.get(_PROMPT_LISTS.get(path, ""))
+    if not isinstance(prompts, list) or not prompts or isinstance(prompts[0], int):
+        prompts = [prompts]
+    demand.sequences = _requests.check_sequences(len(prompts) * (_count(fields.get("n")) or 1))
+    turns = fields.get("messages") or (path not in _PROMPT_LISTS and fields.get("input"))
+    for turn in (*map(fields.get, _PREAMBLE_FIELDS), *(turns if isinstance(turns, list) else [turns])):
+        if turn:
+            prefix.add_turn(turn)
+    prefix.add(_prompt_bytes(prompts[0] or fields.get("prompt")))
+    demand.prompt_tokens += _requests.estimate_tokens(sum(len(_prompt_bytes(p)) for p in prompts[1:]))
+    return demand
+
+
+def _count(value: object) -> int:
+    """A value of the wrong kind counts as unset, and the engine refuses it in its own words."""
+    return value if isinstance(value, int) and value > 0 else 0

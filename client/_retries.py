@@ -1,0 +1,52 @@
+"""Whether a request is tried again, how soon, and when it is blamed for killing engines."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+MAX_LOSSES = 5  # replicas that vanished with the request, with no output gained in between
+MAX_FAULTS = 2  # internal errors
+PATIENCE_S = 60.0  # of pauses in a row, while replicas refuse it or cannot be reached
+_STRIKES_TO_ISOLATE = 2
+_FIRST_PAUSE_S = 0.01
+_LONGEST_PAUSE_S = 0.5
+
+
+class Setback(Enum):
+    NOT_STARTED = auto()  # refused, or the replica could not be reached
+    LOST = auto()
+    FAULT = auto()
+    DEATH_AMONG_OTHERS = auto()  # the engine crashed or froze
+    DEATH_ALONE = auto()
+
+
+@dataclass(slots=True)
+class Retries:
+    convicted: bool = False
+    _strikes: int = 0
+    _losses: int = 0
+    _faults: int = 0
+    _paused_s: float = 0.0
+
+    @property
+    def isolate(self) -> bool:
+        return self._strikes >= _STRIKES_TO_ISOLATE
+
+    def progressed(self) -> None:
+        """Strikes stay: a request may kill each engine only after some output."""
+        self._losses, self._paused_s = 0, 0.0
+
+    def pause_after(self, setback: Setback) -> float | None:
+        """How long to wait before the next attempt, or None if there is to be none."""
+        if setback is Setback.NOT_STARTED:
+            pause_s = min(max(_FIRST_PAUSE_S, self._paused_s), _LONGEST_PAUSE_S)
+            self._paused_s += pause_s
+            return pause_s if self._paused_s < PATIENCE_S else None
+        if setback is Setback.LOST:
+            self._losses += 1
+        elif setback is Setback.FAULT:
+            self._faults += 1
+        else:
+            self.convicted = self.isolate
+            self._strikes += _STRIKES_TO_ISOLATE if setback is Setback.DEATH_ALONE else 1
+        spent = self.convicted or self._losses >= MAX_LOSSES or self._faults >= MAX_FAULTS
+        return None if spent else 0.0

@@ -1,0 +1,150 @@
+"""The Operations service: it publishes the directory, and relays operators' orders to supervisors."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+
+import grpc
+
+from dpmesh import _errors, _transport
+from dpmesh._address import Address
+from dpmesh._errors import MeshError
+from dpmesh._gate import Gate, Role, text_metadata
+from dpmesh._outbox import Outbox
+from dpmesh._requests import QUARANTINE_S, new_id
+from dpmesh._tasks import background
+from dpmesh._transport import Context
+from dpmesh.scheduler._roster import Roster
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1 import operations_pb2 as pb
+from dpmesh.v1.scheduler_pb2 import SupervisorReport
+
+SETTLING_S = 3.0  # replicas reconnect within half of this
+MAX_QUARANTINED = 10_000
+_PUBLISH_INTERVAL_S = 0.1
+_ANSWER_LIMIT_S = 5.0
+
+
+@dataclass(eq=False)
+class _Supervisor:
+    orders: Outbox[pb.SupervisorOrder] = field(default_factory=lambda: Outbox(pb.SupervisorOrder))
+    replica_ids: frozenset[str] = frozenset()
+
+
+class OperationsService:
+    def __init__(
+        self, roster: Roster, gate: Gate, on_report: Callable[[SupervisorReport, Context], Awaitable[object]]
+    ) -> None:
+        self._roster = roster
+        self._gate = gate
+        self._on_report = on_report
+        self._started_at = time.monotonic()
+        self._quarantined: dict[int, float] = {}  # when each ends, soonest first
+        self._published: object = None
+        self._directory = pb.Directory()
+        self._changed = asyncio.Event()
+        self._supervisors: set[_Supervisor] = set()
+        self._answers: dict[int, asyncio.Future[pb.SupervisorAnswer]] = {}
+
+    async def keep_publishing(self) -> None:
+        while True:
+            self._publish()
+            await asyncio.sleep(_PUBLISH_INTERVAL_S)
+
+    def _publish(self) -> None:
+        now, quarantined = time.monotonic(), self._quarantined
+        while quarantined and (len(quarantined) > MAX_QUARANTINED or next(iter(quarantined.values())) < now):
+            del quarantined[next(iter(quarantined))]
+        infos = [member.info for member in self._roster.members.values() if member.ready]
+        settling = now - self._started_at < SETTLING_S
+        if (seen := (infos, settling, list(quarantined))) != self._published:
+            self._published = seen
+            self._directory = pb.Directory(settling=settling, quarantined=quarantined)
+            for info in infos:
+                self._directory.routes.add(
+                    replica_id=info.id, incarnation=info.incarnation, address=info.address, models=info.models
+                )
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def WatchDirectory(self, request: pb.DirectoryRequest, context: Context) -> None:
+        try:
+            role = Role.ADMIN if request.replica_address else Role.CALLER
+            is_caller = self._gate.admit(text_metadata(context.invocation_metadata()), role)
+            keys = [] if is_caller else list(self._gate.keys.values())
+            if request.replica_address:
+                await self._keep_dialling(str(Address.parse(request.replica_address)), keys, context)
+        except ValueError as error:
+            await _errors.abort(context, MeshError(reasons.INVALID_REQUEST, str(error)))
+        except MeshError as error:
+            await _errors.abort(context, error)
+        self._publish()
+        while True:
+            changed, directory = self._changed, pb.Directory(keys=keys)
+            directory.MergeFrom(self._directory)
+            await context.write(directory)
+            await changed.wait()
+
+    async def _keep_dialling(self, address: str, keys: list[pb.ApiKey], context: Context) -> None:
+        verdicts = {grpc.ChannelConnectivity.READY: True, grpc.ChannelConnectivity.TRANSIENT_FAILURE: False}
+        async with _transport.channel(address, self._gate.credentials) as channel:
+            while True:
+                state = channel.get_state(try_to_connect=True)
+                if state in verdicts:
+                    await context.write(pb.Directory(reachable=verdicts[state], keys=keys))
+                await channel.wait_for_state_change(state)
+
+    async def Quarantine(self, request: pb.QuarantineRequest, context: Context) -> pb.QuarantineResponse:
+        self._quarantined.setdefault(request.fingerprint, time.monotonic() + QUARANTINE_S)
+        self._publish()
+        return pb.QuarantineResponse()
+
+    async def Supervise(self, messages: AsyncIterator[pb.SupervisorMessage], context: Context) -> None:
+        supervisor = _Supervisor()
+
+        async def read() -> None:
+            try:
+                async for message in messages:
+                    if message.HasField("report"):
+                        supervisor.replica_ids = frozenset(r.info.id for r in message.report.replicas)
+                        await self._on_report(message.report, context)
+                    elif (answer := self._answers.get(message.answer.id)) and not answer.done():
+                        answer.set_result(message.answer)
+            finally:
+                supervisor.orders.close()
+
+        self._supervisors.add(supervisor)
+        try:
+            async with background(read()):
+                async for order in supervisor.orders:
+                    await context.write(order)
+        finally:
+            self._supervisors.remove(supervisor)
+
+    async def Restart(self, request: pb.RestartRequest, context: Context) -> pb.RestartResponse:
+        await self._order(request.replica_id, pb.SupervisorOrder(restart=request), context)
+        return pb.RestartResponse()
+
+    async def ReadLog(self, request: pb.LogRequest, context: Context) -> pb.LogResponse:
+        return (await self._order(request.replica_id, pb.SupervisorOrder(read_log=request), context)).log
+
+    async def _order(
+        self, replica_id: str, order: pb.SupervisorOrder, context: Context
+    ) -> pb.SupervisorAnswer:
+        supervisor = next((known for known in self._supervisors if replica_id in known.replica_ids), None)
+        if supervisor is None:
+            message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
+            if replica_id in self._roster.members:
+                message = f"replica {replica_id!r} has no supervisor in reach: only `dpctl up` provides one"
+            await _errors.abort(context, MeshError(reasons.REPLICA_NOT_FOUND, message))
+        order.id = new_id()
+        self._answers[order.id] = asyncio.get_running_loop().create_future()
+        supervisor.orders.alone().CopyFrom(order)
+        try:
+            return await asyncio.wait_for(self._answers[order.id], _ANSWER_LIMIT_S)
+        except TimeoutError:
+            message = f"the supervisor of replica {replica_id!r} does not answer"
+            await _errors.abort(context, MeshError(reasons.REPLICA_LOST, message))
+        finally:
+            del self._answers[order.id]

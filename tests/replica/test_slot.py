@@ -1,0 +1,63 @@
+"""One supervised process, with a script in place of a replica."""
+
+import pytest
+
+from dpmesh._tasks import background
+from dpmesh.replica._supervisor.child import Command
+from dpmesh.replica._supervisor.log import Log
+from dpmesh.replica._supervisor.slot import CRASH_LOOP_EXITS, Slot, State
+from tests.support.waiting import until
+
+SCRIPT = """
+import os, sys, time
+with open(sys.argv[1], "a") as starts:
+    number = starts.tell()
+    starts.write(".")
+if number in eval(sys.argv[2]):
+    os.write(int(os.environ["DPMESH_LIFELINE_FD"]), b"up")
+raise RuntimeError(f"failure {number}")
+"""
+
+
+@pytest.fixture
+def slot_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("dpmesh.replica._supervisor.slot._FIRST_PAUSE_S", 0.001)
+    (tmp_path / "script.py").write_text(SCRIPT)
+
+    def slot_for(starts_that_come_up, states):
+        args = [str(tmp_path / "starts"), starts_that_come_up]
+        command = Command("script", args, {"PYTHONPATH": str(tmp_path)})
+        return Slot("s", command, Log(tmp_path / "log"), lambda slot: states.append(slot.state), attempts=3)
+
+    return slot_for
+
+
+async def test_one_that_has_worked_is_never_given_up_and_its_crash_loop_shows_the_first_error(slot_for):
+    states = []
+    slot = slot_for("[0]", states)
+    async with background(slot.run()):
+        await until(lambda: State.CRASH_LOOP in states)
+    assert states[: states.index(State.CRASH_LOOP)].count(State.RESTARTING) == CRASH_LOOP_EXITS - 1
+    assert slot.cause == "RuntimeError: failure 0"
+
+
+async def test_one_that_never_worked_fails_and_starts_again_on_an_order(slot_for):
+    states = []
+    slot = slot_for("[3]", states)
+    async with background(slot.run()):
+        await until(lambda: slot.state is State.FAILED)
+        assert (slot.restarts, slot.cause) == (2, "RuntimeError: failure 0")
+        slot.restart()
+        await until(lambda: State.UP in states)
+
+
+def test_a_log_is_read_in_whole_lines_and_again_from_the_top_after_rotation(tmp_path):
+    log = Log(tmp_path / "log")
+    log.path.write_bytes(b"one\n\xff two\nthr")
+    text, offset = log.read(None)
+    assert text == "one\n\ufffd two\n"
+    log.path.write_bytes(b"one\n\xff two\nthree\n")
+    text, offset = log.read(offset)
+    assert text == "three\n"
+    log.path.write_bytes(b"new\n")
+    assert log.read(offset) == ("new\n", 4)
