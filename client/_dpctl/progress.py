@@ -13,6 +13,8 @@ from dpmesh._address import DEFAULT_SCHEDULER, Address
 from dpmesh._credentials import Credentials
 from dpmesh._errors import one_line, printable
 from dpmesh.replica._engine import EngineSpec
+from dpmesh.replica._supervisor.allotment import Allotment
+from dpmesh.replica._supervisor.placement import Placement
 from dpmesh.replica._supervisor.slot import Slot, State
 
 _LOADING_INTERVAL_S = 10.0
@@ -26,20 +28,32 @@ def say(text: str) -> None:
 
 class Progress:
     def __init__(self) -> None:
-        self.endpoints: tuple[Address, Address, Address] | None = None  # scheduler, HTTP, gRPC
+        self.scheduler = Address.parse(DEFAULT_SCHEDULER)
+        self.endpoints: tuple[Address, Address] | None = None  # the shim's, for HTTP and gRPC
         self.credentials = Credentials()
-        self._model = ""
+        self._models: list[str | None] = []
         self._serving = False
 
-    def starting(
-        self, spec: EngineSpec, model: str, replicas: int, unused: Sequence[str], logs: Path
-    ) -> None:
-        self._model = model
-        say(f"Starting {replicas} replica(s) of {model}. Logs are in {logs}")
-        if spec.engine == "sim":
-            say("The engine is sim: no model is loaded, and the answers are made up.")
+    def tell(self, text: str) -> None:
+        """For what happens in every good start."""
+        say(text)
+
+    def checking(self, specs: Sequence[EngineSpec]) -> None:
+        if any(spec.engine == "vllm" for spec in specs):
+            self.tell("Checking the flags with vLLM")
+
+    def starting(self, allotments: Sequence[Allotment], unused: Sequence[str], logs: Path) -> None:
+        self._models = [each.spec.name for each in allotments]
+        counts = ", ".join(f"{len(each.placements)} replica(s) of {each.spec.name}" for each in allotments)
+        self.tell(f"Starting {counts}. Logs are in {logs}")
+        if any(each.spec.engine == "sim" for each in allotments):
+            self.tell("The engine is sim: no model is loaded, and the answers are made up.")
         if unused:
-            say(f"Left unused: GPU {', '.join(unused)}")
+            self.tell(f"Left unused: GPU {', '.join(unused)}")
+
+    def placed(self, slot: Slot, spec: EngineSpec, placement: Placement) -> None:
+        which = f" {spec.name}" if len(self._models) > 1 else ""
+        self.tell(f"{slot.name}: starting{which}" + (f" on {placement.label}" if placement.label else ""))
 
     async def show_loading(self, slots: Sequence[Slot]) -> None:
         while True:
@@ -47,11 +61,16 @@ class Progress:
             for slot in slots:
                 if slot.state is State.STARTING:
                     latest = "".join(slot.log.tail()[-1:]).rpartition("] ")[2]
-                    say(f"{slot.name}: loading, {_age(slot)}: {one_line(latest)[:_LOG_LINE_CHARS]}")
+                    doing = "loading" if slot.log.path.exists() else "waiting for its turn on a shared GPU"
+                    say(
+                        f"{slot.name}: {doing}, {_age(slot)}: {one_line(latest)[:_LOG_LINE_CHARS]}".rstrip(
+                            ": "
+                        )
+                    )
 
     def part_changed(self, slot: Slot) -> None:
         if slot.state is State.UP:
-            say(f"{slot.name}: ready after {_age(slot)}")
+            self.tell(f"{slot.name}: ready after {_age(slot)}")
         elif slot.state is State.RESTARTING:
             say(f"{slot.name}: will restart: {slot.cause}")
         elif slot.state is State.CRASH_LOOP:
@@ -65,16 +84,16 @@ class Progress:
         states = [other.state for other in slots]
         if not self._serving and State.UP in states and set(states) <= {State.UP, State.FAILED}:
             self._serving = True
-            say(f"\n{states.count(State.UP)} of {len(slots)} replica(s) ready. Ctrl-C stops them.")
+            self.tell(f"\n{states.count(State.UP)} of {len(slots)} replica(s) ready. Ctrl-C stops them.")
             if self.endpoints:
-                self._show_usage(*self.endpoints)
+                self._show_usage(self.scheduler, *self.endpoints)
 
     def stopping(self) -> None:
         if self._serving:
-            say("Stopping once the open requests finish. Ctrl-C again stops at once.")
+            self.tell("Stopping once the open requests finish. Ctrl-C again stops at once.")
 
     def _show_usage(self, scheduler: Address, http: Address, grpc: Address) -> None:
-        body = json.dumps({"model": self._model, "messages": [{"role": "user", "content": "Hello"}]})
+        body = json.dumps({"model": self._models[0], "messages": [{"role": "user", "content": "Hello"}]})
         flag = "" if str(scheduler) == DEFAULT_SCHEDULER else f" --scheduler {shlex.quote(str(scheduler))}"
         base = f"{'https' if self.credentials.tls else 'http'}://{http}/v1"
         url = shlex.quote(f"{base}/chat/completions")

@@ -5,9 +5,10 @@ import os
 import secrets
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from dpmesh._address import Address, check_exposure, local_host_towards
@@ -17,40 +18,48 @@ from dpmesh._tasks import background, cancel_and_wait, first_of
 from dpmesh.client._client import Client
 from dpmesh.client._dpctl import access
 from dpmesh.client._dpctl.progress import Progress, say
-from dpmesh.replica._engine import EngineSpec, engine_module, new_replica_id
+from dpmesh.replica._engine import EngineSpec, new_replica_id
+from dpmesh.replica._supervisor.allotment import Allotment, Wanted, allotting, inspect
 from dpmesh.replica._supervisor.child import Command
-from dpmesh.replica._supervisor.footprint import find_footprint
 from dpmesh.replica._supervisor.log import Log
-from dpmesh.replica._supervisor.placement import Machine, Placement, place
 from dpmesh.replica._supervisor.report import Reporter
 from dpmesh.replica._supervisor.slot import START_ATTEMPTS, Slot, State
+from dpmesh.replica._supervisor.turns import SharingSlot
 
 _DPCTL = __name__.rpartition(".")[0]
 _STOP_LIMIT_S = 20.0  # after the drain
 
 
 async def up(args: Namespace) -> None:
-    spec = EngineSpec(args.engine, args.model, args.name, args.engine_flags)
-    engine_module(spec.engine)
-    machine = Machine.inspect(args.gpus)
+    await supervise(args, Progress(), with_shim=True)
+
+
+async def supervise(args: Namespace, progress: Progress, *, with_shim: bool) -> None:
+    models = args.models if args.file else [_only_model(args)]
+    for model in models:
+        inspect(model)  # so that a plain mistake starts nothing
     async with AsyncExitStack() as stack:
-        mesh = _Mesh(args, stack)
-        scheduler = await (mesh.join() if args.join else mesh.start_control())
-        if spec.engine == "vllm":
-            say("Checking the flags with vLLM")
-        footprint = await find_footprint(spec, mesh.log("flags"))
-        placements, unused = place(footprint, args.replicas, machine)
-        mesh.progress.starting(spec, footprint.model_name, len(placements), unused, mesh.log_dir)
+        mesh = _Mesh(args, stack, progress)
+        scheduler = progress.scheduler = await (mesh.join() if args.join else mesh.start_scheduler())
+        if with_shim and not args.join:
+            await mesh.start_shim(scheduler)
+        progress.checking([model.spec for model in models])
+        allotments, unused = await stack.enter_async_context(allotting(models, mesh.log))
+        progress.starting(allotments, unused, mesh.log_dir)
         try:
-            await mesh.run_replicas(replace(spec, name=footprint.model_name), placements, scheduler)
+            await mesh.run_replicas(allotments, scheduler)
         finally:
-            mesh.progress.stopping()
+            progress.stopping()
+
+
+def _only_model(args: Namespace) -> Wanted:
+    return Wanted(EngineSpec(args.engine, args.model, args.name, args.engine_flags), args.replicas, args.gpus)
 
 
 class _Mesh:
     """The exit stack stops the parts in the reverse of their start: replicas, shim, scheduler."""
 
-    def __init__(self, args: Namespace, stack: AsyncExitStack) -> None:
+    def __init__(self, args: Namespace, stack: AsyncExitStack, progress: Progress) -> None:
         self._args = args
         self._stack = stack
         self._tasks: list[asyncio.Task[None]] = []
@@ -60,7 +69,7 @@ class _Mesh:
         self._keys = {access.KEYS_VARIABLE: "\n".join(access.key_lines(args).values())}
         for name in (access.KEYS_VARIABLE, "VLLM_API_KEY"):
             os.environ.pop(name, None)  # engines have no use for them
-        self.progress = Progress()
+        self._progress = progress
         try:
             self.log_dir = Path(args.log_dir or tempfile.mkdtemp(prefix="dpmesh-"))
             self.log_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -91,18 +100,22 @@ class _Mesh:
         scheduler: Address = args.join
         return scheduler
 
-    async def start_control(self) -> Address:
+    async def start_scheduler(self) -> Address:
         args = self._args
         minted = self._has_keys and not self._credentials.token  # or the keys would guard only one door
         if minted:
             self._credentials = replace(self._credentials, token=secrets.token_urlsafe(32))
         flags = [f"--listen={args.listen}", f"--policy={args.policy}", f"--max-queue={args.max_queue}"]
+        flags.append(f"--max-queue-tokens={args.max_queue_tokens}")
         slot = await self._start_part("scheduler", flags)
         scheduler = Address.parse(slot.announcement)
         _pin(slot, f"--listen={scheduler}")
         scheduler = scheduler.on_this_host()
         self._save_token(saved_token_path(str(scheduler)), self._credentials.token if minted else None)
+        return scheduler
 
+    async def start_shim(self, scheduler: Address) -> None:
+        args = self._args
         flags = [
             f"--scheduler={scheduler}",
             f"--host={args.host}",
@@ -114,9 +127,8 @@ class _Mesh:
         slot = await self._start_part("shim", flags)
         http, grpc = map(Address.parse, slot.announcement.split())
         _pin(slot, f"--port={http.port}", f"--grpc-port={grpc.port}")
-        self.progress.endpoints = (scheduler, http.on_this_host(), grpc.on_this_host())
-        self.progress.credentials = self._credentials
-        return scheduler
+        self._progress.endpoints = (http.on_this_host(), grpc.on_this_host())
+        self._progress.credentials = self._credentials
 
     def _save_token(self, path: Path, token: str | None) -> None:
         try:
@@ -136,7 +148,7 @@ class _Mesh:
 
         def on_change(slot: Slot) -> None:
             if slot.restarts or slot.state is State.RESTARTING:
-                self.progress.part_changed(slot)
+                self._progress.part_changed(slot)
             self._changed.set()
 
         slot = Slot(name, self._command([name, *flags], self._keys), self.log(name), on_change, attempts=1)
@@ -146,29 +158,33 @@ class _Mesh:
             raise _failure(slot)
         return slot
 
-    async def run_replicas(self, spec: EngineSpec, placements: list[Placement], scheduler: Address) -> None:
+    async def run_replicas(self, allotments: Sequence[Allotment], scheduler: Address) -> None:
         """Ends, with an error, when every replica has failed."""
-        args, reporter = self._args, Reporter(str(scheduler), self._credentials, spec.engine)
+        engine = allotments[0].spec.engine
+        args, reporter = self._args, Reporter(str(scheduler), self._credentials, engine)
 
         def on_change(slot: Slot) -> None:
             reporter.changed.set()
             self._changed.set()
-            self.progress.replica_changed(slot, slots)
+            self._progress.replica_changed(slot, slots)
 
         prefix, slots = new_replica_id(), list[Slot]()
-        for index, placement in enumerate(placements):
-            name = f"{prefix}-{index}"
-            words = ["replica", spec.model, f"--replica-id={name}", *self._replica_flags(scheduler)]
-            words += [f"--engine={spec.engine}", f"--name={spec.name}", *spec.flags, *placement.flags]
-            command = self._command(words, dict(placement.env))
-            slots.append(Slot(name, command, self.log(name), on_change, START_ATTEMPTS, args.stall_timeout))
-            reporter.add(slots[-1], spec.name or spec.model)
-            say(f"{name}: starting" + (f" on {placement.label}" if placement.label else ""))
+        for allotment in allotments:
+            for placement in allotment.placements:
+                spec, name = allotment.spec, f"{prefix}-{len(slots)}"
+                words = ["replica", spec.model, f"--replica-id={name}", *self._replica_flags(scheduler)]
+                words += [f"--engine={spec.engine}", f"--name={spec.name}", *spec.flags, *placement.flags]
+                command, log = self._command(words, dict(placement.env)), self.log(name)
+                turn = partial(allotment.shares.turn_to_load, placement.gpus)
+                slot = SharingSlot(turn, name, command, log, on_change, START_ATTEMPTS, args.stall_timeout)
+                slots.append(slot)
+                reporter.add(slot, spec.name or spec.model)
+                self._progress.placed(slot, spec, placement)
 
         tasks = [asyncio.create_task(slot.run()) for slot in slots]
         self._tasks += tasks
         self._stack.push_async_callback(cancel_and_wait, *tasks)
-        async with background(reporter.run()), background(self.progress.show_loading(slots)):
+        async with background(reporter.run()), background(self._progress.show_loading(slots)):
             await self._until(lambda: all(slot.state is State.FAILED for slot in slots))
         raise _failure(slots[0])
 

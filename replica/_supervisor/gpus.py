@@ -14,14 +14,14 @@ def choose(wanted: str | None, environ: Mapping[str, str]) -> list[str]:
     """Devices as CUDA_VISIBLE_DEVICES names them: those in `wanted`, or else all that are allowed."""
     allocation = _split(environ[VISIBLE]) if VISIBLE in environ else None
     if wanted is None:
-        return list(_installed()) if allocation is None else allocation
+        return list(installed()) if allocation is None else allocation
     chosen = _split(wanted)
     if allocation is not None:
         known, source = allocation, f"{VISIBLE}={','.join(allocation)}"
     else:
-        installed = _installed()
-        known, source = [*installed, *installed.values()], f"this machine's GPUs ({', '.join(installed)})"
-        if not installed:
+        uuids = installed()
+        known, source = [*uuids, *uuids.values()], f"this machine's GPUs ({', '.join(uuids)})"
+        if not uuids:
             return chosen  # not NVIDIA's, so there is nothing to check against
     if outside := [name for name in chosen if name not in known]:
         raise UsageError(f"--gpus names {', '.join(outside)}, outside {source}")
@@ -37,7 +37,7 @@ def _split(text: str) -> list[str]:
     return names
 
 
-def _installed() -> dict[str, str]:
+def installed() -> dict[str, str]:
     """The UUID of each GPU by its index. A GPU in MIG mode gives its instances instead, by UUID."""
     try:
         pynvml.nvmlInit()

@@ -32,6 +32,7 @@ class Placement:
     label: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
     flags: Sequence[str] = ()
+    gpus: Sequence[str] = ()
 
 
 def place(footprint: Footprint, replicas: int | None, machine: Machine) -> tuple[list[Placement], list[str]]:
@@ -68,7 +69,7 @@ def _on_gpus(names: Sequence[str], machine: Machine) -> Placement:
     env = {gpus.VISIBLE: ",".join(names)}
     if gpus.VISIBLE not in machine.environ:
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order in which the driver numbered them
-    return Placement(f"GPU {','.join(names)}", env)
+    return Placement(f"GPU {','.join(names)}", env, gpus=names)
 
 
 def _cpu_share(footprint: Footprint, replicas: int, machine: Machine) -> Placement:

@@ -1,16 +1,39 @@
 """The flags of the commands that serve: up, scheduler, replica and shim."""
 
 from argparse import SUPPRESS
+from pathlib import Path
 
 from dpmesh._address import DEFAULT_SCHEDULER
 from dpmesh._transport import MAX_REQUEST_BYTES
-from dpmesh.client._dpctl.arguments.kinds import Commands, address, command, number, text
+from dpmesh.client._dpctl.arguments.kinds import Commands, Parser, address, command, number, text
 from dpmesh.replica._engine import STALL_TIMEOUT_S
 from dpmesh.scheduler._policy import POLICIES
 from dpmesh.scheduler._settings import Settings
 
 MAX_REPLICAS_PER_HOST = 256
+ENGINES = ("vllm", "sim")
 _ENGINE_FLAGS = "Any other flag after MODEL goes to the engine: every flag of `vllm serve`, or the sim's own."
+
+
+def add_engine(parser: Parser, default: str | None) -> None:
+    parser.add_argument(
+        "--engine", choices=ENGINES, default=default, help="sim makes up its tokens and needs no GPU"
+    )
+
+
+def add_placement(parser: Parser) -> None:
+    parser.add_argument(
+        "--replicas",
+        type=number(int, 1, MAX_REPLICAS_PER_HOST),
+        metavar="N",
+        help="default: as many as the GPUs hold, or 1 without GPUs",
+    )
+    parser.add_argument(
+        "--gpus",
+        metavar="LIST",
+        help="indices or UUIDs, such as 0,1; default: the visible ones that have room",
+    )
+    parser.add_argument("--log-dir", metavar="DIR", help="default: a new temporary folder")
 
 
 def add(commands: Commands) -> None:
@@ -23,23 +46,18 @@ def add(commands: Commands) -> None:
 
     for parser in (up, replica):
         parser.epilog = _ENGINE_FLAGS
-        parser.add_argument("model", type=text, metavar="MODEL", help="a Hugging Face name or a folder")
-        parser.add_argument("--name", type=text, metavar="ALIAS", help="serve the model under this name")
         parser.add_argument(
-            "--engine",
-            choices=["vllm", "sim"],
-            default="vllm",
-            help="sim makes up its tokens and needs no GPU",
+            "model",
+            type=text,
+            nargs="?" if parser is up else None,
+            metavar="MODEL",
+            help="a Hugging Face name or a folder",
         )
-    up.add_argument(
-        "--replicas",
-        type=number(int, 1, MAX_REPLICAS_PER_HOST),
-        metavar="N",
-        help="default: as many as the GPUs hold, or 1 without GPUs",
-    )
-    up.add_argument(
-        "--gpus", metavar="LIST", help="indices or UUIDs, such as 0,1; default: all that are visible"
-    )
+        parser.add_argument("--name", type=text, metavar="ALIAS", help="serve the model under this name")
+        add_engine(parser, default="vllm")
+    up.add_argument("-f", "--file", type=Path, metavar="MESH.yaml", help="serve the models that it lists")
+    up.add_argument("--private", dest="run", action="store_const", const="private:private", help=SUPPRESS)
+    add_placement(up)
     up.add_argument(
         "--join", type=address, metavar="HOST:PORT", help="start only replicas, for that scheduler"
     )
@@ -49,7 +67,6 @@ def add(commands: Commands) -> None:
         metavar="HOST",
         help="where other hosts reach these replicas; default: the interface that reaches the scheduler",
     )
-    up.add_argument("--log-dir", metavar="DIR", help="default: a new temporary folder")
 
     for parser in (up, scheduler):
         parser.add_argument(
@@ -68,6 +85,13 @@ def add(commands: Commands) -> None:
             default=Settings.max_queue,
             metavar="N",
             help="requests that may wait for each model (default: %(default)s)",
+        )
+        parser.add_argument(
+            "--max-queue-tokens",
+            type=number(int, 0, 10**12),
+            default=Settings.max_queue_tokens,
+            metavar="N",
+            help="prompt tokens that may wait for each model (default: %(default)s)",
         )
 
     for parser in (up, scheduler, shim):

@@ -1,0 +1,98 @@
+"""Shares GPUs among all of one user's supervisors: who holds how much of each, and whose turn it is to load.
+
+Both are files that their holders keep locked, so a holder that is killed gives them up.
+"""
+
+import asyncio
+import fcntl
+import json
+import os
+import secrets
+import stat
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+from urllib.parse import quote
+
+from dpmesh._errors import UsageError
+
+_POLL_INTERVAL_S = 0.05
+
+
+class Claim(NamedTuple):
+    gpu: str
+    share: float  # of its memory
+    model: str
+
+
+class Shares:
+    def __init__(self, engine: str, uuids: Mapping[str, str]) -> None:
+        """`uuids` gives the other name of each GPU that has an index. Engines keep separate books."""
+        self._uuids = uuids
+        self._folder = Path(tempfile.gettempdir(), f"dpmesh.gpus.{engine}.{os.getuid()}")
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        status = self._folder.lstat()
+        if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+            raise UsageError(f"{self._folder} is not your own folder; set TMPDIR to one that is")
+
+    @asynccontextmanager
+    async def deciding(self) -> AsyncIterator[None]:
+        """Within it, no other supervisor adds a claim."""
+        async with self._locked("claims"):
+            yield
+
+    def claims(self, gpus: Iterable[str]) -> list[Claim]:
+        """The live claims on these GPUs, under the names given here."""
+        names = {self._uuid(gpu): gpu for gpu in gpus}
+        found = []
+        for path in self._folder.glob("*.claim"):
+            with suppress(FileNotFoundError), path.open() as file:
+                if _try_lock(file):
+                    path.unlink()
+                else:
+                    held = [Claim(*fields) for fields in json.load(file)]
+                    found += [claim._replace(gpu=names[claim.gpu]) for claim in held if claim.gpu in names]
+        return found
+
+    @contextmanager
+    def holding(self, claims: Iterable[Claim]) -> Iterator[None]:
+        path = self._folder / f"{secrets.token_hex(8)}.claim"
+        with path.open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            json.dump([claim._replace(gpu=self._uuid(claim.gpu)) for claim in claims], file)
+            file.flush()
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+
+    @asynccontextmanager
+    async def turn_to_load(self, gpus: Iterable[str]) -> AsyncIterator[None]:
+        """vLLM sizes its cache by the device's free memory, and would take another's load for its own."""
+        async with AsyncExitStack() as stack:
+            for uuid in sorted(
+                set(map(self._uuid, gpus))
+            ):  # one order for all, or two could wait for each other
+                await stack.enter_async_context(self._locked(f"load-{quote(uuid, safe='')[:200]}"))
+            yield
+
+    def _uuid(self, gpu: str) -> str:
+        return self._uuids.get(gpu, gpu)
+
+    @asynccontextmanager
+    async def _locked(self, name: str) -> AsyncIterator[None]:
+        self._folder.mkdir(mode=0o700, exist_ok=True)  # a cleaner of temporary files may have taken it
+        with (self._folder / f"{name}.lock").open("a") as file:
+            while not _try_lock(file):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_INTERVAL_S)
+            yield
+
+
+def _try_lock(file: IO[Any]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
