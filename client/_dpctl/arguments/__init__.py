@@ -4,13 +4,22 @@ from argparse import Namespace
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from dpmesh.client._dpctl.arguments import queries, servers, simulate
+from dpmesh.client._dpctl.arguments import batch, queries, servers, simulate
 from dpmesh.client._dpctl.arguments.kinds import Parser
 
 
 def parse(argv: Sequence[str]) -> Namespace:
-    args, rest = _build().parse_known_args(argv)
-    if args.run in ("up:up", "serve:replica"):
+    root = _build()
+    args, rest = root.parse_known_args(argv)
+    if args.run == "up:up" and args.file:
+        return _with_mesh_file(root, argv)
+    if args.run == "batch:batch" and (args.model or not rest):
+        if rest and not rest[0].startswith("-"):
+            args.parser.error(f"put INPUT.jsonl before the engine's flags; {rest[0]} is out of place")
+        args.engine_flags = rest
+    elif args.run in ("up:up", "private:private", "serve:replica"):
+        if not args.model:
+            args.parser.error("give a MODEL, or a mesh file with -f")
         if rest and rest[0] not in argv[argv.index(args.model) + 1 :]:
             args.parser.error(f"put MODEL before the engine's flags, such as {rest[0]}")
         args.engine_flags = rest
@@ -22,9 +31,24 @@ def parse(argv: Sequence[str]) -> Namespace:
     return args
 
 
+def _with_mesh_file(root: Parser, argv: Sequence[str]) -> Namespace:
+    """The file's settings become the defaults, so a flag overrides them."""
+    from dpmesh.client._dpctl import mesh_file
+
+    args, rest = root.parse_known_args(argv)
+    given = [f"--{name}" for name in ("name", "replicas", "gpus") if getattr(args, name)]
+    if stray := [*rest, *given, *filter(None, [args.model])]:
+        args.parser.error(
+            f"with -f, each model and its settings go in the file, so {stray[0]} cannot be given"
+        )
+    mesh = mesh_file.read(args.file, args.parser._actions, args.engine)
+    args.parser.set_defaults(**mesh.settings, models=mesh.models)
+    return root.parse_args(argv)
+
+
 def _build() -> Parser:
     root = Parser(prog="dpctl", description="Data-parallel serving for vLLM.", allow_abbrev=False)
     commands = root.add_subparsers(required=True, metavar="COMMAND")
-    for group in (servers, queries, simulate):
+    for group in (servers, queries, batch, simulate):
         group.add(commands)
     return root

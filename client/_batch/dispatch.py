@@ -1,0 +1,172 @@
+"""Sends many requests, as fast as the mesh takes them and no faster."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from dpmesh import _errors, _requests
+from dpmesh._errors import MeshError
+from dpmesh._tasks import background, cancel_and_wait
+from dpmesh.client._client import Client
+from dpmesh.client._starts import http_start
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1.fleet_pb2 import (
+    REPLICA_STATE_DRAINED,
+    REPLICA_STATE_DRAINING,
+    REPLICA_STATE_FAILED,
+    ModelStatus,
+)
+
+_BACKLOG_REQUESTS = 1024  # sent beyond those that are running, so that the queue is never empty
+_BYTES_PER_REPLICA = 16 << 20  # of bodies in flight
+_POLL_INTERVAL_S = 0.25
+_PAUSE_S = 0.5
+_BUSY = (reasons.QUEUE_FULL, reasons.TOO_MANY_REQUESTS, reasons.REPLICA_REFUSED)
+_OWN_FAULT = (
+    reasons.INVALID_REQUEST,
+    reasons.MODEL_NOT_FOUND,
+    reasons.TOO_LARGE,
+    reasons.QUARANTINED,
+    reasons.REPLICA_LOST,  # on each of the router's attempts
+    reasons.INTERNAL,
+)
+_IDLE = (REPLICA_STATE_FAILED, REPLICA_STATE_DRAINING, REPLICA_STATE_DRAINED)
+
+K = TypeVar("K")
+
+
+@dataclass(frozen=True, slots=True)
+class Request(Generic[K]):
+    key: K
+    path: str
+    body: bytes
+    model: str = ""  # whose replicas take it, if not those of the model that the body names
+    problem: str = ""  # why it must not be sent
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    request_id: str
+    status: int
+    body: bytes = b""
+    error: MeshError | None = None
+
+
+def to_json(value: Any) -> bytes:
+    """A lone surrogate becomes its JSON escape."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
+
+
+class Dispatcher:
+    """For one run. A request's own failure is its reply. A failure of the mesh is raised."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._running = self._ready_replicas = 0
+        self._paused = self._bytes = 0
+        self._changed = asyncio.Event()
+
+    async def run(
+        self, requests: Iterable[Request[K]], on_reply: Callable[[K, Reply], Awaitable[None]]
+    ) -> None:
+        tasks: set[asyncio.Task[None]] = set()
+        failures: list[Exception] = []
+
+        async def answer(request: Request[K]) -> None:
+            try:
+                await on_reply(request.key, await self._send(request))
+            except Exception as error:
+                failures.append(error)
+            finally:
+                self._bytes -= len(request.body)
+                tasks.discard(asyncio.current_task())
+                self._changed.set()
+
+        async def until(condition: Callable[[], bool]) -> None:
+            while not failures and not condition():
+                self._changed.clear()
+                await self._changed.wait()
+            if failures:
+                raise failures[0]
+
+        try:
+            async with background(self._watch()):
+                for request in requests:
+                    self._bytes += len(request.body)
+                    tasks.add(asyncio.create_task(answer(request)))
+                    await until(lambda: self._has_room(len(tasks)))
+                await until(lambda: not tasks)
+        finally:
+            await cancel_and_wait(*tasks)
+
+    async def _send(self, request: Request[K]) -> Reply:
+        request_id = _requests.new_request_id()
+        if request.problem:
+            return _failure(request_id, MeshError(reasons.INVALID_REQUEST, request.problem))
+        while True:
+            try:
+                named, start = http_start(request.path, request.body, {})
+                start.request_id = request_id
+                async with self._client._router.call(request.model or named, start, priority="batch") as call:
+                    return _reply(request_id, call.status, b"".join([part async for part in call]))
+            except MeshError as error:
+                if error.reason in _OWN_FAULT:
+                    return _failure(request_id, error)
+                if error.reason not in _BUSY:
+                    raise
+            await self._pause()
+
+    def _has_room(self, in_flight: int) -> bool:
+        return (
+            not self._paused
+            and in_flight < self._running + _BACKLOG_REQUESTS
+            and self._bytes < _BYTES_PER_REPLICA * (1 + self._ready_replicas)
+        )
+
+    async def _pause(self) -> None:
+        self._paused += 1
+        try:
+            await asyncio.sleep(_PAUSE_S)
+        finally:
+            self._paused -= 1
+
+    async def _watch(self) -> None:
+        while True:
+            with suppress(MeshError):  # the requests meet the same failure, and report it
+                models = await self._client.status()
+                self._running = sum(model.running for model in models)
+                self._ready_replicas = sum(model.ready_replicas for model in models)
+            self._changed.set()
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
+
+async def ready_models(client: Client, name: str = "") -> list[ModelStatus]:
+    """The mesh's models, once the one of this name, or else any one, can take requests."""
+    while True:
+        models = await client.status()
+        named = [model for model in models if name in (model.model, *model.aliases)]
+        # The names of aliases and adapters are known only when a replica has loaded.
+        if any(model.ready_replicas for model in named or models) or not models:
+            return models
+        if all(replica.state in _IDLE for replica in await client.replicas(model=name if named else "")):
+            raise MeshError(
+                reasons.NO_REPLICA, "no replica is ready or on its way; see `dpctl replicas list`"
+            )
+        await asyncio.sleep(_POLL_INTERVAL_S / 5)
+
+
+def _reply(request_id: str, status: int, body: bytes) -> Reply:
+    if status < 400:
+        return Reply(request_id, status, body)
+    message = body.decode(errors="replace")
+    with suppress(ValueError, TypeError, KeyError):
+        message = str(json.loads(message)["error"]["message"])
+    reason = reasons.INVALID_REQUEST if status < 500 else reasons.INTERNAL
+    return Reply(request_id, status, error=MeshError(reason, message))
+
+
+def _failure(request_id: str, error: MeshError) -> Reply:
+    return Reply(request_id, _errors.http_status(error), error=error)

@@ -1,0 +1,30 @@
+"""The flags of `dpctl batch`."""
+
+from pathlib import Path
+
+from dpmesh.client._dpctl.arguments.kinds import Commands, command, number, text
+from dpmesh.client._dpctl.arguments.servers import add_engine, add_placement
+
+
+def add(commands: Commands) -> None:
+    batch = command(commands, "batch", "batch:batch", "answer a file of requests; run it again to resume")
+    batch.epilog = "With --model, any other flag goes to the engine, as for `dpctl up`."
+    batch.add_argument(
+        "input", type=Path, metavar="INPUT.jsonl", help='OpenAI batch rows, {"prompt": …} or {"messages": …}'
+    )
+    batch.add_argument("-o", "--output", type=Path, required=True, metavar="OUTPUT.jsonl")
+    batch.add_argument(
+        "--model", type=text, help="start replicas of this model; default: use the running mesh"
+    )
+    batch.add_argument(
+        "--name",
+        type=text,
+        metavar="ALIAS",
+        help="the model for rows that name none; with --model, also the name to serve it under",
+    )
+    batch.add_argument(
+        "--max-tokens", type=number(int, 1, 2**32 - 1), metavar="N", help="for rows that set none"
+    )
+    batch.add_argument("--temperature", type=number(float, 0), metavar="T", help="for rows that set none")
+    add_engine(batch, default=None)
+    add_placement(batch)
