@@ -3,6 +3,7 @@
 import logging
 import os
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import NoReturn
 
 from vllm.platforms import current_platform
@@ -10,15 +11,16 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from dpmesh._errors import UsageError
 from dpmesh.replica._engine import EngineSpec, Footprint
+from dpmesh.replica._vllm import adapters
 from dpmesh.replica._vllm.compat import cli_args
 
 _log = logging.getLogger(__name__)
 
 # vLLM's own listener never opens. Ignoring these would leave a door open, or leave nothing to serve.
 _REFUSED = {
-    "api_key": "dpmesh checks no keys; put a proxy that does in front of the shim",
-    "ssl_keyfile": "dpmesh has no TLS; put a proxy that does in front of the shim",
-    "ssl_certfile": "dpmesh has no TLS; put a proxy that does in front of the shim",
+    "api_key": "give callers' keys to `dpctl up`, `dpctl scheduler` or `dpctl shim`",
+    "ssl_keyfile": "use --tls-cert and --tls-key",
+    "ssl_certfile": "use --tls-cert and --tls-key",
     "headless": "a replica needs vLLM's front end; run followers with `vllm serve --headless`",
 }
 _LISTENER_ONLY = ("host", "port", "uds", "grpc", "api_server_count", "root_path", "allowed_origins")
@@ -38,7 +40,7 @@ def parse(spec: EngineSpec) -> Namespace:
     parser = cli_args.make_arg_parser(_Parser(prog="vllm serve", add_help=False))
     parser.set_defaults(seed=None, gpu_memory_utilization=None)
     try:
-        args: Namespace = parser.parse_args([spec.model, *spec.flags])
+        args: Namespace = parser.parse_args([spec.model, *_without_idle_negations(spec.flags, parser)])
         args.model = args.model_tag
         cli_args.validate_parsed_serve_args(args)
     except (ValueError, TypeError, OSError) as error:
@@ -59,7 +61,16 @@ def parse(spec: EngineSpec) -> Namespace:
         args.served_model_name = list(dict.fromkeys([spec.name, *(args.served_model_name or ())]))
     # vLLM reads an empty list as "any domain". The reserved name below matches none.
     args.allowed_media_domains = args.allowed_media_domains or ["none-listed.invalid"]
+    if os.environ.get("DPMESH_ADAPTER_PATHS") and args.enable_lora:  # `dpmesh.LLM` sets it for its own mesh
+        adapters.allow_paths()
     return args
+
+
+def _without_idle_negations(flags: Sequence[str], parser: _Parser) -> list[str]:
+    """An engine argument that is False arrives as --no-NAME, which vLLM lacks for its plain switches."""
+    known = parser._option_string_actions
+    plain = {f"--no-{flag[2:]}" for flag, action in known.items() if action.const is True}
+    return [flag for flag in flags if flag in known or flag not in plain]
 
 
 def footprint(spec: EngineSpec) -> Footprint:

@@ -7,13 +7,37 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dpmesh._credentials import Tls
     from dpmesh._errors import MeshError
     from dpmesh.client._client import Client, connect
+    from dpmesh.client._offline.llm import LLM
+    from dpmesh.client._offline.params import SamplingParams
+    from dpmesh.client._offline.results import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 
-__all__ = ["Client", "MeshError", "connect"]
+__all__ = [
+    "LLM",
+    "Client",
+    "CompletionOutput",
+    "EmbeddingRequestOutput",
+    "MeshError",
+    "RequestOutput",
+    "SamplingParams",
+    "Tls",
+    "connect",
+]
 
 # Imported on first use, so that the stubs and `dpctl` do not pay for the client.
-_HOMES = {"Client": "client._client", "MeshError": "_errors", "connect": "client._client"}
+_HOMES = {
+    "LLM": "client._offline.llm",
+    "Client": "client._client",
+    "CompletionOutput": "client._offline.results",
+    "EmbeddingRequestOutput": "client._offline.results",
+    "MeshError": "_errors",
+    "RequestOutput": "client._offline.results",
+    "SamplingParams": "client._offline.params",
+    "Tls": "_credentials",
+    "connect": "client._client",
+}
 
 if not TYPE_CHECKING:
 

@@ -1,0 +1,98 @@
+"""The three ways to call an `LLM`: wait for all results, await them, or take each as it finishes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from functools import wraps
+from typing import Any, Generic, ParamSpec
+
+from dpmesh._tasks import cancel_and_wait
+from dpmesh.client._offline.bridge import shared_bridge
+from dpmesh.client._offline.job import Job, R
+
+P = ParamSpec("P")
+
+
+def blocking(plan: Callable[P, Job[R]]) -> Callable[P, list[R]]:
+    @wraps(plan, assigned=["__doc__"])
+    def method(*args: P.args, **kwargs: P.kwargs) -> list[R]:
+        return shared_bridge().run(_in_order(plan(*args, **kwargs)))
+
+    return method
+
+
+def awaitable(plan: Callable[P, Job[R]]) -> Callable[P, Coroutine[Any, Any, list[R]]]:
+    @wraps(plan, assigned=["__doc__"])
+    async def method(*args: P.args, **kwargs: P.kwargs) -> list[R]:
+        return await shared_bridge().run_async(_in_order(plan(*args, **kwargs)))
+
+    return method
+
+
+def as_finished(plan: Callable[P, Job[R]]) -> Callable[P, "Finishing[R]"]:
+    @wraps(plan, assigned=["__doc__"])
+    def method(*args: P.args, **kwargs: P.kwargs) -> Finishing[R]:
+        return Finishing(plan(*args, **kwargs), owner=args[0])
+
+    return method
+
+
+async def _in_order(job: Job[R]) -> list[R]:
+    found: dict[int, R] = {}
+    await job.run(found.__setitem__)
+    return [found[index] for index in range(len(found))]
+
+
+class Finishing(Generic[R]):
+    """Gives (index, result) to `for` or `async for`. Leaving the loop aborts the prompts that are left."""
+
+    def __init__(self, job: Job[R], owner: object) -> None:
+        self._job: Job[R] = job
+        self._owner = owner  # an LLM closes when it is dropped
+
+    def __iter__(self) -> Iterator[tuple[int, R]]:
+        bridge, feed = shared_bridge(), _Feed(self._job)
+        try:
+            while finished := bridge.run(feed.take()):
+                yield from finished
+        finally:
+            bridge.clean_up(feed.stop())
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, R]]:
+        bridge, feed = shared_bridge(), _Feed(self._job)
+        try:
+            while finished := await bridge.run_async(feed.take()):
+                for each in finished:
+                    yield each
+        finally:
+            await bridge.run_async(feed.stop())
+
+
+class _Feed(Generic[R]):
+    """Holds the results that have not been taken. Its methods run on the bridge."""
+
+    def __init__(self, job: Job[R]) -> None:
+        self._job: Job[R] = job
+        self._finished: list[tuple[int, R]] = []
+        self._changed = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    async def take(self) -> list[tuple[int, R]]:
+        """Empty at the end."""
+        if self._task is None:
+            self._task = asyncio.create_task(self._job.run(self._put))
+            self._task.add_done_callback(lambda _: self._changed.set())
+        while not self._finished and not self._task.done():
+            self._changed.clear()
+            await self._changed.wait()
+        if not self._finished:
+            self._task.result()
+        finished, self._finished = self._finished, []
+        return finished
+
+    async def stop(self) -> None:
+        if self._task:
+            await cancel_and_wait(self._task)
+
+    def _put(self, index: int, result: R) -> None:
+        self._finished.append((index, result))
+        self._changed.set()

@@ -1,0 +1,75 @@
+"""An `LLM`'s hold on its mesh, private or shared. It lives on the bridge's event loop."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from typing import Any, NoReturn, Self
+
+from dpmesh._credentials import Tls
+from dpmesh._errors import MeshError, StartError, UsageError
+from dpmesh._tasks import first_of
+from dpmesh.client._batch.dispatch import ready_models
+from dpmesh.client._client import Client
+from dpmesh.client._offline.private import Launch, PrivateMesh, private_mesh
+from dpmesh.client._offline.requests import Target
+from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND, NO_REPLICA
+
+
+class Session:
+    def __init__(
+        self, stack: AsyncExitStack, client: Client, target: Target, mesh: PrivateMesh | None
+    ) -> None:
+        self.client = client
+        self.target = target
+        self._stack = stack
+        self._mesh = mesh
+        self._closed = asyncio.Event()
+
+    @classmethod
+    async def start(cls, launch: Launch) -> Self:
+        try:
+            async with AsyncExitStack() as stack:
+                mesh = await stack.enter_async_context(private_mesh(launch, all_replicas=True))
+                target = await _target(mesh.client, "", private=True)
+                return cls(stack.pop_all(), mesh.client, target, mesh)
+        except StartError as error:
+            raise (ValueError if isinstance(error, UsageError) else RuntimeError)(str(error)) from None
+
+    @classmethod
+    async def join(cls, model: str, scheduler: str | None, token: str | None, tls: Tls | None) -> Self:
+        async with AsyncExitStack() as stack:
+            client = await stack.enter_async_context(Client(scheduler, token=token, tls=tls))
+            target = await _target(client, model, private=False)
+            return cls(stack.pop_all(), client, target, None)
+
+    async def close(self) -> None:
+        self._closed.set()
+        await self._stack.aclose()
+
+    def check_open(self) -> None:
+        if self._closed.is_set():
+            raise RuntimeError(f"the LLM of {self.target.model!r} is closed")
+
+    async def while_open(self, work: Coroutine[Any, Any, None]) -> None:
+        """Cuts the work short if the LLM is closed, or its private mesh gives up."""
+        await first_of(self._closing(), work, self._failing())
+
+    async def _closing(self) -> None:
+        await self._closed.wait()
+        self.check_open()
+
+    async def _failing(self) -> NoReturn:
+        try:
+            await (self._mesh.raise_at_end() if self._mesh else asyncio.Future[NoReturn]())
+        except StartError as error:
+            raise MeshError(NO_REPLICA, str(error)) from None
+
+
+async def _target(client: Client, name: str, *, private: bool) -> Target:
+    served = await ready_models(client, name)
+    found = [model for model in served if not name or name in (model.model, *model.aliases)]
+    if len(found) != 1:
+        names = ", ".join(repr(model.model) for model in served) or "no model"
+        problem = f"model {name!r} does not exist" if name else "name a model"
+        raise MeshError(MODEL_NOT_FOUND, f"{problem}: the mesh serves {names}")
+    return Target(name or found[0].model, found[0].max_model_len, loads_adapters=private)

@@ -1,0 +1,20 @@
+"""Lets the owner of a private mesh name a LoRA adapter by its path in each request, as `vllm.LLM` does."""
+
+import os
+
+from vllm.lora.request import LoRARequest
+from vllm.lora.resolver import LoRAResolver, LoRAResolverRegistry
+
+_PREFIX = "adapter:"
+
+
+class _ByPath(LoRAResolver):
+    async def resolve_lora(self, base_model_name: str, lora_name: str) -> LoRARequest | None:
+        if not lora_name.startswith(_PREFIX):
+            return None
+        return LoRARequest(lora_name, 1, lora_name.removeprefix(_PREFIX))  # vLLM replaces the id
+
+
+def allow_paths() -> None:
+    os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    LoRAResolverRegistry.register_resolver("dpmesh", _ByPath())
