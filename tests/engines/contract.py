@@ -180,10 +180,10 @@ class Contract:
             seen.append((await caller.loads())[0].queued_tokens)
             await asyncio.sleep(0.01)
         await answer
-        falling = seen[seen.index(max(seen)) :]
-        assert falling == sorted(falling, reverse=True)
-        assert all(tokens == 0 or (size - tokens) % STEP_TOKENS == 0 for tokens in falling)
-        assert len(set(falling) - {0, size}) >= 2
+        chunks = [tokens for tokens in seen if 0 < tokens < size and (size - tokens) % STEP_TOKENS == 0]
+        assert chunks == sorted(chunks, reverse=True)
+        assert len(set(chunks)) >= 2
+        assert len(set(seen) - {0, size, *chunks}) <= 1  # the scheduler's estimate, until the first heartbeat
         if self.has_own_metrics:
             assert await self.own(caller, "prompt_tokens_total") - before == size
 

@@ -33,6 +33,9 @@ class Request:
         self.length = len(new.prefill_token_ids)
         self.prompt_length = len(new.prompt_token_ids)
         self.script = (params.extra_args or {}).get("script")
+        if self.script:  # a continued request has the start of its script at the end of its prompt
+            known = list(new.prefill_token_ids)
+            self.cue = max(n for n in range(len(self.script)) if not n or known[-n:] == self.script[:n])
         self.top = params.logprobs
         self.rng = params.temperature and (engine_rng if params.seed is None else random.Random(params.seed))
         self.digest = 0
@@ -47,7 +50,8 @@ class Request:
 
     def sample(self):
         if self.script:
-            token = self.script[min(self.length - self.prompt_length, len(self.script) - 1)]
+            token = self.script[min(self.cue, len(self.script) - 1)]
+            self.cue += 1
         else:
             token = self.rng.choice(WORDS) if self.rng else WORDS[self.digest % len(WORDS)]
         self.digest = hash((self.digest, token))

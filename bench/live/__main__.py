@@ -1,0 +1,80 @@
+"""One multi-turn workload on timed vLLM engines, behind dpmesh and its peers. It is `make bench-live`."""
+
+import argparse
+import asyncio
+import math
+from dataclasses import replace
+
+import psutil
+
+from bench.live import fronts
+from bench.live.load import Outcome, replay
+from bench.routing.generated import agents
+from dpmesh.client._dpctl.simulate import search
+from dpmesh.client._dpctl.simulate.replay import Setup
+from dpmesh.client._dpctl.simulate.target import SHORT_OUTPUT_TOKENS, Target, cold_prefill_s
+from dpmesh.client._dpctl.simulate.traffic import Request
+from dpmesh.replica._sim.batcher import Hardware
+
+FRONTS = {"dpmesh": fronts.dpmesh, "vllm-router": fronts.vllm_router, "vllm": fronts.vllm_data_parallel}
+_SYSTEM_PROMPT_PIECES = 16
+
+
+def session_of(request: Request, index: int) -> str:
+    """For peers that want a session id. A first turn under one piece long cannot be told from its session."""
+    own = request.pieces[_SYSTEM_PROMPT_PIECES:]
+    return str(own[0][0] if own else index)
+
+
+def meets(outcome: Outcome | None, setup: Setup) -> bool:
+    if outcome is None:
+        return False
+    target, request = setup.target, outcome.request
+    first_limit_s = target.first_token_s + target.prefill_factor * cold_prefill_s(
+        setup.fleet[0], request.prompt_tokens
+    )
+    token_s = outcome.rest_s / max(SHORT_OUTPUT_TOKENS, request.output_tokens)
+    return outcome.first_token_s <= first_limit_s and token_s <= target.token_s
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--speed", type=float, default=0.25, help="of the engines, against an H100")
+    parser.add_argument("--requests", type=int, default=500)
+    parser.add_argument("--only", choices=FRONTS, action="append")
+    args = parser.parse_args()
+
+    target = Target()
+    target = replace(
+        target, first_token_s=target.first_token_s / args.speed, token_s=target.token_s / args.speed
+    )
+    setup = Setup([Hardware(speed=args.speed)] * fronts.ENGINES, target=target, plans_ahead=True)
+    traffic = agents(args.requests)
+    predicted = search.capacity(traffic, setup)
+    assert predicted
+    requests = list(traffic.paced(predicted.rate_rps))
+    sessions = [session_of(request, index) for index, request in enumerate(requests)]
+    print(
+        f"{len(requests)} requests at {predicted.rate_rps:.3g} a second, dpmesh's simulated capacity, on "
+        f"{fronts.ENGINES} timed engines at {args.speed} of an H100's speed. It predicts "
+        f"{predicted.within_target:.1%} within target and {predicted.cached_share:.1%} cached.\n"
+    )
+    print(f"{'':36}within target  first p50  first p99  cached  expected  refused  machine CPU")
+    for front in args.only or FRONTS:
+        for name, url in FRONTS[front](args.speed):
+            psutil.cpu_percent()
+            outcomes = asyncio.run(replay(url, requests, sessions, name))
+            done = list(filter(None, outcomes))
+            first_s = sorted(outcome.first_token_s for outcome in done)
+            tokens = sum(outcome.request.prompt_tokens for outcome in done)
+            print(
+                f"{name:36}{sum(meets(outcome, setup) for outcome in outcomes) / len(outcomes):13.1%}"
+                f"{first_s[len(done) // 2]:10.2f}s{first_s[math.ceil(0.99 * len(done)) - 1]:10.2f}s"
+                f"{sum(outcome.cached_tokens for outcome in done) / tokens:8.1%}"
+                f"{sum(outcome.expected_cached_tokens for outcome in done) / tokens:10.1%}"
+                f"{len(outcomes) - len(done):9}{psutil.cpu_percent():12.0f}%",
+                flush=True,
+            )
+
+
+main()

@@ -1,0 +1,100 @@
+"""The same timed vLLM engines behind each balancer. Each yields a name and a URL while it serves."""
+
+import json
+import socket
+import tempfile
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+
+from tests.support.engines import BOOT_LIMIT_S, MODEL, TIMED_ENV, TIMED_FLAGS, timed_bin
+from tests.support.processes import ROOT, running, starting_up
+from tests.support.waiting import wait_until
+
+ENGINES = 3
+ROUTER_POLICIES = (
+    "cache_aware",
+    "kv_aware",
+    "sticky_least_loaded",
+)  # its default, then its other cache-minded
+_BLOCK_TOKENS = 64
+_FLAGS = [
+    *TIMED_FLAGS,
+    *("--max-model-len", 65_536, "--max-num-seqs", 1024, "--max-num-batched-tokens", 8192),
+    *("--block-size", _BLOCK_TOKENS, "--enable-prompt-tokens-details"),
+]
+Fronts = Iterator[tuple[str, str]]
+
+
+def _env(speed: float) -> dict[str, str]:
+    return {**TIMED_ENV, "TIMED_SPEED": str(speed), "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        return int(reserved.getsockname()[1])
+
+
+def wait_healthy(url: str, process) -> None:
+    def healthy() -> bool:
+        assert process.popen.poll() is None, process.output
+        with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
+            return True
+        return False
+
+    wait_until(healthy, BOOT_LIMIT_S)
+
+
+def _serve(stack: ExitStack, speed: float, *flags: object):
+    port = free_port()
+    command = [timed_bin() / "vllm", "serve", MODEL, "--served-model-name", "m", *_FLAGS, *flags]
+    process = stack.enter_context(running(*command, "--host", "127.0.0.1", "--port", port, env=_env(speed)))
+    return f"http://127.0.0.1:{port}", process
+
+
+def dpmesh(speed: float) -> Fronts:
+    with starting_up(
+        MODEL, "--name", "m", "--replicas", ENGINES, *_FLAGS, bin=timed_bin(), env=_env(speed)
+    ) as up:
+        yield "dpmesh", up.wait_ready(BOOT_LIMIT_S).url
+
+
+def vllm_data_parallel(speed: float) -> Fronts:
+    with ExitStack() as stack:
+        # With one front end, its balancer knows of every request in flight.
+        url, process = _serve(stack, speed, "--data-parallel-size", ENGINES, "--api-server-count", 1)
+        wait_healthy(url, process)
+        yield "vllm serve --data-parallel-size", url
+
+
+def vllm_router(speed: float, policies: Sequence[str] = ROUTER_POLICIES) -> Fronts:
+    with ExitStack() as stack:
+        folder, workers = stack.enter_context(tempfile.TemporaryDirectory()), {}
+        for index in range(ENGINES):
+            endpoint = f"ipc://{folder}/{index}"
+            events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
+            # The router has prompts tokenized on a route that --enable-scale-out opens.
+            workers[endpoint] = _serve(
+                stack, speed, "--enable-scale-out", "--kv-events-config", json.dumps(events)
+            )
+        for url, process in workers.values():
+            wait_healthy(url, process)
+        for policy in policies:
+            port = free_port()
+            command = [ROOT / ".venv/peers/bin/vllm-router", "--policy", policy, "--port", port]
+            command += [
+                "--prometheus-port",
+                free_port(),
+                "--prometheus-host",
+                "127.0.0.1",
+                "--log-level",
+                "warning",
+            ]
+            command += ["--worker-urls", *(url for url, _ in workers.values())]
+            if policy == "kv_aware":
+                command += ["--kv-event-block-size", _BLOCK_TOKENS, "--kv-event-model", "m"]
+                command += [f"--kv-event-source={url}={endpoint}" for endpoint, (url, _) in workers.items()]
+            with running(*command) as router:
+                wait_healthy(f"http://127.0.0.1:{port}", router)
+                yield f"vllm-router {policy}", f"http://127.0.0.1:{port}"
+                router.popen.terminate()

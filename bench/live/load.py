@@ -1,0 +1,80 @@
+"""Replays traffic in real time against an OpenAI-compatible port."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import aiohttp
+
+from dpmesh.client._dpctl.simulate.traffic import Request
+
+# Each is one token, with its space, in the model that the benchmark uses.
+WORDS = [f" {word}" for word in "the of and to in on by with over under near far old new small great".split()]  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Outcome:
+    request: Request
+    first_token_s: float
+    rest_s: float
+    cached_tokens: int
+    expected_cached_tokens: int
+
+
+@lru_cache(maxsize=10_000)
+def _piece(key: int, tokens: int, salt: str) -> list[str]:
+    return random.Random(f"{key} {salt}").choices(WORDS, k=tokens)
+
+
+def _body(request: Request, index: int, salt: str) -> bytes:
+    words = [word for key, tokens in request.pieces for word in _piece(key, tokens, salt)]
+    words += _piece(index, request.prompt_tokens - len(words), salt)
+    fields = {
+        "model": "m",
+        "prompt": "".join(words),
+        "max_tokens": request.output_tokens,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    return json.dumps(fields).encode()
+
+
+async def _ask(
+    http: aiohttp.ClientSession, url: str, request: Request, body: bytes, session: str
+) -> Outcome | None:
+    headers = {"content-type": "application/json", "x-session-id": session}
+    began = time.monotonic()
+    async with http.post(f"{url}/v1/completions", data=body, headers=headers) as response:
+        if response.status != 200:
+            return None
+        tail = await response.content.readany()
+        first = time.monotonic()
+        async for chunk in response.content.iter_any():
+            tail = tail[-2000:] + chunk
+    usage = json.loads(tail.split(b"data: ")[-2])["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (
+        request.prompt_tokens,
+        request.output_tokens,
+    )
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    expected = int(response.headers.get("x-dpmesh-expected-cached-tokens", 0))
+    return Outcome(request, first - began, time.monotonic() - first, cached, expected)
+
+
+async def replay(
+    url: str, requests: Sequence[Request], sessions: Sequence[str], salt: str
+) -> list[Outcome | None]:
+    """None stands for a refused request. A new `salt` gives prompts that no cache holds."""
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=900)) as http:
+        bodies = [_body(request, index, salt) for index, request in enumerate(requests)]
+        began, asks = time.monotonic(), []
+        for request, body, session in zip(requests, bodies, sessions, strict=True):
+            await asyncio.sleep(began + request.at_s - time.monotonic())
+            asks.append(asyncio.create_task(_ask(http, url, request, body, f"{salt}-{session}")))
+        return await asyncio.gather(*asks)
