@@ -154,8 +154,8 @@ async def main(args: argparse.Namespace, logs: Path) -> bool:
     ]
     print(
         f"{run.outcomes['right']} of {run.outcomes.total()} answers were right through "
-        f"{run.faults.total()} faults (sim engine, seed {args.seed}). The slowest took {run.slowest_s:.1f} s.\n"
-        f"Load returned to zero, and {len(left)} processes were left."
+        f"{run.faults.total()} faults (sim engine, seed {args.seed}).\n"
+        f"The slowest took {run.slowest_s:.1f} s. Load returned to zero, and {len(left)} processes were left."
     )
     return run.outcomes.keys() == {"right"} and not left
 
