@@ -39,7 +39,7 @@ async def scheduler(args: Namespace) -> None:
     gate = access.gate(args, credentials)
     if gate.keys and not credentials.token:
         raise UsageError("with API keys, the scheduler needs a mesh token too: --token-file or DPCTL_TOKEN")
-    settings = Settings(args.policy, args.max_queue)
+    settings = Settings(args.policy, args.max_queue, args.max_queue_tokens)
     with _telemetry.tracing("dpmesh-scheduler") as tracer:
         async with serve_scheduler(args.listen, settings, tracer, gate) as address:
             _log.info("scheduler listening on %s", address)
