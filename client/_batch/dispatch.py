@@ -13,12 +13,6 @@ from dpmesh._tasks import background, cancel_and_wait
 from dpmesh.client._client import Client
 from dpmesh.client._starts import http_start
 from dpmesh.v1 import error_pb2 as reasons
-from dpmesh.v1.fleet_pb2 import (
-    REPLICA_STATE_DRAINED,
-    REPLICA_STATE_DRAINING,
-    REPLICA_STATE_FAILED,
-    ModelStatus,
-)
 
 _BACKLOG_REQUESTS = 1024  # sent beyond those that are running, so that the queue is never empty
 _BYTES_PER_REPLICA = 16 << 20  # of bodies in flight
@@ -33,7 +27,6 @@ _OWN_FAULT = (
     reasons.REPLICA_LOST,  # on each of the router's attempts
     reasons.INTERNAL,
 )
-_IDLE = (REPLICA_STATE_FAILED, REPLICA_STATE_DRAINING, REPLICA_STATE_DRAINED)
 
 K = TypeVar("K")
 
@@ -141,21 +134,6 @@ class Dispatcher:
                 self._ready_replicas = sum(model.ready_replicas for model in models)
             self._changed.set()
             await asyncio.sleep(_POLL_INTERVAL_S)
-
-
-async def ready_models(client: Client, name: str = "") -> list[ModelStatus]:
-    """The mesh's models, once the one of this name, or else any one, can take requests."""
-    while True:
-        models = await client.status()
-        named = [model for model in models if name in (model.model, *model.aliases)]
-        # The names of aliases and adapters are known only when a replica has loaded.
-        if any(model.ready_replicas for model in named or models) or not models:
-            return models
-        if all(replica.state in _IDLE for replica in await client.replicas(model=name if named else "")):
-            raise MeshError(
-                reasons.NO_REPLICA, "no replica is ready or on its way; see `dpctl replicas list`"
-            )
-        await asyncio.sleep(_POLL_INTERVAL_S / 5)
 
 
 def _reply(request_id: str, status: int, body: bytes) -> Reply:

@@ -10,7 +10,7 @@ from typing import Any
 
 from dpmesh._errors import StartError, UsageError, one_line
 from dpmesh._tasks import first_of
-from dpmesh.client._batch.dispatch import ready_models
+from dpmesh.client._batch.fleet import ready_models, visible_replicas
 from dpmesh.client._batch.run import main_model, run
 from dpmesh.client._batch.sink import Sink, open_sink
 from dpmesh.client._batch.source import Source, open_source
@@ -48,7 +48,7 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
         if not args.model:
             client = await stack.enter_async_context(access.client(args))
             model = main_model(source, await ready_models(client))
-            engine = next((replica.info.engine for replica in await client.replicas(model=model)), engine)
+            engine = next((replica.info.engine for replica in await visible_replicas(client, model)), engine)
         settings = {"model": model, "engine": engine, "flags": _deciding(args.engine_flags), **sampling}
         sink = stack.enter_context(open_sink(args.output, source, settings))
         if engine == "sim":

@@ -24,8 +24,8 @@ class LLM:
     and when this process ends in any way. Wrong arguments raise ValueError, and a failed load RuntimeError.
 
     `replicas` is by default as many as the GPUs hold. `gpus` names them as CUDA_VISIBLE_DEVICES does, and is
-    by default those that have room. `engine="sim"` makes up its tokens and needs no GPU. Any other keyword is
-    one of vLLM's engine arguments.
+    by default those that have room. `engine="sim"` makes up its tokens and needs no GPU. `log_dir` keeps the
+    engines' logs. Any other keyword is one of vLLM's engine arguments.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class LLM:
         replicas: int | None = None,
         gpus: str | int | Iterable[str | int] | None = None,
         engine: Literal["vllm", "sim"] = "vllm",
+        log_dir: str | os.PathLike[str] | None = None,
         **engine_args: Any,
     ) -> None:
         model = os.fspath(model)
@@ -47,7 +48,7 @@ class LLM:
                 "trust_request_chat_template": True,
                 "enable_prompt_tokens_details": True,
             } | engine_args
-        launch = Launch(model, None, engine, replicas, gpus, to_flags(engine_args), env)
+        launch = Launch(model, None, engine, replicas, gpus, to_flags(engine_args), env, str(log_dir or ""))
         self._begin(shared_bridge().run(Session.start(launch)))
         self._tokenizer_args = {
             "pretrained_model_name_or_path": engine_args.get("tokenizer") or model,

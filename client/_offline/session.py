@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 from dpmesh._credentials import Tls
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._tasks import first_of
-from dpmesh.client._batch.dispatch import ready_models
+from dpmesh.client._batch.fleet import ready_models
 from dpmesh.client._client import Client
 from dpmesh.client._offline.private import Launch, PrivateMesh, private_mesh
 from dpmesh.client._offline.requests import Target

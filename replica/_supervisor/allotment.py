@@ -19,6 +19,7 @@ from dpmesh.replica._supervisor.shares import Claim, Shares
 
 _SHARE_FLAGS = ("--gpu-memory-utilization", "--gpu_memory_utilization")
 _UNKNOWN_SHARE = 0.01  # for a model that sets its memory in some other way, which only vLLM can check
+_CHECKS_AT_ONCE = 4  # each imports vLLM
 _ROUNDING = 1e-9
 
 
@@ -52,8 +53,13 @@ async def allotting(
 ) -> AsyncIterator[tuple[list[Allotment], list[str]]]:
     """Holds the GPUs until the block ends. Gives an allotment for each model, and the unused GPUs."""
     specs, shares, machines = zip(*map(inspect, models), strict=True)
-    checks = (find_footprint(spec, log(f"flags-{index}")) for index, spec in enumerate(specs))
-    outcomes = await asyncio.gather(*checks, return_exceptions=True)
+    checking = asyncio.Semaphore(_CHECKS_AT_ONCE)
+
+    async def check(index: int) -> Footprint:
+        async with checking:
+            return await find_footprint(specs[index], log(f"flags-{index}"))
+
+    outcomes = await asyncio.gather(*map(check, range(len(models))), return_exceptions=True)
     footprints: list[Footprint] = []
     for model, outcome in zip(models, outcomes, strict=True):
         with _located(model):

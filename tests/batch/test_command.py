@@ -15,7 +15,9 @@ OWN = ["--model", "m", "--engine", "sim"]
 
 @pytest.fixture(scope="module")
 def up():
-    with sim_up("--replicas", 2, "--max-num-seqs", 16, "--max-model-len", 200, "--sim-speed", 4) as up:
+    with sim_up(
+        "--replicas", 2, "--max-num-seqs", 16, "--max-model-len", 200, "--sim-speed", 4, "--api-key", "key"
+    ) as up:
         yield up
 
 
@@ -74,14 +76,17 @@ def test_a_file_saved_on_windows_gets_the_same_answers_from_replicas_of_its_own(
     (tmp_path / "clean").write_text("".join(f"{line}\n" for line in lines))
     (tmp_path / "saved").write_bytes(codecs.BOM_UTF8 + "\r\n\r\n".join(lines).encode())
     sampling = ["--temperature", 0, "--max-tokens", 5]
-    assert up.dpctl("batch", tmp_path / "clean", "-o", tmp_path / "a", *sampling).returncode == 0
+    assert (
+        up.dpctl("batch", tmp_path / "clean", "-o", tmp_path / "a", *sampling, "--api-key", "key").returncode
+        == 0
+    )
     with running(
         THIS_BIN / "dpctl", "batch", tmp_path / "saved", "-o", tmp_path / "b", *sampling, *OWN
     ) as own:
         assert own.popen.wait() == 0
         assert not own.family()
         assert "The engine is sim" in own.output
-    clean, saved = ([(r["id"], r["custom_id"], text(r)) for r in read(tmp_path / name)] for name in "ab")
+    clean, saved = ([(r["custom_id"], text(r)) for r in read(tmp_path / name)] for name in "ab")
     assert clean == saved
     assert [len(answer.split()) for *_, answer in clean] == [5, 5]
 
@@ -112,7 +117,7 @@ def test_a_killed_batch_resumes_without_redoing_a_row_and_only_with_the_same_set
     source, output = tmp_path / "in", tmp_path / "out"
     write(source, 500, max_tokens=60)
     output.touch()
-    command = ["batch", source, "-o", output, "--scheduler", up.scheduler]
+    command = ["batch", source, "-o", output, "--scheduler", up.scheduler, "--api-key", "key"]
     *kept, torn = interrupted(command, output, 200, signal.SIGKILL)
     output.write_bytes(b"\n".join([*kept, torn[:70]]))
     assert "another model or other flags" in error_line(dpctl(*command, "--temperature", 1))

@@ -8,6 +8,8 @@ import pytest
 from tests.support.engines import BOOT_LIMIT_S, REAL_ENV, real_bin
 from tests.support.processes import ROOT, running
 
+ENV = REAL_ENV | {"TORCHDYNAMO_DISABLE": "1"}  # or the first grammar spends a minute in a C++ compiler
+
 
 def test_the_manual_shows_the_example_that_is_tested():
     assert (ROOT / "examples" / "two_models.py").read_text() in (ROOT / "docs" / "offline.md").read_text()
@@ -21,7 +23,7 @@ def flat(value):
 @pytest.mark.timeout(3 * BOOT_LIMIT_S)
 def test_three_models_run_in_one_script_and_greedy_results_equal_vllms():
     command = [real_bin() / "python", Path(__file__).with_name("parity.py")]
-    with running(*command, "dpmesh", env=REAL_ENV) as ours, running(*command, "vllm", env=REAL_ENV) as theirs:
+    with running(*command, "dpmesh", env=ENV) as ours, running(*command, "vllm", env=ENV) as theirs:
         assert [run.popen.wait(3 * BOOT_LIMIT_S) for run in (theirs, ours)] == [0, 0]
         assert not ours.family()
         assert ours.output.count("distance: ") == 2

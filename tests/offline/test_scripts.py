@@ -62,6 +62,7 @@ def test_models_share_a_gpu_within_its_memory_and_each_frees_its_part():
         assert "torch" not in sys.modules
         """,
         CUDA_VISIBLE_DEVICES="3",
+        DPCTL_TLS_CA="the authority of another mesh",
     )
 
 

@@ -26,5 +26,8 @@ def add(commands: Commands) -> None:
         "--max-tokens", type=number(int, 1, 2**32 - 1), metavar="N", help="for rows that set none"
     )
     batch.add_argument("--temperature", type=number(float, 0), metavar="T", help="for rows that set none")
+    batch.add_argument(
+        "--api-key", dest="caller_key", metavar="KEY", help="enter the running mesh with this key"
+    )
     add_engine(batch, default=None)
     add_placement(batch)

@@ -1,0 +1,38 @@
+"""What a batch asks about the mesh before it begins."""
+
+import asyncio
+
+from dpmesh._errors import MeshError
+from dpmesh.client._client import Client
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
+
+_POLL_INTERVAL_S = 0.1
+_IDLE = (fleet.REPLICA_STATE_FAILED, fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
+
+
+async def ready_models(client: Client, name: str = "") -> list[ModelStatus]:
+    """The mesh's models, once the one of this name, or else any one, can take requests."""
+    while True:
+        models = await client.status()
+        named = [model for model in models if name in (model.model, *model.aliases)]
+        # The names of aliases and adapters are known only when a replica has loaded.
+        if any(model.ready_replicas for model in named or models) or not models:
+            return models
+        replicas = await visible_replicas(client, name if named else "")
+        if replicas and all(replica.state in _IDLE for replica in replicas):
+            raise MeshError(
+                reasons.NO_REPLICA, "no replica is ready or on its way; see `dpctl replicas list`"
+            )
+        await asyncio.sleep(_POLL_INTERVAL_S)
+
+
+async def visible_replicas(client: Client, model: str) -> list[ReplicaStatus]:
+    """None, to a client that has only an API key."""
+    try:
+        return await client.replicas(model=model)
+    except MeshError as error:
+        if error.reason != reasons.FORBIDDEN:
+            raise
+        return []
