@@ -16,7 +16,7 @@ class Setback(Enum):
     LOST = auto()
     FAULT = auto()
     DEATH_AMONG_OTHERS = auto()  # the engine crashed or froze
-    DEATH_ALONE = auto()
+    DEATH_ALONE = auto()  # with no other request, or during this one's isolation
 
 
 @dataclass(slots=True)
@@ -46,7 +46,10 @@ class Retries:
         elif setback is Setback.FAULT:
             self._faults += 1
         else:
-            self.convicted = self.isolate
-            self._strikes += _STRIKES_TO_ISOLATE if setback is Setback.DEATH_ALONE else 1
-        spent = self.convicted or self._losses >= MAX_LOSSES or self._faults >= MAX_FAULTS
+            alone = setback is Setback.DEATH_ALONE
+            if self.isolate:
+                self.convicted = alone
+                return None
+            self._strikes += _STRIKES_TO_ISOLATE if alone else 1
+        spent = self._losses >= MAX_LOSSES or self._faults >= MAX_FAULTS
         return None if spent else 0.0

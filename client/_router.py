@@ -41,7 +41,8 @@ class Router:
         credentials: Credentials,
         on_directory: Callable[[operations_pb2.Directory], None] = lambda directory: None,
     ) -> None:
-        self.directory = Directory(scheduler, credentials, on_directory)
+        self.directory = Directory(scheduler, credentials, self._follow)
+        self._on_directory = on_directory
         self.is_closed = False
         self._scheduler = scheduler
         self._credentials = credentials
@@ -166,6 +167,13 @@ class Router:
             with suppress(grpc.aio.AioRpcError):  # the scheduler is away, or an API key may not tell it
                 request = operations_pb2.QuarantineRequest(fingerprint=fingerprint)
                 await OperationsStub(channel).Quarantine(request, timeout=2)
+                self._quarantined[fingerprint] = time.monotonic() + _SHUN_S  # until the directory has it
+
+    def _follow(self, directory: operations_pb2.Directory) -> None:
+        for (kind, address, _), stream in self._streams.items():
+            if kind is Link and address in directory.evicted:
+                stream.task.cancel()
+        self._on_directory(directory)
 
     def link(self, address: str, *, bulk: bool = False) -> Link:
         return self._stream(Link, address, bulk)

@@ -10,7 +10,7 @@ from dpmesh._errors import MeshError
 from dpmesh._requests import new_request_id
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._engine import Engine, Work
-from dpmesh.replica._ledger import FAILURE_LIMIT, Ledger
+from dpmesh.replica._ledger import Ledger
 from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.fleet_pb2 import Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
@@ -18,6 +18,7 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 
 _log = logging.getLogger(__name__)
 IDLE_PROBE_INTERVAL_S = 60.0
+MAX_EJECTIONS = 5
 _RETRY_PROBE_INTERVAL_S = 0.5
 _SLOW_STEP_MARGIN = 4
 _PREFILL_TOKENS_PER_STEP = 16  # that even a CPU computes in the time of its quickest step
@@ -36,13 +37,14 @@ class Stall:
 
     def is_frozen(self, load: Load, elapsed_s: float) -> bool:
         if steps := load.steps - self._last.steps:
-            self._quickest_step_s = min(self._quickest_step_s, (load.busy_s - self._last.busy_s) / steps)
+            if busy_s := load.busy_s - self._last.busy_s:  # vLLM also takes steps that compute nothing
+                self._quickest_step_s = min(self._quickest_step_s, busy_s / steps)
             self._longest_step_s = max(self._longest_step_s, self.stalled_s)
             self._last, self.stalled_s = load, 0.0
         elif load.running or load.waiting:
             self.stalled_s += elapsed_s  # kept through idle spells, or impatient callers would hide a freeze
         prefill_steps = min(load.queued_tokens, self._step_tokens) / _PREFILL_TOKENS_PER_STEP
-        prefill_s = prefill_steps * self._quickest_step_s if self._last.steps else 0
+        prefill_s = prefill_steps * self._quickest_step_s if self._last.busy_s else 0
         return self.stalled_s > max(self._timeout_s, _SLOW_STEP_MARGIN * self._longest_step_s, prefill_s)
 
 
@@ -98,15 +100,19 @@ async def _keep_probing(engine: Engine, ledger: Ledger, give_up_s: float) -> str
         await wait_up_to(ledger.failing, IDLE_PROBE_INTERVAL_S)
         if engine.load().steps != steps and not ledger.failing.is_set():
             continue
+        if ledger.ejections >= MAX_EJECTIONS:
+            return f"it keeps failing requests: it has left rotation {MAX_EJECTIONS} times with no success"
+        if ledger.failing.is_set():
+            await asyncio.sleep(_RETRY_PROBE_INTERVAL_S * 2 ** (ledger.ejections - 1))
         began = time.monotonic()
         while problem := await _problem(engine):
             if not ledger.failing.is_set():
                 _log.warning("the engine fails its probe: %s", problem)
-            ledger.failed(FAILURE_LIMIT)
+            ledger.eject()
             if time.monotonic() - began > give_up_s:
                 return f"it keeps failing: {problem}"
             await asyncio.sleep(_RETRY_PROBE_INTERVAL_S)
-        ledger.worked()
+        ledger.readmit()
 
 
 async def _problem(engine: Engine) -> str | None:

@@ -1,9 +1,11 @@
 """A replica's admissions and its load, which counts requests that the engine has not yet seen."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 
 from dpmesh._errors import MeshError
+from dpmesh._requests import check_sequences
 from dpmesh.replica._engine import Engine
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
@@ -11,7 +13,8 @@ from dpmesh.v1.lease_pb2 import Demand, Lease
 from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 
 BACKLOG_LIMIT_REQUESTS = 64  # beyond max_num_seqs; the scheduler alone never gets near it
-FAILURE_LIMIT = 3  # in a row, after which the replica leaves rotation until a probe succeeds
+FAILURE_LIMIT = 3  # different requests in a row, after which the replica leaves rotation
+ISOLATION_STEPS = 8  # after a suspect's first token
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +23,7 @@ class Entry:
     prompt_tokens: int
     sequences: int
     has_output: bool = False
+    isolated_until_step: float = 0
 
 
 class Ledger:
@@ -38,8 +42,10 @@ class Ledger:
         self._open: set[Entry] = set()
         self._unsubmitted: set[Entry] = set()
         self._isolated: Entry | None = None
+        self._culprit: Entry | None = None
         self._served = 0
-        self._failures = 0
+        self._failures: set[int] = set()
+        self.ejections = 0  # since a request last succeeded
 
     @property
     def state(self) -> fleet.ReplicaState.ValueType:
@@ -74,18 +80,31 @@ class Ledger:
 
     def died(self) -> None:
         if self.suspects is None:
-            self.suspects = len(self._open)
+            self.suspects, self._culprit = len(self._open), self._in_isolation()
             self.changed.set()
 
-    def failed(self, times: int = 1) -> None:
+    def suspects_with(self, entry: Entry) -> int:
+        """Error.suspects. A request in isolation takes the whole blame."""
+        return int(entry is self._culprit) if self._culprit else self.suspects or 0
+
+    def _in_isolation(self) -> Entry | None:
+        if self._isolated and self.engine and self.engine.load().steps >= self._isolated.isolated_until_step:
+            self._isolated = None
+        return self._isolated
+
+    def failed(self, request_hash: int) -> None:
         """For a fault of the engine's, never for a bad request."""
-        self._failures += times
-        if self._failures >= FAILURE_LIMIT:
-            self.failing.set()
-            self.changed.set()
+        self._failures.add(request_hash)
+        if len(self._failures) >= FAILURE_LIMIT and not self.failing.is_set():
+            self.ejections += 1
+            self.eject()
 
-    def worked(self) -> None:
-        self._failures = 0
+    def eject(self) -> None:
+        self.failing.set()
+        self.changed.set()
+
+    def readmit(self) -> None:
+        self._failures.clear()
         self.failing.clear()
         self.changed.set()
 
@@ -93,26 +112,27 @@ class Ledger:
         """The caller must `close` the entry."""
         self.changed.set()
         entry = Entry(lease.id, demand.prompt_tokens, demand.sequences if demand.HasField("sequences") else 1)
+        check_sequences(entry.sequences)
         if lease.id:
             self._news.acknowledged.append(lease.id)
-        if why := self._objection(lease, entry, isolate):
+        if why := self._objection(lease, entry):
             self._end_lease(entry)
             raise MeshError(REPLICA_REFUSED, f"replica {self.info.id} {why}")
         if isolate:
-            self._isolated = entry
+            self._isolated, entry.isolated_until_step = entry, math.inf
         self._open.add(entry)
         self._unsubmitted.add(entry)
         self.empty.clear()
         return entry
 
-    def _objection(self, lease: Lease, entry: Entry, isolate: bool) -> str | None:
+    def _objection(self, lease: Lease, entry: Entry) -> str | None:
         if lease.id and lease.incarnation != self.info.incarnation:
             return "has restarted since the lease was given"
         if self._draining or self._stopping:
             return "is draining"
         if self.engine is None or self.suspects is not None or self.failing.is_set():
             return "is not ready"
-        if self._isolated and (isolate or not self._isolated.has_output):
+        if self._in_isolation():
             return "is trying a request that may kill it"
         if entry.sequences and len(self._open) >= self.info.capacity.max_num_seqs + BACKLOG_LIMIT_REQUESTS:
             return f"is full, with {len(self._open)} requests"
@@ -127,6 +147,8 @@ class Ledger:
             self._news.first_tokens.add(
                 lease_id=entry.lease_id, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens
             )
+        if entry is self._isolated and self.engine and not entry.has_output:
+            entry.isolated_until_step = self.engine.load().steps + ISOLATION_STEPS
         entry.has_output = True
 
     def close(self, entry: Entry, *, served: bool) -> None:
@@ -137,7 +159,9 @@ class Ledger:
             self._isolated = None
         if served:
             self._served += 1
-            self._failures = 0
+        if served and entry.sequences:
+            self._failures.clear()
+            self.ejections = 0
         if not self._open:
             self.empty.set()
 

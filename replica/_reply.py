@@ -11,8 +11,9 @@ from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.inference_pb2 import GenerateResponse
 from dpmesh.v1.replica_pb2 import Event, HttpHead, ReplicaFrame
 
-_UNSENT_LIMIT_BYTES = 2 * MAX_REPLY_BYTES  # on one stream, whose client has stopped reading
+UNSENT_LIMIT_BYTES = 2 * MAX_REPLY_BYTES  # on one stream, whose client has stopped reading
 _CREATED = re.compile(rb'(?<="created":)\d{1,18}')  # the first match is the envelope's, ahead of any text
+_FAULT = re.compile(rb'"code": ?500\b')  # vLLM reports one within a stream as an event, and then [DONE]
 
 
 class Reply:
@@ -26,7 +27,7 @@ class Reply:
         self._wants_created = not self._created
 
     def fail(self, error: MeshError, suspects: int) -> None:
-        event = self._outbox.frame().events.add(call_id=self._call_id, error=_errors.to_proto(error))
+        event = self._outbox.frame(1024).events.add(call_id=self._call_id, error=_errors.to_proto(error))
         event.error.suspects = suspects
 
     def respond(self, response: GenerateResponse) -> None:
@@ -38,7 +39,7 @@ class Reply:
         self._head = HttpHead(status=status, content_type=content_type)
 
     def write(self, body: bytes, *, last: bool) -> None:
-        if self.status == 500:
+        if self.status == 500 or (body.startswith(b'data: {"error"') and _FAULT.search(body)):
             raise MeshError(reasons.INTERNAL, f"the engine failed: {body.decode(errors='replace')}")
         if self._created:
             body = _CREATED.sub(self._created, body, count=1)
@@ -67,7 +68,7 @@ class Reply:
     def _add(self, size_bytes: int) -> Event:
         if size_bytes > MAX_REPLY_BYTES:
             raise MeshError(reasons.TOO_LARGE, f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
-        if self._outbox.unsent_bytes > _UNSENT_LIMIT_BYTES:
+        if self._outbox.unsent_bytes > UNSENT_LIMIT_BYTES:
             raise MeshError(reasons.READER_TOO_SLOW, "the client has stopped reading from the replica")
         event = self._outbox.frame(size_bytes + 32).events.add(call_id=self._call_id, head=self._head)
         self._head = None

@@ -16,7 +16,7 @@ from dpmesh._directory import Directory
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._gate import Gate
 from dpmesh._requests import new_id
-from dpmesh._tasks import background, first_of, wait_up_to
+from dpmesh._tasks import background, first_of, vital, wait_up_to
 from dpmesh.replica import _health
 from dpmesh.replica._engine import STALL_TIMEOUT_S, Engine, EngineSpec, engine_module, new_replica_id
 from dpmesh.replica._heartbeat import Heartbeat
@@ -121,11 +121,11 @@ async def _in_the_mesh(
 
     scheduler, credentials = str(settings.scheduler), settings.credentials
     directory = Directory(scheduler, credentials, follow, ledger.info.address)
-    async with background(directory.run()):
+    async with vital(directory.run()):
         await directory.tried.wait()
         if directory.error and not directory.error.retryable:
             raise UsageError(f"the scheduler at {scheduler} refuses this replica: {directory.error}")
-        async with background(Heartbeat(ledger, scheduler, credentials, server.set_serving).run()):
+        async with vital(Heartbeat(ledger, scheduler, credentials, server.set_serving).run()):
             yield
 
 

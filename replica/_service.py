@@ -19,8 +19,8 @@ from dpmesh._tasks import background, cancel_and_wait, wait_up_to
 from dpmesh._transport import Context
 from dpmesh.replica._engine import Engine, Work
 from dpmesh.replica._journal import Journal
-from dpmesh.replica._ledger import Ledger
-from dpmesh.replica._reply import Reply
+from dpmesh.replica._ledger import Entry, Ledger
+from dpmesh.replica._reply import UNSENT_LIMIT_BYTES, Reply
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import ClientFrame, ReplicaFrame, Start
@@ -33,6 +33,7 @@ _ABORT_LIMIT_S = 2.0
 class _Job:
     engine: Engine
     work: Work
+    entry: Entry
     served: bool = False
 
 
@@ -62,6 +63,7 @@ class ReplicaService:
                 lease=request.lease,
                 demand=_requests.generate_demand(request),
                 trace_context=text_metadata(context.invocation_metadata()),
+                generate=request,
             )
             with self._job(start, Journal()) as job:
                 async with aclosing(self._generate(request, job)) as responses:
@@ -77,6 +79,10 @@ class ReplicaService:
 
         async def read() -> None:
             async for frame in frames:
+                if not trusted:
+                    self._gate.key_of(context)  # it may have been revoked
+                if outbox.unsent_bytes > 2 * UNSENT_LIMIT_BYTES:
+                    return  # even the errors are not being read
                 for start in frame.starts:
                     calls[start.call_id] = asyncio.create_task(self._call(start, outbox, trusted))
                     calls[start.call_id].add_done_callback(partial(calls.pop, start.call_id))
@@ -102,6 +108,7 @@ class ReplicaService:
         path = start.http.path
         continuable = start.demand.sequences <= 1 and (not path or path in _requests.CONTINUABLE_ROUTES)
         reply = Reply(outbox, start.call_id, Journal(start.journal, continuable=continuable))
+        job = None
         try:
             if path == _requests.METRICS_ROUTE and (engine := self._ledger.engine):
                 return await engine.http(start.http, Work(start.request_id, {}), reply)
@@ -118,7 +125,8 @@ class ReplicaService:
                 else:
                     raise MeshError(reasons.INVALID_REQUEST, f"{path!r} is not an inference route")
         except MeshError as error:
-            reply.fail(error, (self._ledger.suspects or 0) if error.reason == reasons.REPLICA_LOST else 0)
+            lost = job and error.reason == reasons.REPLICA_LOST
+            reply.fail(error, self._ledger.suspects_with(job.entry) if job and lost else 0)
 
     async def _generate(self, request: GenerateRequest, job: _Job) -> AsyncGenerator[GenerateResponse, None]:
         if request.model and request.model not in job.engine.models:
@@ -150,7 +158,7 @@ class ReplicaService:
             partial(ledger.first_token, entry),
             journal,
         )
-        job = _Job(ledger.engine, work)
+        job = _Job(ledger.engine, work, entry)
         self._jobs.add(task)
         try:
             yield job
@@ -160,23 +168,23 @@ class ReplicaService:
             task.uncancel()
             raise _recorded(span, MeshError(reasons.REPLICA_LOST, self._ending)) from None
         except Exception as error:
-            raise _recorded(span, self._judge(error, start.request_id)) from None
+            raise _recorded(span, self._judge(error, start)) from None
         finally:
             self._jobs.remove(task)
             ledger.close(entry, served=job.served)
             span.end()
 
-    def _judge(self, error: Exception, request_id: str) -> MeshError:
+    def _judge(self, error: Exception, start: Start) -> MeshError:
         """Tells the ledger what a failure says about the engine."""
         if not isinstance(error, MeshError):
             # The exception's own text stays out of the log, since it can quote the prompt.
             stack = "".join(traceback.format_tb(error.__traceback__))
-            _log.error("request %r failed with %s\n%s", request_id, type(error).__name__, stack)
+            _log.error("request %r failed with %s\n%s", start.request_id, type(error).__name__, stack)
             error = MeshError(reasons.INTERNAL, f"replica {self._ledger.info.id} failed: {error!r}")
         if error.reason == reasons.REPLICA_LOST:
             self._ledger.died()
         elif error.reason == reasons.INTERNAL:
-            self._ledger.failed()
+            self._ledger.failed(hash(start.http.body or start.generate.SerializeToString()))
         return error
 
 

@@ -10,17 +10,18 @@ import grpc
 from dpmesh import _errors, _transport
 from dpmesh._address import Address
 from dpmesh._errors import MeshError
-from dpmesh._gate import Gate, Role, text_metadata
+from dpmesh._gate import Gate
 from dpmesh._outbox import Outbox
 from dpmesh._requests import QUARANTINE_S, new_id
 from dpmesh._tasks import background
 from dpmesh._transport import Context
-from dpmesh.scheduler._roster import Roster
+from dpmesh.scheduler._roster import SILENCE_LIMIT_S, Roster
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
 from dpmesh.v1.scheduler_pb2 import SupervisorReport
 
 SETTLING_S = 3.0  # replicas reconnect within half of this
+EVICTION_S = 10.0
 MAX_QUARANTINED = 10_000
 _PUBLISH_INTERVAL_S = 0.1
 _ANSWER_LIMIT_S = 5.0
@@ -41,6 +42,7 @@ class OperationsService:
         self._on_report = on_report
         self._started_at = time.monotonic()
         self._quarantined: dict[int, float] = {}  # when each ends, soonest first
+        self._silent: dict[str, float] = {}  # by address: seconds since it became unresponsive
         self._published: object = None
         self._directory = pb.Directory()
         self._changed = asyncio.Event()
@@ -49,6 +51,12 @@ class OperationsService:
 
     async def keep_publishing(self) -> None:
         while True:
+            # Counted in turns of this loop, so that a pause of the scheduler evicts nobody.
+            self._silent = {
+                member.info.address: self._silent.get(member.info.address, 0) + _PUBLISH_INTERVAL_S
+                for member in self._roster.members.values()
+                if time.monotonic() - member.heard_at > SILENCE_LIMIT_S
+            }
             self._publish()
             await asyncio.sleep(_PUBLISH_INTERVAL_S)
 
@@ -58,9 +66,10 @@ class OperationsService:
             del quarantined[next(iter(quarantined))]
         infos = [member.info for member in self._roster.members.values() if member.ready]
         settling = now - self._started_at < SETTLING_S
-        if (seen := (infos, settling, list(quarantined))) != self._published:
+        evicted = [address for address, silent_s in self._silent.items() if silent_s > EVICTION_S]
+        if (seen := (infos, settling, list(quarantined), evicted)) != self._published:
             self._published = seen
-            self._directory = pb.Directory(settling=settling, quarantined=quarantined)
+            self._directory = pb.Directory(settling=settling, quarantined=quarantined, evicted=evicted)
             for info in infos:
                 self._directory.routes.add(
                     replica_id=info.id, incarnation=info.incarnation, address=info.address, models=info.models
@@ -69,16 +78,7 @@ class OperationsService:
             self._changed = asyncio.Event()
 
     async def WatchDirectory(self, request: pb.DirectoryRequest, context: Context) -> None:
-        try:
-            role = Role.ADMIN if request.replica_address else Role.CALLER
-            is_caller = self._gate.admit(text_metadata(context.invocation_metadata()), role)
-            keys = [] if is_caller else list(self._gate.keys.values())
-            if request.replica_address:
-                await self._keep_dialling(str(Address.parse(request.replica_address)), keys, context)
-        except ValueError as error:
-            await _errors.abort(context, MeshError(reasons.INVALID_REQUEST, str(error)))
-        except MeshError as error:
-            await _errors.abort(context, error)
+        keys = [] if self._gate.key_of(context) else list(self._gate.keys.values())
         self._publish()
         while True:
             changed, directory = self._changed, pb.Directory(keys=keys)
@@ -86,7 +86,11 @@ class OperationsService:
             await context.write(directory)
             await changed.wait()
 
-    async def _keep_dialling(self, address: str, keys: list[pb.ApiKey], context: Context) -> None:
+    async def WatchOwnRoute(self, request: pb.OwnRouteRequest, context: Context) -> None:
+        try:
+            address, keys = str(Address.parse(request.address)), list(self._gate.keys.values())
+        except ValueError as error:
+            await _errors.abort(context, MeshError(reasons.INVALID_REQUEST, str(error)))
         verdicts = {grpc.ChannelConnectivity.READY: True, grpc.ChannelConnectivity.TRANSIENT_FAILURE: False}
         async with _transport.channel(address, self._gate.credentials) as channel:
             while True:

@@ -8,7 +8,7 @@ from opentelemetry import trace
 from dpmesh import _transport
 from dpmesh._address import Address
 from dpmesh._gate import Gate
-from dpmesh._tasks import background
+from dpmesh._tasks import vital
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._operations import OperationsService
 from dpmesh.scheduler._service import SchedulerService
@@ -30,8 +30,8 @@ async def serve_scheduler(
     }
     async with (
         _transport.serve(listen, services, gate, grace_s=0.2) as server,
-        background(service.keep_time()),
-        background(operations.keep_publishing()),
+        vital(service.keep_time()),
+        vital(operations.keep_publishing()),
     ):
         await server.set_serving(True)
         try:

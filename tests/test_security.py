@@ -46,6 +46,7 @@ RPCS = {
     "Scheduler/WatchReplicas": ADMIN,
     "Scheduler/Drain": ADMIN,
     "Operations/WatchDirectory": CALLER,
+    "Operations/WatchOwnRoute": ADMIN,
     "Operations/Quarantine": ADMIN,
     "Operations/Supervise": ADMIN,
     "Operations/Restart": ADMIN,
@@ -130,12 +131,6 @@ async def test_a_key_generates_through_the_python_client_and_learns_no_other_key
             await caller.client.drain("r0")
     async with _transport.channel(str(mesh.scheduler), Credentials(KEY)) as channel:
         assert not (await OperationsStub(channel).WatchDirectory(DirectoryRequest()).read()).keys
-        with pytest.raises(grpc.aio.AioRpcError, match="may only generate"):
-            await (
-                OperationsStub(channel)
-                .WatchDirectory(DirectoryRequest(replica_address=str(mesh.shim.grpc)))
-                .read()
-            )
     async with mesh.calling("wrong") as caller:
         with pytest.raises(MeshError, match="the one given is wrong"):
             await caller.text("Once")

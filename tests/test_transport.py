@@ -13,6 +13,7 @@ from dpmesh import _transport
 from dpmesh._credentials import Credentials
 from dpmesh._errors import StartError
 from dpmesh._gate import Gate
+from dpmesh._tasks import vital
 from dpmesh.client._link import Link
 from dpmesh.v1.inference_pb2 import GenerateRequest, SamplingParams
 from dpmesh.v1.inference_pb2_grpc import InferenceStub
@@ -100,3 +101,15 @@ async def test_a_silent_call_survives_ten_keepalive_periods_on_every_hop(mesh, m
     assert await anext(watch)
     await watch.aclose()
     assert not links  # a retry would have hidden a dropped stream
+
+
+async def test_the_failure_of_a_vital_task_ends_its_server():
+    async def fail():
+        raise KeyError("vital")
+
+    async def server():
+        async with vital(fail()):
+            await asyncio.Future()
+
+    with pytest.raises(KeyError, match="vital"):
+        await asyncio.create_task(server())

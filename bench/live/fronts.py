@@ -1,8 +1,8 @@
 """The same timed vLLM engines behind each balancer. Each yields a name and a URL while it serves."""
 
 import json
+import re
 import socket
-import tempfile
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -12,11 +12,8 @@ from tests.support.processes import ROOT, running, starting_up
 from tests.support.waiting import wait_until
 
 ENGINES = 3
-ROUTER_POLICIES = (
-    "cache_aware",
-    "kv_aware",
-    "sticky_least_loaded",
-)  # its default, then its other cache-minded
+# Its default, and then its other policies that keep a session with its cache.
+ROUTER_POLICIES = ("cache_aware", "kv_aware", "sticky_least_loaded")
 _BLOCK_TOKENS = 64
 _FLAGS = [
     *TIMED_FLAGS,
@@ -69,16 +66,14 @@ def vllm_data_parallel(speed: float) -> Fronts:
 
 def vllm_router(speed: float, policies: Sequence[str] = ROUTER_POLICIES) -> Fronts:
     with ExitStack() as stack:
-        folder, workers = stack.enter_context(tempfile.TemporaryDirectory()), {}
-        for index in range(ENGINES):
-            endpoint = f"ipc://{folder}/{index}"
-            events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
-            # The router has prompts tokenized on a route that --enable-scale-out opens.
-            workers[endpoint] = _serve(
-                stack, speed, "--enable-scale-out", "--kv-events-config", json.dumps(events)
-            )
-        for url, process in workers.values():
+        # The router has prompts tokenized on a route that --enable-scale-out opens.
+        events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": "tcp://*:0"}
+        flags = ["--enable-scale-out", "--kv-events-config", json.dumps(events)]
+        workers = {}
+        for url, process in [_serve(stack, speed, *flags) for _ in range(ENGINES)]:
             wait_healthy(url, process)
+            with urllib.request.urlopen(f"{url}/kv_event_sources") as sources:
+                workers[url] = re.findall(r"tcp://[\d.]+:\d+", sources.read().decode())[0]
         for policy in policies:
             port = free_port()
             command = [ROOT / ".venv/peers/bin/vllm-router", "--policy", policy, "--port", port]
@@ -90,10 +85,10 @@ def vllm_router(speed: float, policies: Sequence[str] = ROUTER_POLICIES) -> Fron
                 "--log-level",
                 "warning",
             ]
-            command += ["--worker-urls", *(url for url, _ in workers.values())]
+            command += ["--worker-urls", *workers]
             if policy == "kv_aware":
                 command += ["--kv-event-block-size", _BLOCK_TOKENS, "--kv-event-model", "m"]
-                command += [f"--kv-event-source={url}={endpoint}" for endpoint, (url, _) in workers.items()]
+                command += [f"--kv-event-source={url}={endpoint}" for url, endpoint in workers.items()]
             with running(*command) as router:
                 wait_healthy(f"http://127.0.0.1:{port}", router)
                 yield f"vllm-router {policy}", f"http://127.0.0.1:{port}"

@@ -12,7 +12,7 @@ from dpmesh.v1.operations_pb2 import ApiKey
 
 KEYS_VARIABLE = "DPCTL_API_KEYS"
 DEFAULT_MAX_REQUESTS = 10_000
-MAX_KEYS = 100_000
+MAX_KEYS = 20_000
 _OPTIONS = ("tenant", "priority", "max-requests")
 
 

@@ -54,19 +54,22 @@ async def shim(args: Namespace) -> None:
     listen = Addresses(Address(host, args.port), Address(host, args.grpc_port))
     lifeline, credentials = _become_server(args, listen.http)
     with _telemetry.tracing("dpmesh-shim") as tracer, _telemetry.metering("dpmesh-shim") as meter:
-        async with serve_shim(
-            listen,
-            args.scheduler,
-            access.gate(args, credentials),
-            tracer,
-            meter,
-            drain_limit_s=args.drain_timeout,
-            max_request_bytes=args.max_request_mib << 20,
-        ) as bound:
+        async with (
+            background(lifeline.pulse()),
+            serve_shim(
+                listen,
+                args.scheduler,
+                access.gate(args, credentials),
+                tracer,
+                meter,
+                drain_limit_s=args.drain_timeout,
+                max_request_bytes=args.max_request_mib << 20,
+            ) as bound,
+        ):
             scheme = "https" if credentials.tls else "http"
             _log.info("shim listening on %s://%s, and for gRPC on %s", scheme, bound.http, bound.grpc)
             lifeline.announce(f"{bound.http} {bound.grpc}")
-            await lifeline.pulse()
+            await asyncio.Future()
 
 
 async def replica(args: Namespace) -> None:

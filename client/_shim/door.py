@@ -11,23 +11,36 @@ from dpmesh._gate import Gate, Role
 from dpmesh.client._call import Call
 from dpmesh.client._router import Router
 from dpmesh.client._shim.observer import Observed, Observer
-from dpmesh.v1.error_pb2 import INVALID_REQUEST, SHUTTING_DOWN
+from dpmesh.client._starts import too_large
+from dpmesh.v1.error_pb2 import INVALID_REQUEST, QUEUE_FULL, SHUTTING_DOWN
 from dpmesh.v1.replica_pb2 import Start
 
+MAX_HELD_BYTES = 2 << 30  # of all open requests together
 _MAX_TIMEOUT_S = 7 * 24 * 3600
 
 
 @dataclass(slots=True)
 class Visit:
     observed: Observed
-    _router: Router
+    _door: "Door"
     _priority: str
     _tenant: str
     _timeout_s: float | None
+    held_bytes: int = 0
+
+    def hold(self, size_bytes: int) -> None:
+        """Counts more of the request's body against the limits."""
+        door = self._door
+        self.held_bytes += size_bytes
+        door.held_bytes += size_bytes
+        if self.held_bytes > door.max_request_bytes:
+            raise too_large(door.max_request_bytes)
+        if door.held_bytes > MAX_HELD_BYTES:
+            raise MeshError(QUEUE_FULL, f"the shim holds its limit of {MAX_HELD_BYTES >> 30} GiB of requests")
 
     @asynccontextmanager
     async def call(self, model: str, start: Start) -> AsyncIterator[Call]:
-        calling = self._router.call(
+        calling = self._door.router.call(
             model, start, self._timeout_s, priority=self._priority, tenant=self._tenant
         )
         async with calling as call:
@@ -42,7 +55,7 @@ class Door:
         self.observer = observer
         self.max_request_bytes = max_request_bytes
         self.draining = False
-        self.open_requests = 0
+        self.open_requests = self.held_bytes = 0
         self.empty = asyncio.Event()
         self.empty.set()
 
@@ -66,9 +79,11 @@ class Door:
             with self.gate.counting(key):
                 self.open_requests += 1
                 self.empty.clear()
+                visit = Visit(observed, self, priority, tenant, timeout_s)
                 try:
-                    yield Visit(observed, self.router, priority, tenant, timeout_s)
+                    yield visit
                 finally:
+                    self.held_bytes -= visit.held_bytes
                     self.open_requests -= 1
                     if not self.open_requests:
                         self.empty.set()

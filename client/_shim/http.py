@@ -16,7 +16,7 @@ from dpmesh._errors import MeshError
 from dpmesh._gate import Role
 from dpmesh.client._call import Call
 from dpmesh.client._client import Client
-from dpmesh.client._shim.door import Door
+from dpmesh.client._shim.door import Door, Visit
 from dpmesh.client._shim.observer import Observed
 from dpmesh.client._starts import http_start, too_large
 from dpmesh.v1 import error_pb2 as reasons
@@ -26,6 +26,7 @@ from dpmesh.v1.replica_pb2 import HttpRequest, Start
 HEALTH_ROUTE = "/health"  # the only one that needs no key
 BODY_GRACE_S = 30.0  # a body gets this long, and more for each byte that arrives
 SLOWEST_BODY_BYTES_PER_S = 16 << 10
+_SCRAPE_LIMIT_S = 10.0
 _CALLERS_ID = re.compile(r"[\x21-\x7e]{1,128}")
 _NOT_HEADER_TEXT = re.compile(r"[^\x20-\x7e]")
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -67,7 +68,7 @@ class Routes:
         headers = {"x-request-id": callers_id if _CALLERS_ID.fullmatch(callers_id) else request_id}
         try:
             with self._door.visit(request.path, request.headers) as visit:
-                body = await _read(request, self._door.max_request_bytes)
+                body = await _read(request, visit, self._door.max_request_bytes)
                 content_type = _header_text(request.headers.get("content-type", ""))
                 trace_context = _telemetry.trace_context(visit.observed.span)
                 model, start = http_start(request.path, body, trace_context, content_type)
@@ -133,15 +134,18 @@ class Routes:
             if replica.info.id == wanted and replica.info.HasField("capacity"):
                 start = Start(http=HttpRequest(path=_requests.METRICS_ROUTE))
                 attempt, body = self._door.router.link(replica.info.address).start(start), b""
+                silent = MeshError(reasons.REPLICA_LOST, f"replica {wanted!r} does not answer")
+                timer = asyncio.get_running_loop().call_later(_SCRAPE_LIMIT_S, attempt.abort, silent)
                 while not attempt.complete:
                     await attempt.wait()
                     body += b"".join(iter(attempt.take, None))
+                timer.cancel()
                 headers = {"content-type": attempt.content_type}
                 return web.Response(status=attempt.status, body=body, headers=headers)
         raise MeshError(reasons.REPLICA_NOT_FOUND, f"no replica with the id {wanted!r} has a model loaded")
 
 
-async def _read(request: web.Request, limit_bytes: int) -> bytes:
+async def _read(request: web.Request, visit: Visit, limit_bytes: int) -> bytes:
     if (request.content_length or 0) > limit_bytes:
         raise too_large(limit_bytes)
     body = bytearray()
@@ -149,8 +153,7 @@ async def _read(request: web.Request, limit_bytes: int) -> bytes:
         async with asyncio.timeout(BODY_GRACE_S) as limit:
             async for chunk in request.content.iter_any():
                 body += chunk
-                if len(body) > limit_bytes:
-                    raise too_large(limit_bytes)
+                visit.hold(len(chunk))
                 if not request.content.at_eof():
                     limit.reschedule((limit.when() or 0) + len(chunk) / SLOWEST_BODY_BYTES_PER_S)
     except TimeoutError:

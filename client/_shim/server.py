@@ -1,6 +1,7 @@
 """Runs the shim: its HTTP port, and its gRPC port with the routed Generate."""
 
 import logging
+import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -21,13 +22,14 @@ from dpmesh.client._router import Router
 from dpmesh.client._shim.door import Door
 from dpmesh.client._shim.http import Routes
 from dpmesh.client._shim.observer import Observer
-from dpmesh.client._starts import generate_start, too_large
+from dpmesh.client._starts import generate_start
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from dpmesh.v1.operations_pb2 import ShimDrainRequest, ShimDrainResponse
 from dpmesh.v1.operations_pb2_grpc import add_ShimServicer_to_server
 
 IDLE_LIMIT_S = 75.0  # for a connection to send a request's headers; just above load balancers' usual 60
+UNREAD_LIMIT_S = 300  # for a caller whose connection is full to read something
 MAX_HEADER_BYTES = 8190
 _FAREWELL_LIMIT_S = 2.0  # for callers to be told that their requests were cut
 
@@ -48,8 +50,7 @@ class _Service:
         metadata = text_metadata(context.invocation_metadata())
         try:
             with self._door.visit("Generate", metadata, context.time_remaining()) as visit:
-                if request.ByteSize() > self._door.max_request_bytes:
-                    raise too_large(self._door.max_request_bytes)
+                visit.hold(request.ByteSize())
                 start = generate_start(request, _telemetry.trace_context(visit.observed.span))
                 async with visit.call(request.model, start) as call:
                     async for part in call:
@@ -81,6 +82,8 @@ async def serve_shim(
     credentials = gate.credentials
     async with AsyncExitStack() as stack:
         http_socket = stack.enter_context(listening_socket(listen.http))
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux; each connection inherits it
+            http_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_LIMIT_S * 1000)
         client = Client(str(scheduler), token=credentials.token, tls=credentials.tls)
         stack.push_async_callback(client.close)
         router = Router(str(scheduler), credentials, lambda directory: gate.learn(directory.keys))

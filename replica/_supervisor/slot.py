@@ -62,6 +62,9 @@ class Slot:
         while True:
             async with running(self.command, self.log) as child:
                 await first_of(self._ordered.wait(), self._until_exit(child))
+                if self._ordered.is_set():
+                    self.cause, self.last_lines = "an operator ordered a restart", ""
+                    self._enter(State.RESTARTING)  # so that requests wait for it, even while it drains
             if not self._ordered.is_set():
                 await self._pause()
             if self._ordered.is_set():

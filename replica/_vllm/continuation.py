@@ -4,6 +4,7 @@ The serving code sees the old tokens again, in their old groups, and then the ne
 parsers so reach the state that they had, and its usage counts the whole answer.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from dpmesh.replica._journal import Journal
 
 Outputs = AsyncGenerator[Any, None]
+_DELTAS_PER_TURN = 8  # of the event loop, which hundreds of moved streams share with heartbeats
 
 # Each makes the next token depend on more than the tokens so far, or on which of them were the prompt.
 _STATEFUL = (
@@ -70,8 +72,10 @@ async def continued(
             num_cached_tokens=journal.earlier.cached_tokens,
         )
 
-    for token_ids in journal.replay():
+    for number, token_ids in enumerate(journal.replay(), 1):
         yield output(CompletionOutput(0, "", token_ids, None, [None] * len(token_ids)))
+        if number % _DELTAS_PER_TURN == 0:
+            await asyncio.sleep(0)
 
     rest = params.clone()
     rest.max_tokens -= len(old_ids)

@@ -75,8 +75,12 @@ class VllmEngine:
 
         self._listeners: list[_StepListener] = []
 
+        def after_step() -> None:
+            self._proxy.report_first_tokens()
+            on_step()
+
         def listener(_config: Any, _engine_index: int) -> _StepListener:
-            self._listeners.append(_StepListener(on_step, has_progress))
+            self._listeners.append(_StepListener(after_step, has_progress))
             return self._listeners[-1]
 
         self._llm = AsyncLLMEngine.from_vllm_config(
@@ -87,6 +91,7 @@ class VllmEngine:
             aggregate_engine_logging=engine_args.aggregate_engine_logging,
             disable_log_stats=engine_args.disable_log_stats,
         )
+        self._proxy = EngineProxy(self._llm)
         self.models: Sequence[str] = ()
         self.capacity = _capacity(self._llm.vllm_config, len(self._listeners))
 
@@ -97,7 +102,7 @@ class VllmEngine:
             await llm.reset_mm_cache()
             tasks = await llm.get_supported_tasks()
             self._app = app = build_app(self._args, tasks, llm.model_config)
-            await init_app_state(EngineProxy(llm), app.state, self._args, tasks)
+            await init_app_state(self._proxy, app.state, self._args, tasks)
             app.state.server = SimpleNamespace()  # vLLM's handler for a dead engine sets should_exit on it
             served = app.state.openai_serving_models
             self.models = [*(path.name for path in served.base_model_paths), *served.lora_requests]
@@ -136,11 +141,11 @@ class VllmEngine:
 
     def _check_alive(self) -> None:
         """The app would report the death as a 500, or as an event followed by [DONE]."""
-        if self._llm.errored:
+        if self._proxy.is_dying:
             raise MeshError(REPLICA_LOST, "the engine died")
 
     async def wait_dead(self) -> str:
-        while not self._llm.errored:  # noqa: ASYNC110
+        while not self._proxy.is_dying:  # noqa: ASYNC110
             await asyncio.sleep(_DEATH_CHECK_INTERVAL_S)
         return "vLLM's engine core has stopped"
 

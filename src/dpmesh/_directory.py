@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 import grpc
 
@@ -25,7 +26,7 @@ class Directory:
         self._scheduler = scheduler
         self._credentials = credentials
         self._on_change = on_change
-        self._request = pb.DirectoryRequest(replica_address=replica_address)
+        self._replica_address = replica_address
         self._routes: dict[str, pb.Route] = {}
         self._settling = False
         self.tried = asyncio.Event()  # the first attempt has succeeded or failed
@@ -45,8 +46,13 @@ class Directory:
 
     async def run(self) -> None:
         async with _transport.channel(self._scheduler, self._credentials) as channel:
+            stub = OperationsStub(channel)
+            call: grpc.aio.UnaryStreamCall[Any, pb.Directory]
             while True:
-                call = OperationsStub(channel).WatchDirectory(self._request)
+                if self._replica_address:
+                    call = stub.WatchOwnRoute(pb.OwnRouteRequest(address=self._replica_address))
+                else:
+                    call = stub.WatchDirectory(pb.DirectoryRequest())
                 try:
                     async for directory in call:
                         self._take(directory)

@@ -14,21 +14,20 @@ class Lifeline:
     def __init__(self) -> None:
         fd = os.environ.pop(FD_VARIABLE, None)
         self._fd = int(fd) if fd else None
+        self._is_up = False
         if self._fd is not None:
             os.set_inheritable(self._fd, False)
             os.set_blocking(self._fd, False)
 
-    @property
-    def is_supervised(self) -> bool:
-        return self._fd is not None
-
     def announce(self, line: str) -> None:
+        self._is_up = True
         if self._fd is not None:
             with suppress(OSError):  # a supervisor that is paused or gone
                 os.write(self._fd, f"{line}\n".encode())
 
     async def pulse(self) -> None:
-        """Run it once the child has announced itself. It never returns."""
+        """It never returns."""
         while True:
             await asyncio.sleep(_PULSE_INTERVAL_S)
-            self.announce("")
+            if self._is_up:
+                self.announce("")

@@ -9,6 +9,7 @@ from dpmesh.v1.lease_pb2 import Demand
 
 BYTES_PER_TOKEN = 4
 MAX_SEQUENCES = 16_384
+MAX_MESSAGES = 100_000
 MAX_MODEL_NAME_CHARS = 1024
 QUARANTINE_S = 3600.0
 METRICS_ROUTE = "/metrics"
@@ -43,6 +44,8 @@ def generate_demand(request: GenerateRequest) -> Demand:
         raise MeshError(INVALID_REQUEST, "the prompt is empty: give text, token_ids or chat")
     if request.sampling.HasField("n") and request.sampling.n == 0:
         raise MeshError(INVALID_REQUEST, "n must be at least 1")
+    if len(request.chat.messages) > MAX_MESSAGES:
+        raise MeshError(INVALID_REQUEST, f"the chat is over the limit of {MAX_MESSAGES} messages")
     text_bytes = len(request.text.encode()) + request.chat.ByteSize()
     return Demand(
         prompt_tokens=len(request.token_ids.ids) + estimate_tokens(text_bytes),

@@ -28,6 +28,20 @@ async def background(coroutine: Coroutine[Any, Any, T]) -> AsyncIterator[asyncio
         await cancel_and_wait(task)
 
 
+@asynccontextmanager
+async def vital(coroutine: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Like `background`, but its failure ends the block, so that a server does not limp on without it."""
+    owner = asyncio.current_task()
+    assert owner
+    async with background(coroutine) as task:
+        task.add_done_callback(lambda _: task.cancelled() or not task.exception() or owner.cancel())
+        try:
+            yield
+        finally:
+            if task.done() and not task.cancelled():
+                task.result()
+
+
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
     """The result or the error of whichever ends first. The others are cancelled."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]

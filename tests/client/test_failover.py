@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 
+import grpc
 import openai
 import pytest
 from hypothesis import given
@@ -11,9 +12,13 @@ from hypothesis import strategies as st
 
 import dpmesh
 from dpmesh import MeshError
+from dpmesh._tasks import cancel_and_wait
 from dpmesh.client._retries import Retries, Setback
+from dpmesh.scheduler._core import Core
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1.inference_pb2 import GenerateRequest
+from dpmesh.v1.inference_pb2_grpc import InferenceStub
 from tests.support.caller import CHAT, COMPLETIONS, HELLO, joined
 from tests.support.local import FAST
 from tests.support.scripted import ScriptedEngine
@@ -129,6 +134,28 @@ async def test_where_the_blame_is_clear_it_costs_two_and_other_clients_are_told(
         assert sum(replica.ledger.suspects is not None for replica in mesh.replicas) == 2
 
 
+async def test_bystanders_of_two_crashes_are_cleared_and_then_run_side_by_side(mesh):
+    caller = await mesh.start("--sim-crash-on", "boom")
+    streams = [caller.client.generate(f"fine {i}", max_tokens=100_000) for i in range(6)]
+    for stream in streams:
+        await anext(stream)
+    readers = [asyncio.create_task(read_for_ever(stream)) for stream in streams]
+    for poison in ("boom", "boom again"):
+        await caller.until_sequences(6)
+        doomed, spare = mesh.replicas[-1], await mesh.add_replica("--sim-crash-on", "boom")
+        async with grpc.aio.insecure_channel(doomed.address) as channel:
+            await InferenceStub(channel).Generate(GenerateRequest(text=poison)).code()
+        await doomed.task
+    await until(lambda: spare.engine.load().running == 6)
+    assert not any(reader.done() for reader in readers)
+    await cancel_and_wait(*readers)
+
+
+async def read_for_ever(stream):
+    async for _ in stream:
+        pass
+
+
 async def test_bad_requests_blame_no_replica_and_a_failing_one_is_ejected_until_it_works(mesh):
     async def answer(request, reply):
         status = 400 if b"bad" in request.body else 500 if flaky.broken else 200
@@ -136,7 +163,8 @@ async def test_bad_requests_blame_no_replica_and_a_failing_one_is_ejected_until_
         reply.start(status, "application/json")
         reply.write(b"{}", last=True)
 
-    caller, flaky, failures, rng = await mesh.start(*FAST), ScriptedEngine(answer), [], random.Random(0)
+    caller = await mesh.start(*FAST, policy="round-robin")  # which never learns to avoid it
+    flaky, failures, rng = ScriptedEngine(answer), [], random.Random(0)
     await mesh.add_replica(open_engine=flaky.open)
 
     async def ask(prompt, **fields):
@@ -146,15 +174,16 @@ async def test_bad_requests_blame_no_replica_and_a_failing_one_is_ejected_until_
     assert set(await asyncio.gather(*(ask("bad", top_p=0) for _ in range(200)))) == {400}
     assert len(await caller.ready()) == 2
     flaky.broken = True
-    while len(await caller.ready()) == 2:
+    while not mesh.replicas[1].ledger.failing.is_set():
         assert await ask("bad", top_p=0) == 400
         assert set(await asyncio.gather(*(ask(f"good {rng.random()}") for _ in range(2)))) == {200}
     assert len(failures) <= 5
+    await caller.until_ready(1)
     flaky.broken = False
     await caller.until_ready(2)
 
 
-async def test_a_request_that_fails_on_every_replica_does_not_eject_them(mesh):
+async def test_one_request_that_fails_again_and_again_does_not_eject_a_replica(mesh):
     async def answer(request, reply):
         reply.start(500, "application/json")
         reply.write(b'{"error": "odd"}', last=True)
@@ -165,8 +194,36 @@ async def test_a_request_that_fails_on_every_replica_does_not_eject_them(mesh):
         async with caller.post(COMPLETIONS, prompt="odd") as response:
             assert response.status == 500
             assert "odd" in await response.text()
-    await caller.until_ready(1)
-    assert len(engine.requests) == 10
+    assert (len(engine.requests), mesh.replicas[0].ledger.ejections) == (10, 0)
+
+
+async def test_a_replica_that_passes_its_probe_but_fails_every_stream_is_given_up(mesh, monkeypatch):
+    async def answer(request, reply):
+        reply.start(200, "text/event-stream")
+        reply.write(b'data: {"error": {"message": "", "code": 500}}\n\n', last=False)
+        reply.write(b"data: [DONE]\n\n", last=True)
+
+    monkeypatch.setattr("dpmesh.replica._health._RETRY_PROBE_INTERVAL_S", 0.001)
+    caller = await mesh.start(*FAST, policy="round-robin")
+    failing = await mesh.add_replica(open_engine=ScriptedEngine(answer).open)
+    while not failing.task.done():
+        asks = (caller.events(COMPLETIONS, prompt=str(random.random()), max_tokens=1) for _ in range(2))
+        assert all("choices" in events[0] for events in await asyncio.gather(*asks))
+    assert "keeps failing requests" in failing.task.result()
+
+
+async def test_calls_on_a_replica_whose_python_hangs_end_when_it_is_evicted(mesh, monkeypatch):
+    monkeypatch.setattr("dpmesh.scheduler._operations.SILENCE_LIMIT_S", 2)
+    monkeypatch.setattr("dpmesh.scheduler._operations.EVICTION_S", 0)
+    caller = await mesh.start("--sim-freeze-on", "Once")
+    answer = asyncio.create_task(caller.text("Once", max_tokens=3))
+    await caller.until_sequences(1)
+    await mesh.add_replica(*FAST)
+    hear = Core.heartbeat
+    monkeypatch.setattr(
+        Core, "heartbeat", lambda core, name, *args: [] if name == "r0" else hear(core, name, *args)
+    )
+    assert await answer
 
 
 async def test_a_replica_that_cannot_be_dialled_is_unreachable_and_gets_nothing(mesh, unused_tcp_port):
@@ -192,10 +249,8 @@ def test_no_order_of_setbacks_lets_a_request_kill_more_than_three_engines(events
         if event is None:
             retries.progressed()
             continue
-        was_isolated, died = retries.isolate, event in (Setback.DEATH_ALONE, Setback.DEATH_AMONG_OTHERS)
-        deaths += died
-        pause_s = retries.pause_after(event)
-        assert retries.convicted == (was_isolated and died)
-        if pause_s is None:
+        deaths += event in (Setback.DEATH_ALONE, Setback.DEATH_AMONG_OTHERS)
+        if retries.pause_after(event) is None:
             break
     assert deaths <= 3
+    assert not retries.convicted or (deaths >= 2 and event is Setback.DEATH_ALONE)

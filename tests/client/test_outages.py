@@ -28,12 +28,15 @@ async def test_the_scheduler_can_go_and_come_back_under_load(mesh, monkeypatch):
     await caller.client.drain("r2")
     endless = caller.client.generate("Once", max_tokens=100_000)
     await anext(endless)
-    answers = [asyncio.create_task(caller.text("Once", **GREEDY)) for _ in range(8)]
+    holders = [caller.client.generate("Once", max_tokens=100_000) for _ in range(3)]
+    for holder in holders:
+        await anext(holder)
     await until(lambda: len(caller.client._router.directory.routes()) == 2)
-    await replica_of(caller)
-    answers += [asyncio.create_task(caller.text("Once", **GREEDY)) for _ in range(8)]
-    await until(lambda: queued(caller))
+    answers = [asyncio.create_task(caller.text("Once", **GREEDY)) for _ in range(8)]
+    await caller.until_queued(8)
     await mesh.scheduler_part.aclose()
+    for holder in holders:
+        await holder.aclose()
 
     assert len(set(await asyncio.gather(*answers))) == 1
     assert set(await asyncio.gather(*(replica_of(caller) for _ in range(6)))) == {"r0", "r1"}
@@ -48,10 +51,6 @@ async def test_the_scheduler_can_go_and_come_back_under_load(mesh, monkeypatch):
     await caller.until_sequences(1)
     assert await anext(endless)
     await endless.aclose()
-
-
-async def queued(caller):
-    return (await caller.client.status())[0].queued_requests
 
 
 async def everyone_is_back(caller):

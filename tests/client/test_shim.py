@@ -195,6 +195,22 @@ async def test_20_mib_cross_every_hop_in_both_directions(mesh):
     assert len(await caller.ready()) == 1
 
 
+def test_a_body_of_countless_small_parts_is_refused_unparsed_and_quoted_text_is_not():
+    for part in (b'"a",', b'"\\\\",', b"[],"):
+        with pytest.raises(MeshError, match="strings and brackets"):
+            of_http(CHAT, b'{"messages": [%s 1]}' % (part * 600_000))
+    assert of_http(COMPLETIONS, json.dumps({"prompt": '"a" ' * 600_000}).encode())[1].prompt_tokens == 600_000
+
+
+async def test_the_bodies_of_open_requests_are_bounded_together(mesh, monkeypatch):
+    monkeypatch.setattr("dpmesh.client._shim.door.MAX_HELD_BYTES", 1500)
+    caller, ask = await mesh.start(), {"prompt": "a" * 1000, "max_tokens": 9999, "stream": True}
+    for _ in range(2):
+        async with caller.post(COMPLETIONS, **ask) as first, caller.post(COMPLETIONS, **ask) as second:
+            assert (first.status, second.status) == (200, 429)
+        await caller.until_idle()
+
+
 async def test_a_chunked_body_over_the_configured_limit_is_413_and_reaches_no_replica(mesh):
     async def chunks():
         yield b'{"prompt": "'

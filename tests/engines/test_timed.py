@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from dpmesh import MeshError
+from dpmesh._tasks import background
 from dpmesh.client._starts import http_start
 from tests.engines.contract import LIMITS, Contract, collect, ids
 from tests.support.caller import CHAT, COMPLETIONS, HELLO, WEATHER_TOOL
@@ -119,6 +120,23 @@ async def test_cached_tokens_and_speed_counters_reach_the_scheduler(caller):
     assert after.busy_s - before.busy_s >= 0.9 * 10 * 0.006 / SPEED
 
 
+async def test_an_unstreamed_request_reports_its_first_token_long_before_its_end(caller):
+    """Isolation shows it: that ends a few steps after the first token."""
+    body = json.dumps({"prompt": "Once", "max_tokens": 1900, "ignore_eos": True}).encode()
+    model, start = http_start(COMPLETIONS, body, {})
+    start.isolate = True
+
+    async def suspect():
+        async with caller.client._router.call(model, start):
+            pass
+
+    async with background(suspect()) as running_on:
+        await until(partial(has_decoded, caller, (await caller.loads())[0].decoded_tokens + 1))
+        assert await caller.text("Once", max_tokens=1, timeout_s=30)
+        assert not running_on.done()
+    await caller.until_idle()
+
+
 def engine_core(up):
     (core,) = [process for process in up.family() if "EngineCore" in " ".join(process.cmdline())]
     return core
@@ -144,7 +162,9 @@ def streamed(events):
     }
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+@pytest.mark.parametrize(
+    "fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda fault: fault.name
+)
 async def test_every_kind_of_answer_outlives_the_engine_core(up, caller, fault):
     common = {"temperature": 0, "max_tokens": 150, "stream_options": {"include_usage": True}}
     text = await caller.text("Once", temperature=0, max_tokens=150)

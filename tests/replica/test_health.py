@@ -31,6 +31,7 @@ def test_an_idle_engine_is_never_frozen():
 
 def test_a_slow_engine_gets_time_for_a_long_prefill():
     stall, counters = after_steps_of(0.1)
+    counters["steps"] += 1  # an empty step, which takes no time
     assert 50 < seconds_until_frozen(stall, waiting=1, queued_tokens=8192, **counters) < 60
 
 

@@ -132,8 +132,8 @@ class Error(_message.Message):
     message: _builtins.str
     """One line for a person. Its wording may change."""
     suspects: _builtins.int
-    """With REPLICA_LOST, how many requests the engine held when it crashed or froze, this one included. Zero
-    if the replica went for another reason, for which no request can be to blame.
+    """With REPLICA_LOST, how many requests the engine held when it crashed or froze, this one included. One if
+    this request was in isolation. Zero if another was, or if the replica went for another reason.
     """
     def __init__(
         self,

@@ -21,27 +21,42 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class DirectoryRequest(_message.Message):
-    """Says who is following the directory."""
+    """Asks for the directory."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    REPLICA_ADDRESS_FIELD_NUMBER: _builtins.int
-    replica_address: _builtins.str
-    """Set by a replica, to its own advertised HOST:PORT. It then gets `reachable` and `keys` alone. It needs
-    the mesh token.
-    """
     def __init__(
         self,
-        *,
-        replica_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replica_address", b"replica_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DirectoryRequest: _TypeAlias = DirectoryRequest  # noqa: Y015
+
+@_typing.final
+class OwnRouteRequest(_message.Message):
+    """Names the replica that is asking."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Its advertised HOST:PORT."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OwnRouteRequest: _TypeAlias = OwnRouteRequest  # noqa: Y015
 
 @_typing.final
 class Directory(_message.Message):
@@ -54,10 +69,11 @@ class Directory(_message.Message):
     QUARANTINED_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     REACHABLE_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
     settling: _builtins.bool
     """The scheduler has only just started, so `routes` may lack replicas that have yet to reconnect."""
     reachable: _builtins.bool
-    """Whether the scheduler can connect to DirectoryRequest.replica_address."""
+    """Only in WatchOwnRoute: whether the scheduler can connect to that address."""
     @_builtins.property
     def routes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Route]:
         """The replicas that take requests."""
@@ -70,6 +86,10 @@ class Directory(_message.Message):
     def keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___ApiKey]:
         """Callers' keys. Sent only to holders of the mesh token."""
 
+    @_builtins.property
+    def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The addresses of replicas that are connected but have long been silent. Give up the calls on them."""
+
     def __init__(
         self,
         *,
@@ -77,13 +97,16 @@ class Directory(_message.Message):
         settling: _builtins.bool = ...,
         quarantined: _abc.Iterable[_builtins.int] | None = ...,
         keys: _abc.Iterable[Global___ApiKey] | None = ...,
-        reachable: _builtins.bool = ...,
+        reachable: _builtins.bool | None = ...,
+        evicted: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reachable", b"_reachable", "reachable", b"reachable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "quarantined", b"quarantined", "reachable", b"reachable", "routes", b"routes", "settling", b"settling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reachable", b"_reachable", "evicted", b"evicted", "keys", b"keys", "quarantined", b"quarantined", "reachable", b"reachable", "routes", b"routes", "settling", b"settling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__reachable: _TypeAlias = _typing.Literal["reachable"]  # noqa: Y015
+    _WhichOneofArgType__reachable: _TypeAlias = _typing.Literal["_reachable", b"_reachable"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reachable) -> _WhichOneofReturnType__reachable | None: ...
 
 Global___Directory: _TypeAlias = Directory  # noqa: Y015
 
@@ -159,7 +182,7 @@ Global___ApiKey: _TypeAlias = ApiKey  # noqa: Y015
 
 @_typing.final
 class QuarantineRequest(_message.Message):
-    """Names a request that killed an engine while it was the only suspect there."""
+    """Names a request that killed an engine while it was in isolation there."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -40,6 +40,11 @@ class OperationsStub(object):
                 request_serializer=dpmesh_dot_v1_dot_operations__pb2.DirectoryRequest.SerializeToString,
                 response_deserializer=dpmesh_dot_v1_dot_operations__pb2.Directory.FromString,
                 _registered_method=True)
+        self.WatchOwnRoute = channel.unary_stream(
+                '/dpmesh.v1.Operations/WatchOwnRoute',
+                request_serializer=dpmesh_dot_v1_dot_operations__pb2.OwnRouteRequest.SerializeToString,
+                response_deserializer=dpmesh_dot_v1_dot_operations__pb2.Directory.FromString,
+                _registered_method=True)
         self.Quarantine = channel.unary_unary(
                 '/dpmesh.v1.Operations/Quarantine',
                 request_serializer=dpmesh_dot_v1_dot_operations__pb2.QuarantineRequest.SerializeToString,
@@ -68,6 +73,13 @@ class OperationsServicer(object):
 
     def WatchDirectory(self, request, context):
         """The directory now, and again after each change. Keep the last one while the scheduler is away.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchOwnRoute(self, request, context):
+        """The same for a replica: the scheduler dials it, and sends only `reachable` and `keys`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +120,11 @@ def add_OperationsServicer_to_server(servicer, server):
             'WatchDirectory': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchDirectory,
                     request_deserializer=dpmesh_dot_v1_dot_operations__pb2.DirectoryRequest.FromString,
+                    response_serializer=dpmesh_dot_v1_dot_operations__pb2.Directory.SerializeToString,
+            ),
+            'WatchOwnRoute': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchOwnRoute,
+                    request_deserializer=dpmesh_dot_v1_dot_operations__pb2.OwnRouteRequest.FromString,
                     response_serializer=dpmesh_dot_v1_dot_operations__pb2.Directory.SerializeToString,
             ),
             'Quarantine': grpc.unary_unary_rpc_method_handler(
@@ -158,6 +175,33 @@ class Operations(object):
             target,
             '/dpmesh.v1.Operations/WatchDirectory',
             dpmesh_dot_v1_dot_operations__pb2.DirectoryRequest.SerializeToString,
+            dpmesh_dot_v1_dot_operations__pb2.Directory.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchOwnRoute(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/dpmesh.v1.Operations/WatchOwnRoute',
+            dpmesh_dot_v1_dot_operations__pb2.OwnRouteRequest.SerializeToString,
             dpmesh_dot_v1_dot_operations__pb2.Directory.FromString,
             options,
             channel_credentials,

@@ -35,6 +35,8 @@ class OperationsStub:
     def __new__(cls, channel: _aio.Channel) -> OperationsAsyncStub: ...
     WatchDirectory: _grpc.UnaryStreamMultiCallable[_operations_pb2.DirectoryRequest, _operations_pb2.Directory]
     """The directory now, and again after each change. Keep the last one while the scheduler is away."""
+    WatchOwnRoute: _grpc.UnaryStreamMultiCallable[_operations_pb2.OwnRouteRequest, _operations_pb2.Directory]
+    """The same for a replica: the scheduler dials it, and sends only `reachable` and `keys`."""
     Quarantine: _grpc.UnaryUnaryMultiCallable[_operations_pb2.QuarantineRequest, _operations_pb2.QuarantineResponse]
     """Lists a request as one that kills engines, for an hour. Clients refuse it without sending it."""
     Supervise: _grpc.StreamStreamMultiCallable[_operations_pb2.SupervisorMessage, _operations_pb2.SupervisorOrder]
@@ -53,6 +55,8 @@ class OperationsAsyncStub(OperationsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     WatchDirectory: _aio.UnaryStreamMultiCallable[_operations_pb2.DirectoryRequest, _operations_pb2.Directory]  # type: ignore[assignment]
     """The directory now, and again after each change. Keep the last one while the scheduler is away."""
+    WatchOwnRoute: _aio.UnaryStreamMultiCallable[_operations_pb2.OwnRouteRequest, _operations_pb2.Directory]  # type: ignore[assignment]
+    """The same for a replica: the scheduler dials it, and sends only `reachable` and `keys`."""
     Quarantine: _aio.UnaryUnaryMultiCallable[_operations_pb2.QuarantineRequest, _operations_pb2.QuarantineResponse]  # type: ignore[assignment]
     """Lists a request as one that kills engines, for an hour. Clients refuse it without sending it."""
     Supervise: _aio.StreamStreamMultiCallable[_operations_pb2.SupervisorMessage, _operations_pb2.SupervisorOrder]  # type: ignore[assignment]
@@ -74,6 +78,14 @@ class OperationsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_operations_pb2.Directory], _abc.AsyncIterator[_operations_pb2.Directory]]:
         """The directory now, and again after each change. Keep the last one while the scheduler is away."""
+
+    @_abc_1.abstractmethod
+    def WatchOwnRoute(
+        self,
+        request: _operations_pb2.OwnRouteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_operations_pb2.Directory], _abc.AsyncIterator[_operations_pb2.Directory]]:
+        """The same for a replica: the scheduler dials it, and sends only `reachable` and `keys`."""
 
     @_abc_1.abstractmethod
     def Quarantine(

@@ -91,8 +91,8 @@ class Start(_message.Message):
     request_id: _builtins.str
     """Names the request in the engine and in replies. A retry keeps it."""
     isolate: _builtins.bool
-    """The request is suspected of killing engines. A replica runs one such at a time, and starts nothing
-    else until that has its first token.
+    """The request is suspected of killing engines. The replica starts nothing else until it has had its
+    first few tokens.
     """
     @_builtins.property
     def lease(self) -> _lease_pb2.Lease:
@@ -278,7 +278,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def error(self) -> _error_pb2.Error:
-        """The call failed, and this is its last event. An HTTP status other than 500 is an answer."""
+        """The call failed, and this is its last event. Any HTTP status but 500 and 503 is an answer."""
 
     @_builtins.property
     def journal(self) -> Global___Journal:
