@@ -20,7 +20,7 @@ def test_no_request_is_lost_in_a_short_chaos_run(tmp_path):
         "--requests",
         "1000",
         "--faults",
-        "12",
+        "16",
         "--log-dir",
         tmp_path,
     ]

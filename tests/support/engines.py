@@ -11,7 +11,7 @@ BOOT_LIMIT_S = 500
 
 # vLLM 0.32 on real weights, in the community CPU build.
 REAL_FLAGS = ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", str(512 << 20)]
-REAL_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+REAL_ENV = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "TORCH_COMPILE_DISABLE": "1"}
 
 # The official 0.35 wheel, with the forward pass replaced by a pause.
 TIMED_FLAGS = ["--enforce-eager", "--distributed-executor-backend", "timed_executor.TimedExecutor"]
