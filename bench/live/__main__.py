@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import math
+import time
 from dataclasses import replace
 
 import psutil
@@ -37,6 +38,12 @@ def meets(outcome: Outcome | None, setup: Setup) -> bool:
     return outcome.first_token_s <= first_limit_s and token_s <= target.token_s
 
 
+def cpu_s() -> float:
+    """Of the engines, the balancer and this load generator."""
+    own = psutil.Process()
+    return sum(sum(process.cpu_times()[:2]) for process in (own, *own.children(recursive=True)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--speed", type=float, default=0.25, help="of the engines, against an H100")
@@ -59,10 +66,10 @@ def main() -> None:
         f"{fronts.ENGINES} timed engines at {args.speed} of an H100's speed. It predicts "
         f"{predicted.within_target:.1%} within target and {predicted.cached_share:.1%} cached.\n"
     )
-    print(f"{'':36}within target  first p50  first p99  cached  expected  refused  machine CPU")
+    print(f"{'':36}within target  first p50  first p99  cached  expected  refused  cores used")
     for front in args.only or FRONTS:
         for name, url in FRONTS[front](args.speed):
-            psutil.cpu_percent()
+            began, cpu_before_s = time.monotonic(), cpu_s()
             outcomes = asyncio.run(replay(url, requests, sessions, name))
             done = list(filter(None, outcomes))
             first_s = sorted(outcome.first_token_s for outcome in done)
@@ -72,7 +79,7 @@ def main() -> None:
                 f"{first_s[len(done) // 2]:10.2f}s{first_s[math.ceil(0.99 * len(done)) - 1]:10.2f}s"
                 f"{sum(outcome.cached_tokens for outcome in done) / tokens:8.1%}"
                 f"{sum(outcome.expected_cached_tokens for outcome in done) / tokens:10.1%}"
-                f"{len(outcomes) - len(done):9}{psutil.cpu_percent():12.0f}%",
+                f"{len(outcomes) - len(done):9}{(cpu_s() - cpu_before_s) / (time.monotonic() - began):12.2f}",
                 flush=True,
             )
 
