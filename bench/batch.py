@@ -24,7 +24,7 @@ from dpmesh.replica._sim.batcher import Hardware
 
 DPCTL = Path(sys.executable).with_name("dpctl")
 REPLICAS = 8
-ROWS_PER_REPLICA = 1000
+ROWS_PER_REPLICA = 500
 WORDS = [" " + "".join(letters) for letters in product(string.ascii_lowercase, repeat=3)]  # a token each
 
 
@@ -56,7 +56,7 @@ def run_batch(rows: Iterable[dict[str, object]], replicas: int, speed: float) ->
         with source.open("w") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
         up = [DPCTL, "up", "m", "--engine=sim", f"--replicas={replicas}", f"--sim-speed={speed}"]
-        up += ["--listen=127.0.0.1:0", "--port=0", "--grpc-port=0", f"--log-dir={folder}"]
+        up += ["--listen=127.0.0.1:0", "--port=0", "--grpc-port=0", f"--log-dir={folder}", "--max-model-len=262144"]
         with subprocess.Popen(up, stdout=subprocess.PIPE, text=True) as mesh:
             try:
                 scheduler = next(line for line in mesh.stdout if line.startswith("  Scheduler")).split()[-1]
@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("traces", type=Path, nargs="?", default=Path("traces"), metavar="TRACES")
     parser.add_argument("--only", choices=parts)
     parser.add_argument(
-        "--speed", type=float, default=1.0, help="of the sim; lower it if the CPU is the limit"
+        "--speed", type=float, default=0.4, help="of the sim; lower it if the CPU is the limit"
     )
     args = parser.parse_args()
     print(f"Engine: sim, at speed {args.speed:g}, on {os.cpu_count()} cores.")
