@@ -56,7 +56,13 @@ def run_batch(rows: Iterable[dict[str, object]], replicas: int, speed: float) ->
         with source.open("w") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
         up = [DPCTL, "up", "m", "--engine=sim", f"--replicas={replicas}", f"--sim-speed={speed}"]
-        up += ["--listen=127.0.0.1:0", "--port=0", "--grpc-port=0", f"--log-dir={folder}", "--max-model-len=262144"]
+        up += [
+            "--listen=127.0.0.1:0",
+            "--port=0",
+            "--grpc-port=0",
+            f"--log-dir={folder}",
+            "--max-model-len=262144",
+        ]
         with subprocess.Popen(up, stdout=subprocess.PIPE, text=True) as mesh:
             try:
                 scheduler = next(line for line in mesh.stdout if line.startswith("  Scheduler")).split()[-1]

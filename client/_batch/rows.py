@@ -49,6 +49,10 @@ def _object(text: bytes) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            raise ValueError(
+                f"more follows the row at column {error.colno}; end each row with a line feed"
+            ) from None
         raise ValueError(f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}") from None
     except RecursionError:
         raise ValueError(f"the JSON is nested over {_bodies.MAX_DEPTH} levels deep") from None

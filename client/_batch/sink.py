@@ -137,7 +137,9 @@ class Sink:
         return int(number)
 
     def _unrelated(self) -> UsageError:
-        return UsageError(f"{self.path} holds something other than this batch's results; {_ADVICE}")
+        return UsageError(
+            f"{self.path} holds something other than this batch's results; choose another output"
+        )
 
 
 @contextmanager

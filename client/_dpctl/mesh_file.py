@@ -46,6 +46,8 @@ def read(path: Path, actions: Iterable[Action], default_engine: str) -> MeshFile
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = "a tab cannot indent YAML; use spaces" if r"'\t'" in str(error.problem) else error.problem
+        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+            problem = f"{problem}; the file holds no-break spaces, which YAML does not take for spaces"
         raise UsageError(f"{path}, line {line}: {problem}") from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None

@@ -80,7 +80,7 @@ class _Feed(Generic[R]):
         """Empty at the end."""
         if self._task is None:
             self._task = asyncio.create_task(self._job.run(self._put))
-            self._task.add_done_callback(lambda _: self._changed.set())
+            self._task.add_done_callback(self._ended)
         while not self._finished and not self._task.done():
             self._changed.clear()
             await self._changed.wait()
@@ -92,6 +92,11 @@ class _Feed(Generic[R]):
     async def stop(self) -> None:
         if self._task:
             await cancel_and_wait(self._task)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            task.exception()  # or asyncio would log it, if the iterator has been abandoned
+        self._changed.set()
 
     def _put(self, index: int, result: R) -> None:
         self._finished.append((index, result))

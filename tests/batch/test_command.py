@@ -71,6 +71,7 @@ def test_bad_rows_become_error_rows_and_shift_nothing(up, tmp_path):
     assert all(text(results[n]).split()[0] == text(results[n + 700]).split()[0] for n in range(31, 300))
 
 
+@pytest.mark.slow
 def test_a_file_saved_on_windows_gets_the_same_answers_from_replicas_of_its_own(up, tmp_path):
     lines = ['{"prompt": "Où est le café ?"}', '{"messages": [{"role": "user", "content": "海"}]}']
     (tmp_path / "clean").write_text("".join(f"{line}\n" for line in lines))

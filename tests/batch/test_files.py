@@ -72,6 +72,7 @@ def test_a_file_of_another_kind_is_refused_with_the_cause(tmp_path, data, messag
     [
         (b'{"prompt": "a', "not valid JSON: Unterminated string starting at column 12"),
         ('{"prompt": "é"}'.encode("latin-1"), "byte 13 is not UTF-8"),
+        (b'{"prompt": "a"}\r{"prompt": "b"}', "more follows the row at column 17"),
         (b'"Hello"', "not a JSON object"),
         (b'{"text": "Hello"}', "exactly one of 'body', 'prompt' and 'messages'; it has 'text'"),
         (b'{"prompt": "a", "messages": []}', "exactly one of"),

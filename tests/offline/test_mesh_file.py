@@ -93,6 +93,7 @@ BOMB = "a: &a [x, x]\n" + "".join(
         (MESH.replace("model: small", "name: small"), "line 11: this entry has no 'model'"),
         (MESH.replace("    name", "\tname"), "line 5: a tab cannot indent YAML"),
         (MESH.replace("yes", "!!python/name:os.system"), "line 9: could not determine a constructor"),
+        (MESH.replace("listen: ", "listen:\xa0"), "holds no-break spaces"),
         ("port: 1\n", "line 1: 'models' must list 1 to 256 entries"),
         ("- model: a\n", "line 1: expected 'key: value' lines here"),
         ("# nothing\n", "is empty"),

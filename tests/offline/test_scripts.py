@@ -45,6 +45,7 @@ def check(body, **env):
         assert not run.logs()
 
 
+@pytest.mark.slow
 def test_models_share_a_gpu_within_its_memory_and_each_frees_its_part():
     check(
         """
@@ -60,6 +61,8 @@ def test_models_share_a_gpu_within_its_memory_and_each_frees_its_part():
         del b
         assert not replicas("b") and answers(c)
         assert "torch" not in sys.modules
+        abandoned = iter(c.generate_iter(["a", "b"], [SamplingParams(max_tokens=n) for n in (1, 100_000)]))
+        next(abandoned)
         """,
         CUDA_VISIBLE_DEVICES="3",
         DPCTL_TLS_CA="the authority of another mesh",

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from difflib import get_close_matches
+from pathlib import Path
 
 from dpmesh.client._dpctl.arguments import batch, queries, servers, simulate
 from dpmesh.client._dpctl.arguments.kinds import Parser
@@ -14,8 +15,8 @@ def parse(argv: Sequence[str]) -> Namespace:
     if args.run == "up:up" and args.file:
         return _with_mesh_file(root, argv)
     if args.run == "batch:batch" and (args.model or not rest):
-        if rest and not rest[0].startswith("-"):
-            args.parser.error(f"put INPUT.jsonl before the engine's flags; {rest[0]} is out of place")
+        if rest and (not rest[0].startswith("-") or args.input not in map(Path, argv[: argv.index(rest[0])])):
+            args.parser.error(f"give one INPUT.jsonl, before the engine's flags; {rest[0]} is out of place")
         args.engine_flags = rest
     elif args.run in ("up:up", "private:private", "serve:replica"):
         if not args.model:
