@@ -102,7 +102,7 @@ class Core:
         for lease_id in heard.acknowledged:
             del self._leases[lease_id]
         for ticket in heard.begun:
-            self.roster.pool(ticket.model).note_first_token(ticket)
+            self.roster.pool(ticket.model).note_first_token(ticket, now)
         for ticket in heard.finished:
             self.roster.pool(ticket.model).note_end(ticket, member)
         if changed:

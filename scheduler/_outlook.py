@@ -47,6 +47,7 @@ class Outlook:
         self.free_tokens = member.free_tokens - unheld - unlisted - _GROWTH_TOKENS * self.sequences
         self.step_s = speed.base_s + speed.decode_s(self.sequences, context)  # without prefill
         unplanned = tokens - min(tokens, member.step_tokens, member.step_budget)
+        self.next_step_s = speed.prefill_s(0, unplanned % member.step_budget)  # prefill that more could join
         self._steps = 1 + unplanned // member.step_budget
         self.free_at = member.step_began_at + prefill_s + self._steps * self.step_s if self.sequences else 0.0
         # It has work for the whole of its next step, and until it is next heard from.
@@ -62,14 +63,14 @@ class Outlook:
             int, int
         ] = {}  # by position in _exposed: outputs that are too slow with no more stall
 
-    def harm(self, prefill_s: float, tokens: int, now: float) -> float:
+    def harm(self, prefill_s: float, tokens: int, now: float, enough: float) -> float:
         """How many more of its requests are expected to miss the pace, if this prefill holds them up."""
         if self._exposed is None:
             self._exposed = self._expose(now)
         stall_s = prefill_s - (1 + tokens // self._member.step_budget) * (self._pace_s - self.step_s)
         harm = 0.0
         for position, (bearable_s, behind_s, done, limit, outputs, weight) in enumerate(self._exposed):
-            if stall_s <= bearable_s:
+            if stall_s <= bearable_s or harm > enough:
                 break
             if position not in self._lost:
                 self._lost[position] = self._too_slow(behind_s, done, limit, outputs)

@@ -14,6 +14,8 @@ from dpmesh.scheduler._ticket import Ticket
 MAX_CANDIDATES = 16  # so that an assignment costs the same in a fleet of any size
 MAX_HOMES = 1 << 20
 _HOMES_PER_PROMPT = 4
+ALIKE = 1.25  # speeds or costs within this ratio may differ only by noise
+_SECOND_CHANCE_S = 10.0  # of idleness, after which a slow replica is measured afresh
 
 
 class Pool:
@@ -22,6 +24,7 @@ class Pool:
         self.history = History()
         self.target = Target(speed)
         self.heartbeat_interval_s = 0.0
+        self._eager_reviews = 16
         self._ready: list[Member] | None = None
         self._open: OrderedDict[Member, None] = OrderedDict()  # may have room; considered in turn
         self._homes: OrderedDict[int, str] = OrderedDict()  # the replica that a prefix was last sent to
@@ -45,10 +48,20 @@ class Pool:
             if not member.sequences:
                 self._open.move_to_end(member, last=False)
 
-    def review(self, heartbeat_interval_s: float) -> None:
+    def review(self, heartbeat_interval_s: float, now: float) -> None:
         self.heartbeat_interval_s = heartbeat_interval_s
         if known := [member.speed for member in self.ready if member.speed.samples]:
             self.target.speed = sorted(known, key=lambda speed: speed.base_s)[len(known) // 4]
+            usual = self.target.speed
+            for member in self.ready:
+                # One that was slow while it warmed up would otherwise never get the work that shows it fast.
+                shunned = not member.sequences and now - member.step_began_at > _SECOND_CHANCE_S
+                slow = (
+                    member.speed.prefill_s(0, 1) > ALIKE * usual.prefill_s(0, 1)
+                    or member.speed.base_s > ALIKE * usual.base_s
+                )
+                if not member.speed.samples or (shunned and slow):
+                    member.speed, member.outlook = Speed(like=usual), None
 
     def outlook(self, member: Member) -> Outlook:
         if member.outlook is None:
@@ -90,7 +103,10 @@ class Pool:
             while len(self._homes) > MAX_HOMES:
                 self._homes.popitem(last=False)
 
-    def note_first_token(self, ticket: Ticket) -> None:
+    def note_first_token(self, ticket: Ticket, now: float) -> None:
+        if self._eager_reviews:  # so that replicas yet to be tried do not look slower than the first
+            self._eager_reviews -= 1
+            self.review(self.heartbeat_interval_s, now)
         if ticket.sequences == 1:
             self.history.note_prompt(ticket.prompt_tokens, ticket.tokens)
 

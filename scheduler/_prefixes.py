@@ -40,12 +40,16 @@ class PrefixIndex:
         pieces = self._pieces
         if not hashes or hashes[0] not in pieces:
             return 0, _NOTHING
-        found = bisect_left(hashes, True, 1, key=lambda key: key not in pieces)
+        if len(hashes) == 1 or hashes[1] not in pieces:
+            return 1, pieces[hashes[0]]
+        found = bisect_left(hashes, True, 2, key=lambda key: key not in pieces)
         return found, pieces[hashes[found - 1]]
 
     def held_tokens(self, hashes: Sequence[int], found: int) -> int:
         """The part of a match that other requests are using, and that so takes no more room."""
         pieces = self._pieces
+        if (last := pieces[hashes[found - 1]]).users:
+            return last.end
         held = bisect_left(hashes, True, 0, found, key=lambda key: not pieces.get(key, _NOTHING).users)
         return pieces[hashes[held - 1]].end if held else 0
 

@@ -8,7 +8,7 @@ from dpmesh.scheduler._outlook import Outlook
 from dpmesh.scheduler._pool import Pool
 from dpmesh.scheduler._ticket import Ticket
 
-_COMMON_FORKS = 8  # a prefix that so many prompts branch from is worth having on every replica
+_COMMON_FORKS = 5  # a prefix that so many prompts branch from is worth having on every replica
 
 
 @dataclass(slots=True)
@@ -32,8 +32,9 @@ class Quote:
     go: bool = False
     reserves: bool = False  # no later request may have this replica first
 
-    def weigh_harm(self, now: float) -> float:
-        self.harm = self.outlook.harm(self.prefill_s, self.tokens - self.cached_tokens, now)
+    def weigh_harm(self, now: float, enough: float) -> float:
+        """Stops counting once it is over `enough`."""
+        self.harm = self.outlook.harm(self.prefill_s, self.tokens - self.cached_tokens, now, enough)
         return self.harm
 
 

@@ -77,7 +77,7 @@ class Roster:
                 member.state = fleet.REPLICA_STATE_UNRESPONSIVE
                 self.changed(member)
         for pool in self._pools.values():
-            pool.review(self.heartbeat_interval_s)
+            pool.review(self.heartbeat_interval_s, now)
         self._reports = {
             key: held for key, held in self._reports.items() if now - held[0] <= REPORT_LIFETIME_S
         }

@@ -11,11 +11,11 @@ FIRST_TOKEN_PREFILLS = 3
 TOKEN_STEPS = 8  # so pacing gives at most an eighth of a replica's time to the fixed cost of steps
 GRACE_TOKENS = 20  # a shorter output is allowed the time of one this long
 
-_ALLOWED_MISSES = 0.07  # for each request
-_FIRST_CREDIT = 50.0
+_ALLOWED_MISSES = 0.075  # for each request
+_FIRST_CREDIT = 30.0
 _CREDIT_LIMIT = 400.0  # in both directions, so a quiet night or a bad hour is soon forgotten
 _LATE_START_MISSES = 3.0  # queueing shows real overload, so it empties the budget sooner
-_FORECAST_WEIGHT = 0.5  # about half of the misses that are feared come to pass
+_FORECAST_WEIGHT = 0.3  # the forecast is cautious: about this share of feared misses come to pass
 
 
 class Target:

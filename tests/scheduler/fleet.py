@@ -36,23 +36,51 @@ class Fleet:
         self.beat(name, info=self._infos[name], **load)
         return self._infos[name]
 
-    def beat(self, name, *, ack=(), state=pb.REPLICA_STATE_READY, sequence=None, info=None, **load):
+    def beat(
+        self,
+        name,
+        *,
+        ack=(),
+        first=(),
+        ended=(),
+        state=pb.REPLICA_STATE_READY,
+        sequence=None,
+        info=None,
+        **load,
+    ):
         capacity = self._infos[name].capacity
         load = pb.Load(**{"free_blocks": capacity.total_blocks, **load})
         load.seq_headroom = max(0, capacity.max_num_seqs - load.running - load.waiting)
         heartbeat = HeartbeatRequest(
-            sequence=sequence or next(self._ids), info=info, state=state, load=load, acknowledged=ack
+            sequence=sequence or next(self._ids),
+            info=info,
+            state=state,
+            load=load,
+            acknowledged=ack,
+            ended=ended,
         )
+        for lease_id, tokens, cached in first:
+            heartbeat.first_tokens.add(lease_id=lease_id, prompt_tokens=tokens, cached_tokens=cached)
         self.note(self.core.heartbeat(name, heartbeat, self.now))
 
     def leave(self, name):
         self.note(self.core.replica_left(name, self.now))
 
-    def ask(self, model="m", *, tokens=10, sequences=1, **fields):
+    def ask(self, model="m", *, tokens=10, sequences=1, prefix=None, **fields):
+        """Prompts with one `prefix` share all that the shorter has."""
         demand = Demand(prompt_tokens=tokens, sequences=sequences)
+        if prefix is not None:
+            demand.prefix_ends[:] = range(128, tokens + 1, 128)
+            demand.prefix_hashes[:] = [prefix << 32 | end for end in demand.prefix_ends]
         request = AssignRequest(id=next(self._ids), model=model, demand=demand, **fields)
         self.note(self.core.request(request, self.now))
         return request.id
+
+    def serve(self, request_id, tokens, cached=0):
+        """Reports the request's whole life in one heartbeat."""
+        self.beat(
+            self.where(request_id), ack=[request_id], first=[(request_id, tokens, cached)], ended=[request_id]
+        )
 
     def release(self, request_id):
         self.note(self.core.release(request_id, self.now))

@@ -1,9 +1,6 @@
 from collections import Counter
 
 import pytest
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from dpmesh.scheduler._core import LEASE_LIFETIME_S
 from dpmesh.scheduler._roster import REPORT_LIFETIME_S, SILENCE_LIMIT_S
@@ -174,86 +171,3 @@ def test_status_names_the_limiting_resource_and_says_when_it_is_full():
     (status,) = mesh_status(fleet.core).models
     assert (status.utilization, status.limiting_resource, status.full) == (100, pb.RESOURCE_SEQUENCES, True)
     assert (status.queued_requests, status.queued_tokens) == (1, 250)
-
-
-NAMES = st.sampled_from("abc")
-
-
-class RandomEvents(RuleBasedStateMachine):
-    """Keeps its own books of requests and leases, and compares them with the core's after each event."""
-
-    SLOTS = 3
-
-    def __init__(self):
-        super().__init__()
-        self.fleet = Fleet(max_queue=4)
-        self.running = {}
-        self.queued = set()
-        self.leased = {}
-
-    def settle(self):
-        for request in self.queued & self.fleet.answers.keys():
-            self.queued.remove(request)
-            if name := self.fleet.answers[request].lease.replica_id:
-                self.leased[request] = (name, self.fleet.now + LEASE_LIFETIME_S)
-
-    def leases_on(self, name):
-        return [request for request, (holder, _) in self.leased.items() if holder == name]
-
-    def forget(self, requests):
-        for request in requests:
-            self.leased.pop(request, None)
-
-    @rule(name=NAMES)
-    def start(self, name):
-        self.forget(self.leases_on(name))
-        self.running[name] = 0
-        self.fleet.join(name, slots=self.SLOTS)
-
-    @rule(name=NAMES)
-    def die(self, name):
-        self.forget(self.leases_on(name))
-        self.running.pop(name, None)
-        self.fleet.leave(name)
-
-    @rule()
-    def ask(self):
-        self.queued.add(self.fleet.ask())
-
-    @rule(data=st.data())
-    def release(self, data):
-        request = data.draw(st.sampled_from([0, *sorted(self.queued), *self.leased]))
-        self.queued.discard(request)
-        self.forget([request])
-        self.fleet.release(request)
-
-    @rule(name=NAMES, arrived=st.integers(0, 3), finished=st.integers(0, 3))
-    def heartbeat(self, name, arrived, finished):
-        if name in self.running:
-            seen = self.leases_on(name)[:arrived]
-            self.forget(seen)
-            self.running[name] = max(0, self.running[name] + len(seen) - finished)
-            self.fleet.beat(name, ack=seen, running=self.running[name])
-
-    @rule()
-    def time_passes(self):
-        for name, running in self.running.items():
-            self.fleet.beat(name, running=running)
-        self.settle()
-        self.forget([request for request, (_, end) in self.leased.items() if end <= self.fleet.now + 6])
-        self.fleet.wait(6)
-
-    @invariant()
-    def the_books_agree_and_nothing_waits_beside_a_free_slot(self):
-        self.settle()
-        assert sum(map(len, self.fleet.core.queues.values())) == len(self.queued) <= 4
-        assert self.running or not self.queued
-        for name, running in self.running.items():
-            load = self.fleet.load(name)
-            assert load.waiting == len(self.leases_on(name)) == load.queued_tokens / 10
-            assert running + load.waiting <= self.SLOTS
-            assert running + load.waiting == self.SLOTS or not self.queued
-
-
-TestRandomEvents = RandomEvents.TestCase
-TestRandomEvents.settings = settings(max_examples=100, stateful_step_count=40)

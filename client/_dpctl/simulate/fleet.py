@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from dpmesh.client._dpctl.simulate.traffic import Request
 from dpmesh.replica._sim.batcher import Batcher, Hardware, Sequence
+from dpmesh.v1.lease_pb2 import Lease
 
 NEVER = float("inf")
 
@@ -38,6 +39,7 @@ class Job(Sequence):
     first_token_at: float = NEVER
     ended_at: float = NEVER
     refused: bool = False
+    lease: Lease | None = None
 
     @classmethod
     def of(cls, request: Request, job_id: int) -> "Job":

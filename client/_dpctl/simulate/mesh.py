@@ -20,8 +20,14 @@ class Mesh:
         self.core = Core()
         self._jobs: dict[int, Job] = {}
         self._alarm_at = NEVER
-        self._replicas = {str(n): _Replica(self, str(n), engine) for n, engine in enumerate(engines)}
+        self._replicas: dict[str, _Replica] = {}
         self._ticking = False  # only while there is work, so that a quiet spell costs nothing
+        for engine in engines:
+            self.join(engine)
+
+    def join(self, engine: Engine) -> None:
+        name = str(len(self._replicas))
+        self._replicas[name] = _Replica(self, name, engine)
 
     def arrive(self, job: Job) -> None:
         self._jobs[job.id] = job
@@ -32,20 +38,23 @@ class Mesh:
     def hear(self, replica_id: str, heartbeat: HeartbeatRequest) -> None:
         self._deliver(self.core.heartbeat(replica_id, heartbeat, self.clock.now))
 
-    def _ask(self, job: Job) -> None:
+    def request_for(self, job: Job) -> AssignRequest:
+        """It tells nothing of the output."""
         demand = Demand(
             prompt_tokens=job.prompt_tokens,
             prefix_hashes=[key for key, _ in job.pieces],
             prefix_ends=accumulate(tokens for _, tokens in job.pieces),
         )
-        self._deliver(
-            self.core.request(AssignRequest(id=job.id, model=_MODEL, demand=demand), self.clock.now)
-        )
+        return AssignRequest(id=job.id, model=_MODEL, demand=demand)
+
+    def _ask(self, job: Job) -> None:
+        self._deliver(self.core.request(self.request_for(job), self.clock.now))
 
     def _deliver(self, assignments: Iterable[Assignment]) -> None:
         for assignment in assignments:
             job = self._jobs.pop(assignment.id)
             if assignment.HasField("lease"):
+                job.lease = assignment.lease
                 self.clock.after(2 * HOP_S, self._replicas[assignment.lease.replica_id].admit, job)
             else:
                 job.refused = True

@@ -10,7 +10,7 @@ from dpmesh.client._dpctl.simulate.traffic import Traffic
 
 PRECISION = 1.02  # the capacity passed, and a rate at most this many times higher failed
 _SHORTEST_REPLAY_S = 0.01
-_LOWEST_SHARE_OF_GUESS = 1e-3
+_LOWEST_SHARE_OF_GUESS = 0.01
 
 
 def compute_bound_rps(traffic: Traffic, setup: Setup) -> float:
@@ -35,21 +35,25 @@ def highest_rps(traffic: Traffic) -> float:
     return len(traffic.requests) / _SHORTEST_REPLAY_S
 
 
-def capacity(traffic: Traffic, setup: Setup, guess_rps: float = 0, stride: float = 1.2) -> Result | None:
+def capacity(
+    traffic: Traffic, setup: Setup, guess_rps: float = 0, stride: float = 1.2, precision: float = PRECISION
+) -> Result | None:
     """The replay at the highest rate found to pass, if any. Strides grow until it is bracketed."""
     rate_rps = min(guess_rps or compute_bound_rps(traffic, setup), highest_rps(traffic))
     lowest_rps = rate_rps * _LOWEST_SHARE_OF_GUESS
     passed: Result | None = None
     failed_rps = math.inf
-    while rate_rps > lowest_rps:
+    while True:
         if result := trial(traffic, setup, rate_rps):
             passed = result
         else:
             failed_rps = rate_rps
         if passed is None:
-            rate_rps /= stride
+            if rate_rps <= lowest_rps:
+                break
+            rate_rps = max(rate_rps / stride, lowest_rps)
         elif (
-            failed_rps <= passed.rate_rps * PRECISION * (1 + 1e-9)
+            failed_rps <= passed.rate_rps * precision * (1 + 1e-9)
             or rate_rps >= highest_rps(traffic) < failed_rps
         ):
             break

@@ -32,7 +32,7 @@ def read_trace(path: Path, kv_tokens: int, block_tokens: int = BLOCK_TOKENS) -> 
                 continue
             if columns:
                 request = _azure(line, *columns)
-            elif requests or line.lstrip().startswith("{"):
+            elif requests or line.lstrip().startswith("{") or 'input_length"' in line:
                 request = _mooncake(line, block_tokens)
             else:
                 columns = _header(line)  # anything above it is a title
