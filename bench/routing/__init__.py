@@ -1,0 +1,1 @@
+"""Compares routing rules in the simulator. Run it with `make bench-routing`."""

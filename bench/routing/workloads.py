@@ -1,0 +1,57 @@
+"""The traffic and the fleets that every rule is measured on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench.routing import generated
+from dpmesh.client._dpctl.simulate.replay import Setup
+from dpmesh.client._dpctl.simulate.trace import read_trace
+from dpmesh.client._dpctl.simulate.traffic import Traffic
+from dpmesh.replica._sim.batcher import Hardware, StepTime
+
+TRACES = {
+    "Mooncake conversation": "mooncake_conversation_trace.jsonl",
+    "Mooncake synthetic": "mooncake_synthetic_trace.jsonl",
+    "Azure conv": "AzureLLMInferenceTrace_conv.csv",
+    "Azure code": "AzureLLMInferenceTrace_code.csv",
+}
+ORIGINS = (
+    "The Mooncake traces are in FAST25-release/traces of github.com/kvcache-ai/Mooncake, and the Azure ones "
+    "in data/ of github.com/Azure/AzurePublicDataset. docs/routing-figures.md says how to prepare them."
+)
+EIGHT = Setup([Hardware()] * 8)
+
+
+def _step_time(token_us: float, decode_us: float, context_us: float) -> Setup:
+    cost = StepTime(prefill_token_us=token_us, decode_us=decode_us, decode_context_us=context_us)
+    return Setup([Hardware(step_time=cost)] * 8)
+
+
+VARIANTS = {
+    "looped": replace(EIGHT, loop_s=600),
+    "2-replicas": Setup([Hardware()] * 2),
+    "64-replicas": Setup([Hardware()] * 64),
+    "fast-steps": _step_time(17, 5, 0.039),
+    "slow-steps": _step_time(31, 35, 0.076),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    traffic: Traffic
+    setup: Setup = EIGHT
+
+
+def public(folder: Path) -> Iterator[Workload]:
+    for name, file in TRACES.items():
+        if (folder / file).exists():
+            yield Workload(name, read_trace(folder / file, Hardware.kv_tokens))
+
+
+def made_up() -> Iterator[Workload]:
+    yield Workload("agents", generated.agents())
+    yield Workload("reasoning", generated.reasoning())
+    yield Workload("half slow", generated.chat(), Setup([Hardware()] * 4 + [Hardware(speed=1 / 2.5)] * 4))
+    yield Workload("16 slots", generated.chat(), Setup([Hardware(max_num_seqs=16)] * 8))
