@@ -46,7 +46,7 @@ def quote(ticket: Ticket, member: Member, pool: Pool, now: float) -> Quote:
     tokens = min(piece.end + round(rest * pool.history.token_scale), member.max_model_len * ticket.sequences)
     cached, unheld = 0, tokens
     if found and tokens:
-        cached = min(round(piece.end * index.trust), tokens - 1)
+        cached = min(round(piece.end * index.trust), tokens - 1, member.max_model_len)
         unheld -= min(cached, index.held_tokens(ticket.hashes, found))
 
     full_s, fits = 0.0, True

@@ -22,7 +22,7 @@ async def serve_scheduler(
     listen: Address, settings: Settings, tracer: trace.Tracer, gate: Gate | None = None
 ) -> AsyncIterator[Address]:
     core, gate = Core(settings), gate or Gate()
-    service = SchedulerService(core, tracer)
+    service = SchedulerService(core, tracer, gate)
     operations = OperationsService(core.roster, gate, service.ReportSupervisor)
     services: dict[str, _transport.Service] = {
         "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),

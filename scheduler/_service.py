@@ -10,6 +10,7 @@ from opentelemetry import trace
 
 from dpmesh import _errors, _telemetry
 from dpmesh._errors import MeshError
+from dpmesh._gate import Gate
 from dpmesh._outbox import Outbox
 from dpmesh._requests import new_id
 from dpmesh._tasks import background, wait_up_to
@@ -20,6 +21,7 @@ from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import scheduler_pb2 as pb
 from dpmesh.v1.lease_pb2 import Lease
+from dpmesh.v1.operations_pb2 import ApiKey
 
 _log = logging.getLogger(__name__)
 _WATCH_INTERVAL_S = 0.1
@@ -31,12 +33,14 @@ _DRAIN_STATES = (fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
 class _Caller:
     """One Assign or AssignStream call, with the span of each request that it is waiting on."""
 
+    key: ApiKey | None
     outbox: Outbox[pb.AssignmentFrame] = field(default_factory=lambda: Outbox(pb.AssignmentFrame))
     waiting: dict[int, trace.Span] = field(default_factory=dict)
 
 
 class SchedulerService:
-    def __init__(self, core: Core, tracer: trace.Tracer) -> None:
+    def __init__(self, core: Core, tracer: trace.Tracer, gate: Gate) -> None:
+        self._gate = gate
         self._core = core
         self._tracer = tracer
         self._callers: dict[int, _Caller] = {}  # by the id of each request in the queue
@@ -62,7 +66,7 @@ class SchedulerService:
         self._stopping.set()
 
     async def Assign(self, request: pb.AssignRequest, context: Context) -> Lease:
-        caller = _Caller()
+        caller = _Caller(self._gate.key_of(context))
         request.id = new_id()
         try:
             self._ask(caller, request, _telemetry.text_metadata(context.invocation_metadata()))
@@ -75,7 +79,7 @@ class SchedulerService:
         return assignment.lease
 
     async def AssignStream(self, frames: AsyncIterator[pb.AssignFrame], context: Context) -> None:
-        caller = _Caller()
+        caller = _Caller(self._gate.key_of(context))
 
         async def read() -> None:
             try:
@@ -96,6 +100,10 @@ class SchedulerService:
 
     def _ask(self, caller: _Caller, request: pb.AssignRequest, parent: Mapping[str, str]) -> None:
         self._release(request.id)
+        if caller.key:
+            request.tenant = caller.key.tenant
+            if caller.key.batch_only:
+                request.priority = pb.PRIORITY_BATCH
         self._callers[request.id] = caller
         caller.waiting[request.id] = _telemetry.start_span(self._tracer, "scheduler assign", parent)
         self._deliver(self._core.request(request, time.monotonic()))

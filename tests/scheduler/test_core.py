@@ -89,6 +89,17 @@ def test_a_restarted_replica_does_not_inherit_leases():
     assert (fleet.load("a").waiting, fleet.load("a").seq_headroom) == (0, 256)
 
 
+def test_in_a_large_fleet_the_one_free_replica_is_found_and_a_departed_one_is_not():
+    fleet = Fleet()
+    for name in range(100):
+        fleet.join(str(name), slots=1, running=1)
+    fleet.beat("77")
+    first, second = fleet.ask(), fleet.ask()
+    fleet.leave("77")
+    fleet.release(first)
+    assert (fleet.where(first), fleet.where(second)) == ("77", None)
+
+
 def test_the_queue_is_bounded_for_each_model():
     fleet = Fleet(max_queue=2)
     fleet.join("a", models=["x"], slots=1, running=1)

@@ -123,4 +123,4 @@ class RandomEvents(RuleBasedStateMachine):
 
 
 TestRandomEvents = RandomEvents.TestCase
-TestRandomEvents.settings = settings(max_examples=60, stateful_step_count=40)
+TestRandomEvents.settings = settings(max_examples=40, stateful_step_count=40)

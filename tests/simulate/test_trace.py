@@ -38,6 +38,7 @@ def test_both_formats_give_times_sizes_and_shared_prefixes(read):
         lambda text: text.replace("\n", "\r\n\r\n"),
         lambda text: "Requests, November\n\n" + text,
         str.upper,
+        lambda text: text.replace("4808", "4.808E+03"),
     ],
 )
 def test_a_file_as_people_save_it_reads_the_same(read, text, saved):

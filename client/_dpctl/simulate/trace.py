@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ from dpmesh.client._dpctl.simulate.traffic import BLOCK_TOKENS, MAX_REQUESTS, Re
 MAX_BYTES = 128 << 20
 _COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
 _SEPARATORS = ",;\t|"
+_COUNT = re.compile(r"\d{1,9}(\.0|(\.\d{1,9})?[eE]\+?0?\d)?")  # not 4.000, which may be four thousand
 _FORMATS = "JSON lines as in Mooncake's traces, or CSV with TIMESTAMP, ContextTokens and GeneratedTokens"
 
 
@@ -112,7 +114,6 @@ def _azure(line: str, separator: str, positions: Sequence[int], width: int) -> R
 
 def _tokens(name: str, value: object) -> int:
     """Zero counts as one, since an engine computes at least that."""
-    digits = str(value).removesuffix(".0")
-    if not (digits.isdecimal() and len(digits) < 10):
+    if not (_COUNT.fullmatch(str(value)) and (tokens := float(str(value))).is_integer()):
         raise _BadLine(f"{name} must be a whole number of tokens in plain digits, not {value!r:.40}")
-    return max(1, int(digits))
+    return max(1, int(tokens))
