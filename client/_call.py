@@ -103,7 +103,8 @@ class Call:
         if start.journal.delivered and not start.journal.can_continue:
             raise MeshError(error.reason, f"{error}, and this kind of stream cannot be continued elsewhere")
         if pause_s is None:
-            raise error
+            never_reached = setback is Setback.NOT_STARTED and self._attempt
+            raise MeshError(reasons.NO_REPLICA, error.message) if never_reached else error
         if not start.journal.delivered:
             start.journal.Clear()
         start.isolate = self._retries.isolate

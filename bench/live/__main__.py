@@ -17,7 +17,7 @@ from dpmesh.client._dpctl.simulate.target import SHORT_OUTPUT_TOKENS, Target, co
 from dpmesh.client._dpctl.simulate.traffic import Request
 from dpmesh.replica._sim.batcher import Hardware
 
-FRONTS = {"dpmesh": fronts.dpmesh, "vllm-router": fronts.vllm_router, "vllm": fronts.vllm_data_parallel}
+FRONTS = {"vllm-router": fronts.vllm_router, "vllm": fronts.vllm_data_parallel, "dpmesh": fronts.dpmesh}
 _SYSTEM_PROMPT_PIECES = 16
 
 

@@ -12,8 +12,8 @@ from tests.support.processes import ROOT, running, starting_up
 from tests.support.waiting import wait_until
 
 ENGINES = 3
-# Its default, and then its other policies that keep a session with its cache.
-ROUTER_POLICIES = ("cache_aware", "kv_aware", "sticky_least_loaded")
+# The policies that keep a session with its cache. cache_aware is its default.
+ROUTER_POLICIES = ("kv_aware", "cache_aware", "sticky_least_loaded")
 _BLOCK_TOKENS = 64
 _FLAGS = [
     *TIMED_FLAGS,

@@ -37,6 +37,8 @@ def _body(request: Request, index: int, salt: str) -> bytes:
         "model": "m",
         "prompt": "".join(words),
         "max_tokens": request.output_tokens,
+        # dpmesh reads this field first and vLLM ignores it, so the scheduler does not learn the true length.
+        "max_output_tokens": 2**31 - 1,
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
