@@ -156,4 +156,5 @@ def _adapter_name(lora: Any, target: Target) -> str:
     if not target.loads_adapters:
         return str(lora.lora_name)
     path = str(lora.lora_path)
-    return f"adapter:{os.path.abspath(path) if os.path.exists(path) else path}"
+    # As in vLLM, a new id loads the path again.
+    return f"adapter:{lora.lora_int_id}:{os.path.abspath(path) if os.path.exists(path) else path}"

@@ -5,14 +5,15 @@ import os
 from vllm.lora.request import LoRARequest
 from vllm.lora.resolver import LoRAResolver, LoRAResolverRegistry
 
-_PREFIX = "adapter:"
+_PREFIX = "adapter:"  # then the caller's id, a colon and the path
 
 
 class _ByPath(LoRAResolver):
     async def resolve_lora(self, base_model_name: str, lora_name: str) -> LoRARequest | None:
         if not lora_name.startswith(_PREFIX):
             return None
-        return LoRARequest(lora_name, 1, lora_name.removeprefix(_PREFIX))  # vLLM replaces the id
+        path = lora_name.removeprefix(_PREFIX).partition(":")[2]
+        return LoRARequest(lora_name, 1, path)  # vLLM replaces the id
 
 
 def allow_paths() -> None:
