@@ -73,9 +73,10 @@ class Call:
                     self._attempt = None
                     await self._router.open()
                     self._refuse_if_quarantined()
-                    self._ask.waited_s = time.monotonic() - self._asked_at
+                    waited_s = time.monotonic() - self._asked_at
+                    self._ask.waited_s = waited_s if error else 0  # the scheduler hurries a retry
                     if self._timeout_s is not None:
-                        self._ask.timeout_s = max(0, self._timeout_s - self._ask.waited_s)
+                        self._ask.timeout_s = max(0, self._timeout_s - waited_s)
                     try:
                         self._attempt = await self._router.send(self._ask, self._start)
                         await self._attempt.wait()

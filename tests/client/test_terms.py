@@ -21,6 +21,7 @@ def asked(monkeypatch):
     seen, request = [], Core.request
 
     def record(core, ask, now):
+        assert not ask.waited_s, "a first attempt passed for a retry"
         seen.append((ask.priority, ask.tenant))
         return request(core, ask, now)
 
