@@ -6,6 +6,8 @@ import math
 import time
 from contextlib import aclosing, suppress
 
+import psutil
+
 from dpmesh._errors import MeshError
 from dpmesh._requests import new_request_id
 from dpmesh._tasks import first_of, wait_up_to
@@ -18,6 +20,8 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 
 _log = logging.getLogger(__name__)
 IDLE_PROBE_INTERVAL_S = 60.0
+COMPILE_LIMIT_S = 600.0
+_COMPILERS = frozenset({"cc1", "cc1plus", "nvcc", "cicc", "ptxas", "hipcc", "ninja"})
 MAX_EJECTIONS = 5
 _RETRY_PROBE_INTERVAL_S = 0.5
 _SLOW_STEP_MARGIN = 4
@@ -89,9 +93,23 @@ async def watch(engine: Engine, ledger: Ledger, stall_timeout_s: float) -> str:
 async def _until_frozen(engine: Engine, timeout_s: float) -> str:
     stall, interval_s = Stall(timeout_s, engine.capacity.max_num_batched_tokens), min(0.5, timeout_s / 10)
     # Time is counted in turns of this loop, so a pause of this whole process is not held against the engine.
-    while not stall.is_frozen(engine.load(), interval_s):  # noqa: ASYNC110
+    excused_s = 0.0
+    while not stall.is_frozen(engine.load(), interval_s):
+        if not stall.stalled_s:
+            excused_s = 0.0
+        elif stall.stalled_s > 4 * interval_s and excused_s < COMPILE_LIMIT_S and _is_compiling():
+            excused_s, stall.stalled_s = excused_s + stall.stalled_s - interval_s, interval_s
         await asyncio.sleep(interval_s)
     return f"it froze: no step for {stall.stalled_s:.0f} s, with work to do"
+
+
+def _is_compiling() -> bool:
+    """vLLM builds some kernels on first use, such as for the first request with a grammar."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if process.name() in _COMPILERS:
+                return True
+    return False
 
 
 async def _keep_probing(engine: Engine, ledger: Ledger, give_up_s: float) -> str:

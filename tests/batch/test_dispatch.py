@@ -63,3 +63,14 @@ async def test_a_missing_mesh_stops_the_batch_instead_of_failing_its_rows(unused
         with pytest.raises(dpmesh.MeshError) as raised:
             await replies(client, 5)
     assert raised.value.reason == NO_SCHEDULER
+
+
+async def test_a_mesh_that_dies_under_a_batch_stops_it_too(mesh, monkeypatch):
+    monkeypatch.setattr("dpmesh.client._retries.PATIENCE_S", 0.2)
+    caller = await mesh.start("--sim-freeze-on", "Hello")
+    async with background(replies(caller.client, 5)) as run:
+        await caller.until_sequences(5)
+        await mesh.scheduler_part.aclose()
+        await mesh.replicas[0].kill()
+        with pytest.raises(dpmesh.MeshError, match="cannot connect to replica"):
+            await run

@@ -1,8 +1,12 @@
 """A frozen engine is told from a slow one."""
 
+import shutil
+import subprocess
+
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dpmesh._tasks import background
 from dpmesh.replica._health import Stall
 from dpmesh.v1.fleet_pb2 import Load
 from tests.support.scripted import ScriptedEngine
@@ -66,3 +70,14 @@ async def test_an_engine_that_keeps_failing_its_probe_is_given_up(mesh, monkeypa
     replica = await mesh.add_replica(open_engine=engine.open, stall_timeout_s=0.2)
     engine.broken = True
     assert "keeps failing: RuntimeError('broken')" in await replica.task
+
+
+async def test_an_engine_is_not_frozen_while_a_compiler_runs_for_it(mesh, tmp_path):
+    await mesh.start(replicas=0)
+    replica = await mesh.add_replica("--sim-freeze-on", "ice", stall_timeout_s=0.3)
+    (tmp_path / "nvcc").symlink_to(shutil.which("sleep"))
+    with subprocess.Popen([tmp_path / "nvcc", "1.5"]) as compiler:  # noqa: ASYNC220
+        async with background(mesh.caller.text("ice")):
+            await until(lambda: compiler.poll() is not None or replica.task.done())
+            assert compiler.poll() is not None
+            assert "froze" in await replica.task
