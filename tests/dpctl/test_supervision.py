@@ -14,6 +14,8 @@ from tests.support.caller import COMPLETIONS, joined
 from tests.support.processes import ROOT, THIS_BIN, dpctl, error_line, running, sim_up, starting_up
 from tests.support.waiting import until, wait_until
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"temperature": 0, "max_tokens": 300}
 STUBBORN = {"PYTHONPATH": f"{Path(__file__).with_name('stubborn')}:{ROOT}/src"}
 
@@ -55,7 +57,6 @@ def test_killing_the_supervisor_during_a_load_takes_even_a_stopped_replica():
         wait_until(lambda: not up.family())
 
 
-@pytest.mark.slow
 async def test_a_stopped_replica_loses_its_streams_to_another_and_rejoins():
     with sim_up("--replicas", 2, "--stall-timeout", 600) as up:
         async with up.calling() as caller:
@@ -73,7 +74,6 @@ async def test_a_stopped_replica_loses_its_streams_to_another_and_rejoins():
             await caller.until_idle()
 
 
-@pytest.mark.slow
 async def test_slow_idle_and_unheard_replicas_are_left_alone_and_a_silent_one_is_not():
     env = {**STUBBORN, "STUBBORN_LOAD_S": "5"}
     with sim_up("--stall-timeout", 4, "--max-num-batched-tokens", 64, "--max-num-seqs", 2, env=env) as up:
