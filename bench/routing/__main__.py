@@ -77,11 +77,12 @@ def variant(name: str, usual: Sequence[Contest]) -> None:
     for each in usual:
         contests.append(contest := best_rule_only(each, workloads.VARIANTS[name]))
         rates = contest.best.rate_rps, contest.ours.rate_rps
+        peer, lead = (contest.best_peer, f"{contest.lead:.2f}x") if rates[0] else ("none passes", "")
         row(
             each.workload.name,
-            contest.best_peer,
+            peer,
             *rates,
-            f"{contest.lead:.2f}x",
+            lead,
             contest.ours.first_token_p99_s,
         )
     mean_lead(contests)
@@ -91,10 +92,13 @@ def plot(contests: Sequence[Contest], path: Path) -> None:
     rows = {}
     for contest in contests:
         workload, low_rps, high_rps = contest.workload, contest.best.rate_rps, contest.ours.rate_rps
-        rates = 0.8 * low_rps, low_rps, (low_rps + high_rps) / 2, high_rps
+        rates, peer = (
+            (0.8 * low_rps, low_rps, (low_rps + high_rps) / 2),
+            replace(workload.setup, policy=contest.best_peer),
+        )
         rows[workload.name] = {
-            policy: [replay(workload.traffic, replace(workload.setup, policy=policy), rate) for rate in rates]
-            for policy in (workload.setup.policy, contest.best_peer)
+            "dpmesh": [*(replay(workload.traffic, workload.setup, rate) for rate in rates), contest.ours],
+            peer.policy: [replay(workload.traffic, peer, rate) for rate in (*rates, high_rps)],
         }
     draw(rows, workloads.EIGHT.target.share, path)
 
