@@ -7,11 +7,11 @@ from typing import Any
 
 from dpmesh import _bodies, _requests
 from dpmesh._errors import MeshError
+from dpmesh._limits import MAX_PREFIX_HASHES
 from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from dpmesh.v1.lease_pb2 import Demand
 
-MAX_PREFIX_HASHES = 2048
 _SHORTEST_PIECE_BYTES = 256
 _PIECES_PER_DOUBLING = 64  # pieces grow along the prompt, so that a long one costs few more hashes
 _TURN_MARKUP = bytes(8)  # stands for a chat template's tokens around a message

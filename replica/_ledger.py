@@ -54,10 +54,10 @@ class Ledger:
         if self._draining or self._stopping:
             return fleet.REPLICA_STATE_DRAINING if self._open else fleet.REPLICA_STATE_DRAINED
         if self._reachable is False:
-            return UNREACHABLE
+            return fleet.REPLICA_STATE_UNREACHABLE
         if self.engine is None or self._reachable is None:
             return fleet.REPLICA_STATE_LOADING
-        return UNHEALTHY if self.failing.is_set() else fleet.REPLICA_STATE_READY
+        return fleet.REPLICA_STATE_UNHEALTHY if self.failing.is_set() else fleet.REPLICA_STATE_READY
 
     def loaded(self, engine: Engine) -> None:
         self.engine = engine
@@ -181,6 +181,3 @@ class Ledger:
             load.seq_headroom = max(0, self.info.capacity.max_num_seqs - load.running - load.waiting)
             load.served = self._served
         return heartbeat
-
-
-UNREACHABLE = UNHEALTHY = fleet.REPLICA_STATE_UNRESPONSIVE

@@ -91,7 +91,6 @@ async def serve_replica(
         info.address = str(_advertised(server.address, settings))
         async with _in_the_mesh(ledger, gate, settings, server):
             engine = await engine_stack.enter_async_context(open_engine(spec, ledger.changed.set))
-            _temporary_sim_hook(engine)
             await _warm_up(engine, spec)
             ledger.loaded(engine)
             async with background(watch(engine)) as watching:
@@ -102,13 +101,6 @@ async def serve_replica(
                     await service.stop(
                         f"lost its engine: {watching.result()}" if died else "is shutting down"
                     )
-
-
-def _temporary_sim_hook(engine: Engine) -> None:
-    if type(engine).__name__ == "SimEngine":
-        from dpmesh.replica._sim.continuation import install
-
-        install(engine)
 
 
 @asynccontextmanager

@@ -16,7 +16,8 @@ from dpmesh.scheduler._settings import Settings
 from dpmesh.scheduler._ticket import Ticket
 from dpmesh.v1 import error_pb2 as errors
 from dpmesh.v1.lease_pb2 import Lease
-from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest, SupervisorReport
+from dpmesh.v1.operations_pb2 import SupervisorReport
+from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 LEASE_LIFETIME_S = 10.0
 

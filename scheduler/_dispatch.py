@@ -81,3 +81,6 @@ def _hold(ticket: Ticket, offer: Quote, pool: Pool, now: float) -> None:
     ticket.claim_s = math.inf if offer.reserves else 0.0 if offer.fits else offer.prefill_s
     waited_s = min(now - ticket.arrived_at + offer.prefill_s, 3 * pool.target.first_token_s)
     ticket.review_at = now + 2 * pool.target.speed.base_s + _REVIEW_SHARE * waited_s
+    if ticket.batch and not offer.fits:  # or smaller rows would pass it for ever
+        ticket.held_at = min(ticket.held_at, now)
+        ticket.late |= now - ticket.held_at > min(_YIELD_SPANS * pool.target.first_token_s, _YIELD_LIMIT_S)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 import grpc
@@ -18,7 +18,6 @@ from dpmesh._transport import Context
 from dpmesh.scheduler._roster import SILENCE_LIMIT_S, Roster
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
-from dpmesh.v1.scheduler_pb2 import SupervisorReport
 
 SETTLING_S = 3.0  # replicas reconnect within half of this
 EVICTION_S = 10.0
@@ -34,9 +33,7 @@ class _Supervisor:
 
 
 class OperationsService:
-    def __init__(
-        self, roster: Roster, gate: Gate, on_report: Callable[[SupervisorReport, Context], Awaitable[object]]
-    ) -> None:
+    def __init__(self, roster: Roster, gate: Gate, on_report: Callable[[pb.SupervisorReport], None]) -> None:
         self._roster = roster
         self._gate = gate
         self._on_report = on_report
@@ -112,7 +109,7 @@ class OperationsService:
                 async for message in messages:
                     if message.HasField("report"):
                         supervisor.replica_ids = frozenset(r.info.id for r in message.report.replicas)
-                        await self._on_report(message.report, context)
+                        self._on_report(message.report)
                     elif (answer := self._answers.get(message.answer.id)) and not answer.done():
                         answer.set_result(message.answer)
             finally:
@@ -120,9 +117,12 @@ class OperationsService:
 
         self._supervisors.add(supervisor)
         try:
-            async with background(read()):
+            async with background(read()) as reading:
                 async for order in supervisor.orders:
                     await context.write(order)
+                await reading
+        except MeshError as error:
+            await _errors.abort(context, error)
         finally:
             self._supervisors.remove(supervisor)
 

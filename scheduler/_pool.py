@@ -86,7 +86,7 @@ class Pool:
             return self.allowed(ticket, self.ready)
         homes = dict.fromkeys(map(self._homes.get, reversed(ticket.hashes)))
         names = islice(filter(None, homes), _HOMES_PER_PROMPT)
-        found = dict.fromkeys(map(self.members.get, [also.id if also else "", *names]))
+        found = dict.fromkeys(map(self.members.get, [also.id if also else "", ticket.waits_for, *names]))
         for _ in range(len(self._open)):
             if len(found) > MAX_CANDIDATES:
                 break

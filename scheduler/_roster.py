@@ -8,7 +8,7 @@ from dpmesh.scheduler._pool import Pool
 from dpmesh.scheduler._speed import Speed
 from dpmesh.v1 import error_pb2 as errors
 from dpmesh.v1 import fleet_pb2 as fleet
-from dpmesh.v1.scheduler_pb2 import SupervisorReport
+from dpmesh.v1.operations_pb2 import SupervisorReport
 
 SILENCE_LIMIT_S = 10.0
 REPORT_LIFETIME_S = 5.0
@@ -21,6 +21,7 @@ _MAY_SERVE_SOON = frozenset(
         fleet.REPLICA_STATE_LOADING,
         fleet.REPLICA_STATE_RESTARTING,
         fleet.REPLICA_STATE_UNRESPONSIVE,
+        fleet.REPLICA_STATE_UNHEALTHY,
     }
 )
 
@@ -107,6 +108,11 @@ class Roster:
             return None
         statuses = self.statuses()
         states = {status.state for status in statuses if model in status.info.models}
+        # A replica that drains in order to restart says only that it is draining.
+        reported = (slot for _, report in self._reports.values() for slot in report.replicas)
+        states |= {slot.state for slot in reported if model in slot.info.models} & {
+            fleet.REPLICA_STATE_RESTARTING
+        }
         if states & _MAY_SERVE_SOON:
             return None
         if states or model in self._once_served:

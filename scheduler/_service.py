@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from opentelemetry import trace
 
 from dpmesh import _errors, _telemetry
 from dpmesh._errors import MeshError
-from dpmesh._gate import Gate
+from dpmesh._gate import Gate, text_metadata, too_many_requests
 from dpmesh._outbox import Outbox
 from dpmesh._requests import new_id
 from dpmesh._tasks import background, wait_up_to
@@ -21,10 +22,11 @@ from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import scheduler_pb2 as pb
 from dpmesh.v1.lease_pb2 import Lease
-from dpmesh.v1.operations_pb2 import ApiKey
+from dpmesh.v1.operations_pb2 import ApiKey, SupervisorReport
 
 _log = logging.getLogger(__name__)
 _WATCH_INTERVAL_S = 0.1
+_UNREAD_LIMIT_BYTES = 64 << 20  # a million assignments
 _DRAIN_CONFIRM_LIMIT_S = 5.0
 _DRAIN_STATES = (fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
 
@@ -43,6 +45,7 @@ class SchedulerService:
         self._gate = gate
         self._core = core
         self._tracer = tracer
+        self._queued = Counter[bytes]()  # requests, by the digest of their key
         self._callers: dict[int, _Caller] = {}  # by the id of each request in the queue
         self._commands: dict[str, Outbox[pb.ReplicaCommand]] = {}  # by replica id
         self._stopping = asyncio.Event()
@@ -69,7 +72,7 @@ class SchedulerService:
         caller = _Caller(self._gate.key_of(context))
         request.id = new_id()
         try:
-            self._ask(caller, request, _telemetry.text_metadata(context.invocation_metadata()))
+            self._ask(caller, request, text_metadata(context.invocation_metadata()))
             (assignment,) = (await anext(caller.outbox)).assignments
         except asyncio.CancelledError:
             self._release(request.id)
@@ -84,6 +87,8 @@ class SchedulerService:
         async def read() -> None:
             try:
                 async for frame in frames:
+                    if caller.outbox.unsent_bytes > _UNREAD_LIMIT_BYTES:
+                        return
                     for request in frame.requests:
                         self._ask(caller, request, request.trace_context)
                     for request_id in frame.releases:
@@ -101,6 +106,11 @@ class SchedulerService:
     def _ask(self, caller: _Caller, request: pb.AssignRequest, parent: Mapping[str, str]) -> None:
         self._release(request.id)
         if caller.key:
+            if self._queued[caller.key.digest] >= caller.key.max_requests:
+                refusal = _errors.to_proto(too_many_requests(caller.key))
+                caller.outbox.frame().assignments.add(id=request.id, error=refusal)
+                return
+            self._queued[caller.key.digest] += 1
             request.tenant = caller.key.tenant
             if caller.key.batch_only:
                 request.priority = pb.PRIORITY_BATCH
@@ -111,15 +121,20 @@ class SchedulerService:
             self._alarm_moved.set()
 
     def _release(self, request_id: int) -> None:
-        if caller := self._callers.pop(request_id, None):
-            caller.waiting.pop(request_id).end()
+        if request_id in self._callers:
+            self._forget(request_id)[1].end()
         self._deliver(self._core.release(request_id, time.monotonic()))
+
+    def _forget(self, request_id: int) -> tuple[_Caller, trace.Span]:
+        caller = self._callers.pop(request_id)
+        if caller.key:
+            self._queued[caller.key.digest] -= 1
+        return caller, caller.waiting.pop(request_id)
 
     def _deliver(self, assignments: Iterable[pb.Assignment]) -> None:
         for assignment in assignments:
-            caller = self._callers.pop(assignment.id)
+            caller, span = self._forget(assignment.id)
             caller.outbox.frame().assignments.append(assignment)
-            span = caller.waiting.pop(assignment.id)
             if assignment.HasField("error"):
                 _telemetry.record_error(span, _errors.from_proto(assignment.error))
             else:
@@ -160,14 +175,10 @@ class SchedulerService:
                 self._deliver(self._core.replica_left(replica_id, time.monotonic()))
                 _log.info("replica %r left", replica_id)
 
-    async def ReportSupervisor(self, report: pb.SupervisorReport, context: Context) -> pb.SupervisorCommand:
-        try:
-            for replica in report.replicas:
-                _check_info(replica.info)
-        except MeshError as error:
-            await _errors.abort(context, error)
+    def take_report(self, report: SupervisorReport) -> None:
+        for replica in report.replicas:
+            _check_info(replica.info)
         self._deliver(self._core.supervisor_report(report, time.monotonic()))
-        return pb.SupervisorCommand()
 
     async def ListReplicas(
         self, request: pb.ListReplicasRequest, context: Context

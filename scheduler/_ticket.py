@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from dpmesh._limits import MAX_PREFIX_HASHES, MAX_SEQUENCES
 from dpmesh.v1 import error_pb2 as errors
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
-MAX_PREFIX_HASHES = 2048
 MAX_TENANT_CHARS = 256
 
 
@@ -37,6 +37,7 @@ class Ticket:
     claim_s: float = 0.0  # what it will add there, for those behind it
     bearable_harm: float = math.inf
     review_at: float = 0.0
+    held_at: float = math.inf  # when a batch request first found no room
     serial: int = field(default_factory=count().__next__)
 
     # On a replica, in the engine's own tokens.
@@ -86,6 +87,8 @@ class Ticket:
             message = "prefix_ends must have one entry for each hash, rising to at most prompt_tokens"
         elif len(self.tenant) > MAX_TENANT_CHARS:
             message = f"the tenant's name is over the limit of {MAX_TENANT_CHARS} characters"
+        elif self.sequences > MAX_SEQUENCES:
+            message = f"sequences is over the limit of {MAX_SEQUENCES}"
         else:
             return None
         return errors.Error(reason=errors.INVALID_REQUEST, message=message)

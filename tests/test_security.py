@@ -41,7 +41,6 @@ RPCS = {
     "Scheduler/GetStatus": CALLER,
     "Scheduler/WatchStatus": CALLER,
     "Scheduler/Heartbeat": ADMIN,
-    "Scheduler/ReportSupervisor": ADMIN,
     "Scheduler/ListReplicas": ADMIN,
     "Scheduler/WatchReplicas": ADMIN,
     "Scheduler/Drain": ADMIN,

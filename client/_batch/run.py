@@ -32,13 +32,14 @@ def main_model(source: Source, served: Sequence[ModelStatus]) -> str:
     raise UsageError(f"the rows of {source.path} {asked}, but the mesh serves {names}; see --name")
 
 
-async def run(client: Client, source: Source, sink: Sink) -> None:
-    """Does the rows that the output lacks."""
+async def run(client: Client, source: Source, sink: Sink, default_model: str = "") -> None:
+    """Does the rows that the output lacks. `default_model` holds even if another joins the mesh meanwhile."""
 
     def requests() -> Iterator[Request[_Key]]:
         for place in ordered(source.outlines(sink.is_done), source.count - sink.done):
             row = source.row(place)
-            yield Request((place, row.custom_id), row.path, to_json(row.body), problem=row.problem)
+            model = "" if row.body.get("model") else default_model
+            yield Request((place, row.custom_id), row.path, to_json(row.body), model, row.problem)
 
     async def on_reply(key: _Key, reply: Reply) -> None:
         sink.write(*key, reply)

@@ -47,9 +47,12 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
         model, engine = args.model, args.engine or "vllm"
         if not args.model:
             client = await stack.enter_async_context(access.client(args))
-            model = main_model(source, await ready_models(client))
+            served = await ready_models(client)
+            model = main_model(source, served)
             engine = next((replica.info.engine for replica in await visible_replicas(client, model)), engine)
         settings = {"model": model, "engine": engine, "flags": _deciding(args.engine_flags), **sampling}
+        if not args.model and args.name not in (None, model):
+            settings["name"] = args.name  # it may be an adapter
         sink = stack.enter_context(open_sink(args.output, source, settings))
         if engine == "sim":
             _say("The engine is sim: no model is loaded, and the answers are made up.")
@@ -61,7 +64,7 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
             if done_before < source.count and args.model:
                 await _run_on_own_replicas(args, engine, source, sink)
             elif done_before < source.count:
-                await run(client, source, sink)
+                await run(client, source, sink, model if len(served) == 1 else "")
         except (asyncio.CancelledError, Exception):
             if sink.done:
                 _say(f"Stopped with {sink.done:,} of {source.count:,} rows done. Run it again to resume.")

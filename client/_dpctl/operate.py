@@ -16,7 +16,7 @@ from dpmesh.v1.operations_pb2 import ShimDrainRequest
 from dpmesh.v1.operations_pb2_grpc import ShimStub
 
 _POLL_INTERVAL_S = 0.25
-_FAILED = (fleet.REPLICA_STATE_FAILED,)
+_FAILED = (fleet.REPLICA_STATE_FAILED, fleet.REPLICA_STATE_CRASH_LOOP)
 
 
 async def drain(args: Namespace) -> None:

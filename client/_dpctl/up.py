@@ -66,7 +66,9 @@ class _Mesh:
         self._changed = asyncio.Event()
         self._credentials = access.credentials(args)
         self._has_keys = bool(access.gate(args, self._credentials).keys)
-        self._keys = {access.KEYS_VARIABLE: "\n".join(access.key_lines(args).values())}
+        # The scheduler reads the file itself, so that a restart takes up changes, and tells the other parts.
+        unfiled = access.key_lines(Namespace(api_key=args.api_key, api_key_file=None))
+        self._keys = {access.KEYS_VARIABLE: "\n".join(unfiled.values())}
         for name in (access.KEYS_VARIABLE, "VLLM_API_KEY"):
             os.environ.pop(name, None)  # engines have no use for them
         self._progress = progress
@@ -107,7 +109,8 @@ class _Mesh:
             self._credentials = replace(self._credentials, token=secrets.token_urlsafe(32))
         flags = [f"--listen={args.listen}", f"--policy={args.policy}", f"--max-queue={args.max_queue}"]
         flags.append(f"--max-queue-tokens={args.max_queue_tokens}")
-        slot = await self._start_part("scheduler", flags)
+        flags += [f"--api-key-file={args.api_key_file}"] if args.api_key_file else []
+        slot = await self._start_part("scheduler", flags, self._keys)
         scheduler = Address.parse(slot.announcement)
         _pin(slot, f"--listen={scheduler}")
         scheduler = scheduler.on_this_host()
@@ -124,7 +127,7 @@ class _Mesh:
             f"--max-request-mib={args.max_request_mib}",
             f"--drain-timeout={args.drain_timeout}",
         ]
-        slot = await self._start_part("shim", flags)
+        slot = await self._start_part("shim", flags, {})
         http, grpc = map(Address.parse, slot.announcement.split())
         _pin(slot, f"--port={http.port}", f"--grpc-port={grpc.port}")
         self._progress.endpoints = (http.on_this_host(), grpc.on_this_host())
@@ -143,7 +146,7 @@ class _Mesh:
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}; give --token-file instead") from error
 
-    async def _start_part(self, name: str, flags: list[str]) -> Slot:
+    async def _start_part(self, name: str, flags: list[str], env: dict[str, str]) -> Slot:
         """A first start gets one attempt, since a used port stays used."""
 
         def on_change(slot: Slot) -> None:
@@ -151,7 +154,7 @@ class _Mesh:
                 self._progress.part_changed(slot)
             self._changed.set()
 
-        slot = Slot(name, self._command([name, *flags], self._keys), self.log(name), on_change, attempts=1)
+        slot = Slot(name, self._command([name, *flags], env), self.log(name), on_change, attempts=1)
         self._tasks.append(await self._stack.enter_async_context(background(slot.run())))
         await self._until(lambda: slot.state is not State.STARTING)
         if slot.state is State.FAILED:

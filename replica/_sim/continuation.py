@@ -1,26 +1,19 @@
 """Journals the sim's streams, and continues one that another replica began."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from functools import partial
-from typing import Any
 
 from dpmesh.replica._engine import Work
 from dpmesh.replica._sim import text
-from dpmesh.replica._sim.engine import NATURAL_END_TOKENS
 from dpmesh.v1 import inference_pb2 as pb
 
 Responses = AsyncGenerator[pb.GenerateResponse, None]
 _TEXTS = dict(text.VOCABULARY)
 
 
-def install(engine: Any) -> None:
-    engine.generate = partial(journalled, engine.generate, engine._tokenize)
-
-
 async def journalled(
     generate: Callable[[pb.GenerateRequest, Work], Responses],
-    tokenize: Callable[[pb.GenerateRequest], list[int]],
+    tokenize: Callable[[pb.GenerateRequest], Sequence[int]],
     request: pb.GenerateRequest,
     work: Work,
 ) -> Responses:
@@ -39,7 +32,7 @@ async def journalled(
     rest.CopyFrom(request)
     if done:
         rest.token_ids.ids[:] = [*tokenize(request), *journal.earlier.token_ids]
-        rest.sampling.max_tokens = (params.max_tokens or NATURAL_END_TOKENS) - done
+        rest.sampling.max_tokens = (params.max_tokens or text.NATURAL_END_TOKENS) - done
         rest.sampling.min_tokens = max(0, params.min_tokens - done)
     if all(params.stop):
         del rest.sampling.stop[:]
@@ -48,7 +41,7 @@ async def journalled(
         async for response in responses:
             for output in response.outputs:
                 done += 1
-                if output.finish_reason and not params.max_tokens and done == NATURAL_END_TOKENS:
+                if output.finish_reason and not params.max_tokens and done == text.NATURAL_END_TOKENS:
                     output.finish_reason = pb.FINISH_REASON_STOP
                 output.text, stop = stops.feed(output.text, last=bool(output.finish_reason))
                 if stop:

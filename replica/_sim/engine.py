@@ -10,12 +10,12 @@ from dpmesh._errors import MeshError
 from dpmesh.replica._engine import HttpReply, Work
 from dpmesh.replica._sim import openai, text
 from dpmesh.replica._sim.batcher import BLOCK_TOKENS, Batcher, Hardware, Sequence
+from dpmesh.replica._sim.continuation import journalled
 from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.error_pb2 import INVALID_REQUEST, REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Load
 from dpmesh.v1.replica_pb2 import HttpRequest
 
-NATURAL_END_TOKENS = 64  # where an answer without max_tokens stops
 _MAX_LOGPROBS = 20
 
 
@@ -86,7 +86,10 @@ class SimEngine:
                 self._on_step()
             self._has_work.clear()
 
-    async def generate(
+    def generate(self, request: pb.GenerateRequest, work: Work) -> AsyncGenerator[pb.GenerateResponse, None]:
+        return journalled(self._generate, self._tokenize, request, work)
+
+    async def _generate(
         self, request: pb.GenerateRequest, work: Work
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         prompt, params = self._tokenize(request), request.sampling
@@ -145,12 +148,12 @@ class SimEngine:
             "a stop string is empty": all(params.stop),
             f"logprobs must be at most {_MAX_LOGPROBS}": params.logprobs <= _MAX_LOGPROBS,
             f"this model's maximum context length is {limit} tokens, but the request has {prompt_tokens} "
-            f"in the prompt and {wanted} in the output": prompt_tokens + wanted <= limit,
+            f"in the prompt and {wanted} in the output": prompt_tokens < limit and wanted <= limit,
         }
         for problem, holds in rules.items():
             if not holds:
                 raise MeshError(INVALID_REQUEST, problem)
-        return params.max_tokens or min(NATURAL_END_TOKENS, limit - prompt_tokens)
+        return min(params.max_tokens or text.NATURAL_END_TOKENS, limit - prompt_tokens)
 
     def _random_stream(self, params: pb.SamplingParams, index: int) -> random.Random | None:
         if params.HasField("temperature") and params.temperature == 0:
@@ -169,7 +172,7 @@ class SimEngine:
         if token.id in params.stop_token_ids and choice.generated > params.min_tokens:
             output.finish_reason, output.stop_token_id = pb.FINISH_REASON_STOP, token.id
         elif choice.generated == seq.max_tokens:
-            natural = choice.generated == NATURAL_END_TOKENS and not params.max_tokens
+            natural = choice.generated == text.NATURAL_END_TOKENS and not params.max_tokens
             output.finish_reason = pb.FINISH_REASON_STOP if natural else pb.FINISH_REASON_LENGTH
         output.text, stop = choice.stops.feed(token.text, last=bool(output.finish_reason))
         if stop:

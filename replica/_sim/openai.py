@@ -10,6 +10,7 @@ from google.protobuf import json_format
 
 from dpmesh._errors import MeshError
 from dpmesh.replica._engine import Engine, HttpReply, Work
+from dpmesh.replica._sim.text import VOCABULARY, render_chat, tokenize
 from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.replica_pb2 import HttpRequest
@@ -20,6 +21,8 @@ Json = dict[str, Any]
 
 
 async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpReply) -> None:
+    if request.path == "/detokenize":
+        return _detokenize(request.body, reply)
     if request.path not in (_CHAT, _COMPLETIONS):
         raise MeshError(INVALID_REQUEST, f"the sim engine answers only {_CHAT} and {_COMPLETIONS}")
     chat = request.path == _CHAT
@@ -32,7 +35,7 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
         problem = f"{error} is required" if isinstance(error, KeyError) else error
         raise MeshError(INVALID_REQUEST, f"invalid request: {problem}") from error
 
-    envelope = {
+    envelope: Json = {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{work.request_id}",
         "object": ("chat.completion.chunk" if streamed else "chat.completion") if chat else "text_completion",
         "created": int(time.time()),
@@ -45,7 +48,7 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
             for output in response.outputs:
                 first = not parts[output.index]
                 if streamed:
-                    choice = _choice([output], chat, "delta", with_role=first)
+                    choice = _choice([output], body, chat, "delta", with_role=first)
                     reply.write(_event({**envelope, "choices": [choice]}), last=False)
                 if first or not streamed:
                     parts[output.index].append(output)
@@ -61,8 +64,27 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
         usage_event = _event({**envelope, "choices": [], "usage": usage}) if wants_usage else b""
         reply.write(usage_event + b"data: [DONE]\n\n", last=True)
     else:
-        choices = [_choice(outputs, chat, "message", with_role=True) for outputs in parts]
+        choices = [_choice(outputs, body, chat, "message", with_role=True) for outputs in parts]
+        if body.get("return_token_ids"):
+            for holder in [envelope] if chat else choices:
+                holder["prompt_token_ids"] = _prompt_ids(typed)
         reply.write(_json({**envelope, "choices": choices, "usage": usage}), last=True)
+
+
+def _detokenize(body: bytes, reply: HttpReply) -> None:
+    try:
+        text = "".join(map(dict(VOCABULARY).__getitem__, json.loads(body)["tokens"]))
+    except (KeyError, TypeError) as error:
+        raise MeshError(
+            INVALID_REQUEST, "the sim engine detokenizes only the tokens that it generates"
+        ) from error
+    reply.start(200, "application/json")
+    reply.write(_json({"prompt": text}), last=True)
+
+
+def _prompt_ids(request: pb.GenerateRequest) -> list[int]:
+    turns = [(message.role, message.content) for message in request.chat.messages]
+    return list(request.token_ids.ids) or tokenize(render_chat(turns) if turns else request.text)
 
 
 def _typed_request(body: Json, chat: bool) -> pb.GenerateRequest:
@@ -90,28 +112,35 @@ def _text(content: str | Iterable[Json] | None) -> str:
     return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content or ())
 
 
-def _choice(outputs: list[pb.Output], chat: bool, message_key: str, *, with_role: bool) -> Json:
+def _choice(outputs: list[pb.Output], body: Json, chat: bool, message_key: str, *, with_role: bool) -> Json:
     text = "".join(output.text for output in outputs)
     positions = [position for output in outputs for position in output.logprobs]
     message = {"role": "assistant", "content": text} if with_role else {"content": text}
     return {
         "index": outputs[0].index,
         **({message_key: message} if chat else {"text": text}),
-        "logprobs": _logprobs(positions, chat) if positions else None,
+        "logprobs": _logprobs(positions, chat, body.get("return_tokens_as_token_ids")) if positions else None,
+        "stop_reason": outputs[-1].stop_string or outputs[-1].stop_token_id or None,
+        "token_ids": [i for output in outputs for i in output.token_ids]
+        if body.get("return_token_ids")
+        else None,
         "finish_reason": _FINISH.get(outputs[-1].finish_reason),
     }
 
 
-def _logprobs(positions: list[pb.TokenLogprobs], chat: bool) -> Json:
+def _logprobs(positions: list[pb.TokenLogprobs], chat: bool, as_ids: object) -> Json:
+    def name(token: pb.Logprob) -> str:
+        return f"token_id:{token.token_id}" if as_ids else token.text
+
     def entry(token: pb.Logprob) -> Json:
-        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
+        return {"token": name(token), "logprob": token.logprob, "bytes": list(token.text.encode())}
 
     if chat:
         return {"content": [{**entry(p.sampled), "top_logprobs": list(map(entry, p.top))} for p in positions]}
     return {
-        "tokens": [p.sampled.text for p in positions],
+        "tokens": [name(p.sampled) for p in positions],
         "token_logprobs": [p.sampled.logprob for p in positions],
-        "top_logprobs": [{token.text: token.logprob for token in (p.sampled, *p.top)} for p in positions],
+        "top_logprobs": [{name(token): token.logprob for token in (p.sampled, *p.top)} for p in positions],
     }
 
 

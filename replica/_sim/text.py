@@ -8,6 +8,7 @@ from zlib import crc32
 
 from dpmesh.v1.inference_pb2 import Logprob, TokenLogprobs
 
+NATURAL_END_TOKENS = 64  # where an answer without max_tokens stops
 _PIECE = re.compile(r" ?\w{1,8}| ?\S|\s")
 _WORDS = (
     "the a of and to in on by with over under near far old new small great quiet bright cold warm river "

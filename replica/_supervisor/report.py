@@ -18,15 +18,13 @@ from dpmesh.replica._supervisor.slot import CRASH_LOOP_EXITS, Slot, State
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import operations_pb2 as pb
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
-from dpmesh.v1.scheduler_pb2 import SupervisorReport
 
 _INTERVAL_S = 1.0
-CRASH_LOOP = fleet.REPLICA_STATE_RESTARTING
 _STATES = {
     State.STARTING: fleet.REPLICA_STATE_STARTING,
     State.UP: fleet.REPLICA_STATE_STARTING,  # it shows only while the replica's own heartbeats are missing
     State.RESTARTING: fleet.REPLICA_STATE_RESTARTING,
-    State.CRASH_LOOP: CRASH_LOOP,
+    State.CRASH_LOOP: fleet.REPLICA_STATE_CRASH_LOOP,
     State.FAILED: fleet.REPLICA_STATE_FAILED,
 }
 _Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.SupervisorMessage, pb.SupervisorOrder]"
@@ -82,8 +80,8 @@ class Reporter:
                 offset = order.read_log.offset if order.read_log.HasField("offset") else None
                 answer.log.text, answer.log.next_offset = known[0].log.read(offset)
 
-    def _snapshot(self, states: Sequence[State]) -> SupervisorReport:
-        report = SupervisorReport(supervisor_id=self._id)
+    def _snapshot(self, states: Sequence[State]) -> pb.SupervisorReport:
+        report = pb.SupervisorReport(supervisor_id=self._id)
         for slot, model in self._slots.values():
             if slot.state in states:
                 looping = slot.state is State.STARTING and slot.exits_in_a_row >= CRASH_LOOP_EXITS

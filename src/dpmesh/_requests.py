@@ -3,12 +3,12 @@
 import random
 
 from dpmesh._errors import MeshError
+from dpmesh._limits import MAX_SEQUENCES
 from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from dpmesh.v1.lease_pb2 import Demand
 
 BYTES_PER_TOKEN = 4
-MAX_SEQUENCES = 16_384
 MAX_MESSAGES = 100_000
 MAX_MODEL_NAME_CHARS = 1024
 QUARANTINE_S = 3600.0

@@ -104,6 +104,3 @@ def _exporter(signal: str, module: str, suffix: str) -> Any:
         raise UsageError(f"the OTLP protocol is {protocol!r}; dpmesh supports grpc and http/protobuf")
     package = f"opentelemetry.exporter.otlp.proto.{protocol.partition('/')[0]}"
     return getattr(import_module(f"{package}.{module}"), f"OTLP{suffix}")()
-
-
-from dpmesh._gate import text_metadata as text_metadata  # noqa: E402  TEMPORARY

@@ -232,14 +232,15 @@ async def test_a_replica_that_cannot_be_dialled_is_unreachable_and_gets_nothing(
     await mesh.add_replica(advertise=wrong, ready=False)
 
     async def shown():
-        return [r.info.address for r in await caller.client.replicas() if r.state == UNREACHABLE]
+        return [
+            r.info.address
+            for r in await caller.client.replicas()
+            if r.state == fleet.REPLICA_STATE_UNREACHABLE
+        ]
 
     assert await until(shown) == [str(wrong)]
     assert all(await asyncio.gather(*(caller.text("Once", max_tokens=1) for _ in range(10))))
     assert mesh.replicas[0].ledger.heartbeat().load.served == 10
-
-
-UNREACHABLE = fleet.REPLICA_STATE_UNRESPONSIVE
 
 
 @given(st.lists(st.sampled_from([*Setback, None]), max_size=40))

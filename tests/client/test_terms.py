@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from dpmesh import MeshError
 from dpmesh._credentials import Credentials
 from dpmesh._gate import Gate, digest
 from dpmesh.scheduler._core import Core
@@ -84,3 +85,18 @@ async def test_a_deadline_in_the_queue_or_a_bad_header_is_named(mesh, headers, s
     async with caller.http.post(caller.url + COMPLETIONS, json={"prompt": "a"}, headers=headers) as response:
         assert (response.status, cause in await response.text()) == (status, True)
     await holder.aclose()
+
+
+async def test_a_key_is_held_to_its_limit_in_the_schedulers_queue(mesh):
+    key = ApiKey(digest=digest("key"), max_requests=2)
+    await mesh.start("--max-num-seqs", 1, *FAST, gate=Gate(Credentials("token"), [key]))
+    async with mesh.calling("key") as caller:
+        for _ in range(2):
+            holder = mesh.caller.client.generate("a", max_tokens=100_000)
+            await anext(holder)
+            waiting = asyncio.gather(*(caller.text("a") for _ in range(2)))
+            await caller.until_queued(2)
+            with pytest.raises(MeshError, match="limit of 2"):
+                await caller.text("a")
+            await holder.aclose()
+            assert all(await waiting)

@@ -10,6 +10,7 @@ from dpmesh.client._dpctl import access
 from dpmesh.client._dpctl.arguments import parse
 from tests.support.caller import COMPLETIONS
 from tests.support.processes import dpctl, error_line, sim_up
+from tests.support.waiting import until
 
 CLEAN = "sk-one\nsk-two== tenant=ana priority=batch max-requests=5\n"
 
@@ -74,3 +75,20 @@ async def test_an_api_key_alone_closes_every_door_and_its_owner_still_has_dpctl(
             assert secret not in up.output + up.logs() + str(children)
         up.interrupt()
         assert not saved.exists()
+
+
+@pytest.mark.slow
+async def test_thousands_of_keys_load_and_a_restart_of_the_scheduler_revokes_one(tmp_path):
+    keys = [f"sk-{number:048}" for number in range(5000)]
+    (tmp_path / "keys").write_text("\n".join(keys))
+    with sim_up("--api-key-file", tmp_path / "keys", env={"DPCTL_TOKEN": "secret"}) as up:
+        async with up.calling(keys[-1]) as caller:
+
+            async def refused():
+                async with caller.post(COMPLETIONS, prompt="Once", max_tokens=1) as response:
+                    return response.status == 401
+
+            assert not await refused()
+            (tmp_path / "keys").write_text("\n".join(keys[:-1]))
+            up.part("scheduler").kill()
+            await until(refused)

@@ -139,6 +139,18 @@ async def test_at_the_drain_deadline_a_caller_is_told():
         assert up.popen.wait() == 0
 
 
+async def test_requests_wait_while_the_only_replica_drains_for_a_restart():
+    with sim_up() as up:
+        async with up.calling() as caller:
+            holder = caller.client.generate("Once", max_tokens=100_000)
+            await caller.client.restart((await anext(holder)).replica_id)
+            await caller.until_ready(0)
+            waiting = asyncio.create_task(caller.text("Once", max_tokens=1))
+            await caller.until_queued(1)
+            await holder.aclose()
+            assert await waiting
+
+
 def test_drain_restart_and_logs_reach_a_host_that_has_joined():
     with sim_up() as up:
         with running(THIS_BIN / "dpctl", "up", "far", "--engine", "sim", "--join", up.scheduler):

@@ -137,3 +137,16 @@ def test_close_ends_the_open_calls_and_leaves_a_running_mesh_up(up, llm, expecte
 def test_connecting_to_an_unknown_model_names_the_known_ones(up):
     with pytest.raises(MeshError, match="'n' does not exist: the mesh serves 'm'"):
         LLM.connect("n", up.scheduler)
+
+
+def test_results_carry_token_ids_logprobs_and_the_stop_that_matched(llm):
+    params = SamplingParams(temperature=0, max_tokens=6, logprobs=2)
+    for (result,) in llm.generate("one two", params), llm.chat(HELLO, params):
+        (output,) = result.outputs
+        sampled = [each[token_id] for each, token_id in zip(output.logprobs, output.token_ids, strict=True)]
+        assert "".join(token.decoded_token for token in sampled) == output.text
+        assert [[token.rank for token in each.values()] for each in output.logprobs] == [[1, 2]] * 6
+        assert output.cumulative_logprob == pytest.approx(sum(token.logprob for token in sampled))
+        stop = SamplingParams(temperature=0, max_tokens=None, stop=sampled[0].decoded_token)
+        (stopped,) = llm.generate(result.prompt_token_ids, stop)[0].outputs
+        assert (stopped.text, stopped.finish_reason, stopped.stop_reason) == ("", "stop", stop.stop)

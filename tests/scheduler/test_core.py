@@ -7,7 +7,7 @@ from dpmesh.scheduler._roster import REPORT_LIFETIME_S, SILENCE_LIMIT_S
 from dpmesh.scheduler._status import mesh_status
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as pb
-from dpmesh.v1.scheduler_pb2 import SupervisorReport
+from dpmesh.v1.operations_pb2 import SupervisorReport
 from tests.scheduler.fleet import Fleet
 
 

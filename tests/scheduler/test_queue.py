@@ -99,12 +99,13 @@ def test_a_deadline_ends_the_wait_at_the_time_that_the_core_names():
     assert fleet.core.wake_at == float("inf")
 
 
-def test_a_huge_prompt_lets_small_ones_pass_and_then_has_the_replica_kept_for_it():
+@pytest.mark.parametrize("priority", [0, PRIORITY_BATCH])
+def test_a_huge_prompt_lets_small_ones_pass_and_then_has_the_replica_kept_for_it(priority):
     fleet = Fleet()
     crowded = {"running": 5, "free_blocks": 500}
     fleet.join("a", **crowded)
-    huge, passed_until = fleet.ask(tokens=30_000), 0
-    while fleet.where(small := fleet.ask()):
+    huge, passed_until = fleet.ask(tokens=30_000, priority=priority), 0
+    while fleet.where(small := fleet.ask(priority=priority)):
         passed_until = fleet.now
         fleet.beat("a", ack=[small], ended=[small], **crowded)
         fleet.wait(0.5)
@@ -118,6 +119,7 @@ def test_a_demand_that_contradicts_itself_and_an_endless_tenant_name_are_invalid
     fleet = Fleet()
     fleet.join("a")
     assert "tenant" in fleet.refusal(fleet.ask(tenant="x" * (MAX_TENANT_CHARS + 1))).message
+    assert "sequences" in fleet.refusal(fleet.ask(sequences=2**32 - 1)).message
     for ends in ([5], [6, 5], [5, 11]):
         demand = {"prompt_tokens": 10, "prefix_hashes": [1, 2], "prefix_ends": ends}
         (answer,) = fleet.core.request(AssignRequest(id=1, demand=demand), 0)

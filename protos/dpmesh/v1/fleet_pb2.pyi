@@ -43,10 +43,16 @@ class _ReplicaStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplicaS
     """It exited, and its supervisor will launch it again after a pause."""
     REPLICA_STATE_FAILED: _ReplicaState.ValueType  # 8
     """It cannot start, and its supervisor has given up."""
+    REPLICA_STATE_UNREACHABLE: _ReplicaState.ValueType  # 9
+    """It sends heartbeats, but the scheduler cannot connect to its address."""
+    REPLICA_STATE_UNHEALTHY: _ReplicaState.ValueType  # 10
+    """It has failed several requests in a row, and waits for a probe to succeed."""
+    REPLICA_STATE_CRASH_LOOP: _ReplicaState.ValueType  # 11
+    """It has exited five times in a row. Its supervisor keeps trying, at longer intervals."""
 
 class ReplicaState(_ReplicaState, metaclass=_ReplicaStateEnumTypeWrapper):
     """Where a replica is in its life. Only a ready one gets requests. Requests for a model wait in the queue
-    while it has a replica that is starting, loading, restarting or unresponsive.
+    while it has a replica that is starting, loading, restarting, unresponsive or unhealthy.
     """
 
 REPLICA_STATE_UNSPECIFIED: ReplicaState.ValueType  # 0
@@ -67,6 +73,12 @@ REPLICA_STATE_RESTARTING: ReplicaState.ValueType  # 7
 """It exited, and its supervisor will launch it again after a pause."""
 REPLICA_STATE_FAILED: ReplicaState.ValueType  # 8
 """It cannot start, and its supervisor has given up."""
+REPLICA_STATE_UNREACHABLE: ReplicaState.ValueType  # 9
+"""It sends heartbeats, but the scheduler cannot connect to its address."""
+REPLICA_STATE_UNHEALTHY: ReplicaState.ValueType  # 10
+"""It has failed several requests in a row, and waits for a probe to succeed."""
+REPLICA_STATE_CRASH_LOOP: ReplicaState.ValueType  # 11
+"""It has exited five times in a row. Its supervisor keeps trying, at longer intervals."""
 Global___ReplicaState: _TypeAlias = ReplicaState  # noqa: Y015
 
 class _Resource:
@@ -270,7 +282,9 @@ class ReplicaStatus(_message.Message):
     restarts: _builtins.int
     """Times that its supervisor has launched it again."""
     last_error: _builtins.str
-    """Why it last exited, if it has: one line with the cause, then the end of its log."""
+    """Why it exited, if it has, the first time in its latest run of exits: one line
+    with the cause, then the end of its log.
+    """
     @_builtins.property
     def info(self) -> Global___ReplicaInfo:
         """Without a live process, it has only the id, the host, the model and the engine."""

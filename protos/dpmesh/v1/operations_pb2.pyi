@@ -4,7 +4,7 @@ isort:skip_file
 What keeps a mesh running: the directory that its parts follow, supervision, and operators' commands."""
 
 from collections import abc as _abc
-from dpmesh.v1 import scheduler_pb2 as _scheduler_pb2
+from dpmesh.v1 import fleet_pb2 as _fleet_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -228,8 +228,8 @@ class SupervisorMessage(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def report(self) -> _scheduler_pb2.SupervisorReport:
-        """Sent each second and on a change."""
+    def report(self) -> Global___SupervisorReport:
+        """Sent each second and on a change. It is forgotten after 5 seconds."""
 
     @_builtins.property
     def answer(self) -> Global___SupervisorAnswer:
@@ -238,7 +238,7 @@ class SupervisorMessage(_message.Message):
     def __init__(
         self,
         *,
-        report: _scheduler_pb2.SupervisorReport | None = ...,
+        report: Global___SupervisorReport | None = ...,
         answer: Global___SupervisorAnswer | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "message", b"message", "report", b"report"]  # noqa: Y015
@@ -250,6 +250,36 @@ class SupervisorMessage(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___SupervisorMessage: _TypeAlias = SupervisorMessage  # noqa: Y015
+
+@_typing.final
+class SupervisorReport(_message.Message):
+    """What a supervisor knows and heartbeats cannot say: restarts, and replicas that have no live process."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUPERVISOR_ID_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    supervisor_id: _builtins.int
+    """Random and new at each start of the supervisor. A report replaces the previous one with this id."""
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.ReplicaStatus]:
+        """Its replicas, without load. The state is starting, restarting, crash loop or failed; a heartbeat
+        overrides it.
+        """
+
+    def __init__(
+        self,
+        *,
+        supervisor_id: _builtins.int = ...,
+        replicas: _abc.Iterable[_fleet_pb2.ReplicaStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replicas", b"replicas", "supervisor_id", b"supervisor_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SupervisorReport: _TypeAlias = SupervisorReport  # noqa: Y015
 
 @_typing.final
 class SupervisorOrder(_message.Message):

@@ -91,7 +91,7 @@ class AssignRequest(_message.Message):
     """Its class in the queue."""
     tenant: _builtins.str
     """Who is asking, in at most 256 characters. Tenants that wait at one priority get equal shares of tokens.
-    Empty is a tenant like any other.
+    Empty is a tenant like any other. An API key overrides it, and may lower the priority.
     """
     timeout_s: _builtins.float
     """Time left before the caller's deadline. If it passes in the queue, the answer is TIMED_OUT. Zero takes
@@ -240,7 +240,7 @@ class HeartbeatRequest(_message.Message):
     sequence: _builtins.int
     """Rises with each heartbeat of an incarnation. One that does not is ignored."""
     state: _fleet_pb2.ReplicaState.ValueType
-    """Loading, ready, draining or drained."""
+    """Any state but starting, unresponsive, failed and crash loop, which only others can see."""
     @_builtins.property
     def info(self) -> _fleet_pb2.ReplicaInfo:
         """Required in the first heartbeat on a stream, and sent again when it changes."""
@@ -346,51 +346,6 @@ class ReplicaCommand(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__heartbeat_interval_s) -> _WhichOneofReturnType__heartbeat_interval_s | None: ...
 
 Global___ReplicaCommand: _TypeAlias = ReplicaCommand  # noqa: Y015
-
-@_typing.final
-class SupervisorReport(_message.Message):
-    """What a supervisor knows and heartbeats cannot say: restarts, and replicas that have no live process."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SUPERVISOR_ID_FIELD_NUMBER: _builtins.int
-    REPLICAS_FIELD_NUMBER: _builtins.int
-    supervisor_id: _builtins.int
-    """Random and new at each start of the supervisor. A report replaces the previous one with this id."""
-    @_builtins.property
-    def replicas(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.ReplicaStatus]:
-        """Its replicas, without load. The state is starting, restarting or failed; a heartbeat overrides it."""
-
-    def __init__(
-        self,
-        *,
-        supervisor_id: _builtins.int = ...,
-        replicas: _abc.Iterable[_fleet_pb2.ReplicaStatus] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replicas", b"replicas", "supervisor_id", b"supervisor_id"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___SupervisorReport: _TypeAlias = SupervisorReport  # noqa: Y015
-
-@_typing.final
-class SupervisorCommand(_message.Message):
-    """Scheduler to supervisor."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___SupervisorCommand: _TypeAlias = SupervisorCommand  # noqa: Y015
 
 @_typing.final
 class ListReplicasRequest(_message.Message):

@@ -52,11 +52,6 @@ class SchedulerStub(object):
                 request_serializer=dpmesh_dot_v1_dot_scheduler__pb2.HeartbeatRequest.SerializeToString,
                 response_deserializer=dpmesh_dot_v1_dot_scheduler__pb2.ReplicaCommand.FromString,
                 _registered_method=True)
-        self.ReportSupervisor = channel.unary_unary(
-                '/dpmesh.v1.Scheduler/ReportSupervisor',
-                request_serializer=dpmesh_dot_v1_dot_scheduler__pb2.SupervisorReport.SerializeToString,
-                response_deserializer=dpmesh_dot_v1_dot_scheduler__pb2.SupervisorCommand.FromString,
-                _registered_method=True)
         self.ListReplicas = channel.unary_unary(
                 '/dpmesh.v1.Scheduler/ListReplicas',
                 request_serializer=dpmesh_dot_v1_dot_scheduler__pb2.ListReplicasRequest.SerializeToString,
@@ -91,7 +86,7 @@ class SchedulerServicer(object):
     def Assign(self, request, context):
         """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
         GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL or TIMED_OUT.
+        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -106,13 +101,6 @@ class SchedulerServicer(object):
 
     def Heartbeat(self, request_iterator, context):
         """A replica is in the mesh while its stream is open. It reconnects whenever the stream breaks.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def ReportSupervisor(self, request, context):
-        """A supervisor's heartbeat, sent each second and on a change. It is forgotten after 5 seconds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -171,11 +159,6 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.Heartbeat,
                     request_deserializer=dpmesh_dot_v1_dot_scheduler__pb2.HeartbeatRequest.FromString,
                     response_serializer=dpmesh_dot_v1_dot_scheduler__pb2.ReplicaCommand.SerializeToString,
-            ),
-            'ReportSupervisor': grpc.unary_unary_rpc_method_handler(
-                    servicer.ReportSupervisor,
-                    request_deserializer=dpmesh_dot_v1_dot_scheduler__pb2.SupervisorReport.FromString,
-                    response_serializer=dpmesh_dot_v1_dot_scheduler__pb2.SupervisorCommand.SerializeToString,
             ),
             'ListReplicas': grpc.unary_unary_rpc_method_handler(
                     servicer.ListReplicas,
@@ -285,33 +268,6 @@ class Scheduler(object):
             '/dpmesh.v1.Scheduler/Heartbeat',
             dpmesh_dot_v1_dot_scheduler__pb2.HeartbeatRequest.SerializeToString,
             dpmesh_dot_v1_dot_scheduler__pb2.ReplicaCommand.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def ReportSupervisor(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/dpmesh.v1.Scheduler/ReportSupervisor',
-            dpmesh_dot_v1_dot_scheduler__pb2.SupervisorReport.SerializeToString,
-            dpmesh_dot_v1_dot_scheduler__pb2.SupervisorCommand.FromString,
             options,
             channel_credentials,
             insecure,

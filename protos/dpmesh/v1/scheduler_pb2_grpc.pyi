@@ -38,14 +38,12 @@ class SchedulerStub:
     Assign: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.AssignRequest, _lease_pb2.Lease]
     """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
     GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL or TIMED_OUT.
+    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
     """
     AssignStream: _grpc.StreamStreamMultiCallable[_scheduler_pb2.AssignFrame, _scheduler_pb2.AssignmentFrame]
     """Assign for many requests at once. When the stream ends, its requests leave the queue."""
     Heartbeat: _grpc.StreamStreamMultiCallable[_scheduler_pb2.HeartbeatRequest, _scheduler_pb2.ReplicaCommand]
     """A replica is in the mesh while its stream is open. It reconnects whenever the stream breaks."""
-    ReportSupervisor: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.SupervisorReport, _scheduler_pb2.SupervisorCommand]
-    """A supervisor's heartbeat, sent each second and on a change. It is forgotten after 5 seconds."""
     ListReplicas: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.ListReplicasRequest, _scheduler_pb2.ListReplicasResponse]
     """The replicas, in order of id."""
     WatchReplicas: _grpc.UnaryStreamMultiCallable[_scheduler_pb2.ListReplicasRequest, _scheduler_pb2.ListReplicasResponse]
@@ -67,14 +65,12 @@ class SchedulerAsyncStub(SchedulerStub):
     Assign: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.AssignRequest, _lease_pb2.Lease]  # type: ignore[assignment]
     """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
     GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL or TIMED_OUT.
+    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
     """
     AssignStream: _aio.StreamStreamMultiCallable[_scheduler_pb2.AssignFrame, _scheduler_pb2.AssignmentFrame]  # type: ignore[assignment]
     """Assign for many requests at once. When the stream ends, its requests leave the queue."""
     Heartbeat: _aio.StreamStreamMultiCallable[_scheduler_pb2.HeartbeatRequest, _scheduler_pb2.ReplicaCommand]  # type: ignore[assignment]
     """A replica is in the mesh while its stream is open. It reconnects whenever the stream breaks."""
-    ReportSupervisor: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SupervisorReport, _scheduler_pb2.SupervisorCommand]  # type: ignore[assignment]
-    """A supervisor's heartbeat, sent each second and on a change. It is forgotten after 5 seconds."""
     ListReplicas: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListReplicasRequest, _scheduler_pb2.ListReplicasResponse]  # type: ignore[assignment]
     """The replicas, in order of id."""
     WatchReplicas: _aio.UnaryStreamMultiCallable[_scheduler_pb2.ListReplicasRequest, _scheduler_pb2.ListReplicasResponse]  # type: ignore[assignment]
@@ -99,7 +95,7 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_lease_pb2.Lease, _abc.Awaitable[_lease_pb2.Lease]]:
         """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
         GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL or TIMED_OUT.
+        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
         """
 
     @_abc_1.abstractmethod
@@ -117,14 +113,6 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_scheduler_pb2.ReplicaCommand], _abc.AsyncIterator[_scheduler_pb2.ReplicaCommand]]:
         """A replica is in the mesh while its stream is open. It reconnects whenever the stream breaks."""
-
-    @_abc_1.abstractmethod
-    def ReportSupervisor(
-        self,
-        request: _scheduler_pb2.SupervisorReport,
-        context: _ServicerContext,
-    ) -> _typing.Union[_scheduler_pb2.SupervisorCommand, _abc.Awaitable[_scheduler_pb2.SupervisorCommand]]:
-        """A supervisor's heartbeat, sent each second and on a change. It is forgotten after 5 seconds."""
 
     @_abc_1.abstractmethod
     def ListReplicas(
