@@ -66,7 +66,7 @@ async def test_a_request_cancelled_in_the_queue_never_reaches_an_engine(mesh):
 
 async def cancel_many(caller, count):
     async def read_one_and_leave():
-        async for _ in caller.client.generate("Once", max_tokens=ENDLESS):
+        async for _ in caller.client.generate("Once", max_tokens=400):
             break
 
     async def leave_early(turns):
@@ -83,13 +83,15 @@ async def cancel_many(caller, count):
 
 @pytest.mark.slow
 async def test_cancels_leak_no_task_and_under_100_bytes_each(mesh):
-    caller = await mesh.start()
+    caller = await mesh.start(
+        "--sim-kv-tokens", 480
+    )  # so that the prefix caches are soon as full as they get
     await cancel_many(caller, 100)
     tasks = len(asyncio.all_tasks())
     tracemalloc.start()
     try:
         sizes = []
-        for count in (400, 2000):
+        for count in (600, 2000):
             await cancel_many(caller, count)
             gc.collect()
             sizes.append(tracemalloc.get_traced_memory()[0])
