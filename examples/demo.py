@@ -16,6 +16,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DPCTL = Path(sys.executable).with_name("dpctl")
 FREE_PORTS = ["--listen", "127.0.0.1:0", "--port", "0", "--grpc-port", "0"]
 SMALL = ["--enforce-eager", "--max-model-len", "2048", "--kv-cache-memory-bytes", str(512 << 20)]
+SLOTS = ["--max-num-seqs", "3"]  # or one replica could take all six questions with ease
 QUESTIONS = [
     "What is the capital of France?",
     "Name three primary colors.",
@@ -52,7 +53,7 @@ async def ask_all(scheduler: str) -> set[str]:
 
 
 def main() -> None:
-    command = [DPCTL, "up", MODEL, "--replicas", "2", *FREE_PORTS, *SMALL, *device_flags()]
+    command = [DPCTL, "up", MODEL, "--replicas", "2", *FREE_PORTS, *SMALL, *SLOTS, *device_flags()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as up:
         try:
             for line in up.stdout:

@@ -34,6 +34,7 @@ def collector():
     server.stop(0)
 
 
+@pytest.mark.slow
 async def test_one_trace_runs_from_the_caller_through_shim_scheduler_and_replica(collector):
     env = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": collector.url, "OTEL_BSP_SCHEDULE_DELAY": "50"}
     http_trace, grpc_trace, callers_span = "a1" * 16, "b2" * 16, "c3" * 8

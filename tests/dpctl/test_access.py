@@ -59,6 +59,7 @@ def test_a_bad_key_file_is_explained_without_quoting_a_key(tmp_path, content, ca
     assert "sk-" not in str(failure.value)
 
 
+@pytest.mark.slow
 async def test_an_api_key_alone_closes_every_door_and_its_owner_still_has_dpctl():
     with sim_up("--api-key", "sk-one", "--sim-speed", 9) as up:
         (saved,) = up.folder.glob("dpmesh/token-*")

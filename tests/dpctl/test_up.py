@@ -20,6 +20,8 @@ from tests.support.engines import require
 from tests.support.processes import ROOT, THIS_BIN, dpctl, error_line, running, sim_up, starting_up
 from tests.support.waiting import until, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def up():
@@ -105,7 +107,6 @@ def test_a_replica_started_alone_joins_with_another_model(up):
     wait_until(lambda: len(up.replicas()) == 2)
 
 
-@pytest.mark.slow
 async def test_fresh_and_restarted_replicas_sample_differently():
     with sim_up("--replicas", 4, "--max-num-seqs", 1, "--policy", "round-robin") as up:
         async with up.calling() as caller:
@@ -125,7 +126,6 @@ async def test_fresh_and_restarted_replicas_sample_differently():
             assert not set(await samples()) & set(first)
 
 
-@pytest.mark.slow
 async def test_one_crash_under_500_requests_is_logged_once():
     with sim_up("--sim-crash-on", "boom", "--sim-speed", 5) as up:
         async with up.calling() as caller:
@@ -146,7 +146,6 @@ async def crash(address):
             await InferenceStub(channel).Generate(GenerateRequest(text="boom")).read()
 
 
-@pytest.mark.slow
 def test_a_model_that_never_loads_is_tried_three_times_and_its_first_error_shown():
     with sim_up() as up:
         words = ["up", "broken", "--engine", "sim", "--sim-crash-on", "broken", "--join", up.scheduler]
@@ -158,7 +157,6 @@ def test_a_model_that_never_loads_is_tried_three_times_and_its_first_error_shown
             assert "model 'broken' failed to load" in joined.output.splitlines()[-1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("attempt", range(2))
 def test_two_meshes_start_together_without_cross_talk(attempt):
     with ExitStack() as stack:
