@@ -8,6 +8,7 @@ from dpmesh._credentials import Credentials, check_secret, default_tls, default_
 from dpmesh._errors import UsageError
 from dpmesh._gate import Gate, digest
 from dpmesh.client._client import Client
+from dpmesh.client._router import PRIORITIES
 from dpmesh.v1.operations_pb2 import ApiKey
 
 KEYS_VARIABLE = "DPCTL_API_KEYS"
@@ -83,7 +84,7 @@ def _parse_key(line: str, where: str) -> ApiKey:
     priority = options.get("priority", "interactive").lower()
     limit = options.get("max-requests", str(DEFAULT_MAX_REQUESTS))
     tenant = options.get("tenant", f"key-{digest(secret).hex()[:8]}")
-    if priority not in ("interactive", "batch"):
+    if priority not in PRIORITIES:
         raise UsageError(f"{where}: priority must be interactive or batch")
     if not (limit.isascii() and limit.isdigit() and len(limit) < 10 and int(limit)):
         raise UsageError(f"{where}: max-requests must be a whole number from 1 to 999999999")

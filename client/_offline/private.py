@@ -134,10 +134,6 @@ async def private_mesh(launch: Launch, *, all_replicas: bool) -> AsyncIterator[P
                 process.terminate()
                 await wait_up_to(mesh.ended, _STOP_LIMIT_S)
     finally:
-        family.end()
-        if process:
-            process.kill()
-        while not family.is_gone() or (process and process.poll() is None):  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_INTERVAL_S)
+        await family.end_and_wait(process)
         if not keep_logs:
             shutil.rmtree(log_dir, ignore_errors=True)

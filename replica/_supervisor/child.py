@@ -87,8 +87,4 @@ async def running(command: Command, log: Log) -> AsyncIterator[Child]:
                 await asyncio.wait_for(child.wait(), command.stop_limit_s)
     finally:
         ours.close()
-        family.end()
-        if process:
-            process.kill()
-        while not family.is_gone() or (process and process.poll() is None):  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_INTERVAL_S / 5)
+        await family.end_and_wait(process)

@@ -44,8 +44,15 @@ class Family:
             with suppress(BrokenPipeError), self._guardian.stdin as pipe:
                 pipe.write(b"\n")
 
-    def is_gone(self) -> bool:
-        return self._guardian.poll() is not None
+    async def end_and_wait(self, child: "subprocess.Popen[bytes] | None") -> None:
+        """Returns once every member is gone. `child` is the owner's own, which only it can reap."""
+        import asyncio  # not at the top, which each guardian runs too
+
+        self.end()
+        if child:
+            child.kill()
+        while self._guardian.poll() is None or (child and child.poll() is None):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_INTERVAL_S / 10)
 
 
 def _members(mark: str, owner: int) -> list[tuple[psutil.Process, bool]]:
