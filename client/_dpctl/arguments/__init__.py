@@ -18,7 +18,7 @@ def parse(argv: Sequence[str]) -> Namespace:
         if rest and (not rest[0].startswith("-") or args.input not in map(Path, argv[: argv.index(rest[0])])):
             args.parser.error(f"give one INPUT.jsonl, before the engine's flags; {rest[0]} is out of place")
         args.engine_flags = rest
-    elif args.run in ("up:up", "private:private", "serve:replica"):
+    elif hasattr(args, "engine_flags"):
         if not args.model:
             args.parser.error("give a MODEL, or a mesh file with -f")
         if rest and rest[0] not in argv[argv.index(args.model) + 1 :]:

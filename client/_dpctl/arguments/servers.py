@@ -46,6 +46,7 @@ def add(commands: Commands) -> None:
 
     for parser in (up, replica):
         parser.epilog = _ENGINE_FLAGS
+        parser.set_defaults(engine_flags=[])
         parser.add_argument(
             "model",
             type=text,

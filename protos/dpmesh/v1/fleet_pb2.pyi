@@ -123,6 +123,9 @@ class ReplicaInfo(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the mesh, and kept across restarts."""
     incarnation: _builtins.int
@@ -135,6 +138,10 @@ class ReplicaInfo(_message.Message):
     """Its process id on that machine."""
     engine: _builtins.str
     """"vllm" or "sim"."""
+    weights: _builtins.int
+    """The same on replicas that have the same weights and tokenizer, so that a stream can move between them.
+    Zero until the model is loaded.
+    """
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that it answers to: the model's own first, then aliases and LoRA adapters."""
@@ -142,6 +149,14 @@ class ReplicaInfo(_message.Message):
     @_builtins.property
     def capacity(self) -> Global___Capacity:
         """Unset until the model is loaded."""
+
+    @_builtins.property
+    def rank(self) -> Global___Rank:
+        """Set for a rank of an expert-parallel group."""
+
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of `models` that are LoRA adapters."""
 
     def __init__(
         self,
@@ -154,14 +169,47 @@ class ReplicaInfo(_message.Message):
         models: _abc.Iterable[_builtins.str] | None = ...,
         engine: _builtins.str = ...,
         capacity: Global___Capacity | None = ...,
+        weights: _builtins.int = ...,
+        rank: Global___Rank | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "capacity", b"capacity", "engine", b"engine", "host", b"host", "id", b"id", "incarnation", b"incarnation", "models", b"models", "pid", b"pid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "capacity", b"capacity", "engine", b"engine", "host", b"host", "id", b"id", "incarnation", b"incarnation", "models", b"models", "pid", b"pid", "rank", b"rank", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReplicaInfo: _TypeAlias = ReplicaInfo  # noqa: Y015
+
+@_typing.final
+class Rank(_message.Message):
+    """A place in a group of replicas that share a model's experts, and so take each step together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    group: _builtins.str
+    """The same for each rank of the group, and kept across restarts."""
+    index: _builtins.int
+    """From zero."""
+    size: _builtins.int
+    """How many ranks the group has."""
+    def __init__(
+        self,
+        *,
+        group: _builtins.str = ...,
+        index: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "index", b"index", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rank: _TypeAlias = Rank  # noqa: Y015
 
 @_typing.final
 class Capacity(_message.Message):
@@ -174,6 +222,7 @@ class Capacity(_message.Message):
     TOTAL_BLOCKS_FIELD_NUMBER: _builtins.int
     KV_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    MAX_LORAS_FIELD_NUMBER: _builtins.int
     max_num_seqs: _builtins.int
     """Sequences that can run at once."""
     max_num_batched_tokens: _builtins.int
@@ -184,6 +233,8 @@ class Capacity(_message.Message):
     """Tokens that those blocks hold."""
     max_model_len: _builtins.int
     """The longest sequence, prompt and output together."""
+    max_loras: _builtins.int
+    """LoRA adapters that one step can use. Zero if the engine takes none."""
     def __init__(
         self,
         *,
@@ -192,10 +243,11 @@ class Capacity(_message.Message):
         total_blocks: _builtins.int = ...,
         kv_tokens: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
+        max_loras: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_tokens", b"kv_tokens", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "total_blocks", b"total_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_tokens", b"kv_tokens", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "total_blocks", b"total_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -217,6 +269,7 @@ class Load(_message.Message):
     BUSY_S_FIELD_NUMBER: _builtins.int
     PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
     DECODED_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     queued_tokens: _builtins.int
     """Prompt tokens not yet prefilled. A prompt counts whole until the engine starts on it, and then falls
     by its cache hit and with each chunk.
@@ -241,6 +294,8 @@ class Load(_message.Message):
     """Prompt tokens that those steps computed. Cache hits do not count."""
     decoded_tokens: _builtins.int
     """Output tokens that those steps produced."""
+    cached_tokens: _builtins.int
+    """Prompt tokens that came from the prefix cache since this start."""
     def __init__(
         self,
         *,
@@ -254,10 +309,11 @@ class Load(_message.Message):
         busy_s: _builtins.float = ...,
         prefilled_tokens: _builtins.int = ...,
         decoded_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "decoded_tokens", b"decoded_tokens", "free_blocks", b"free_blocks", "prefilled_tokens", b"prefilled_tokens", "queued_tokens", b"queued_tokens", "running", b"running", "seq_headroom", b"seq_headroom", "served", b"served", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "decoded_tokens", b"decoded_tokens", "free_blocks", b"free_blocks", "prefilled_tokens", b"prefilled_tokens", "queued_tokens", b"queued_tokens", "running", b"running", "seq_headroom", b"seq_headroom", "served", b"served", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

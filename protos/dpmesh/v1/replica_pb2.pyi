@@ -157,6 +157,8 @@ class Journal(_message.Message):
     CAN_CONTINUE_FIELD_NUMBER: _builtins.int
     CREATED_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     delivered: _builtins.int
     """Events sent so far, without server-sent comments. While it is zero, the call can simply be repeated."""
     can_continue: _builtins.bool
@@ -165,6 +167,10 @@ class Journal(_message.Message):
     """The "created" time in an OpenAI stream's chunks."""
     cached_tokens: _builtins.int
     """Usage.cached_tokens on the first replica."""
+    weights: _builtins.int
+    """ReplicaInfo.weights on the first replica. One with other weights refuses to continue the stream."""
+    adapter: _builtins.int
+    """Identifies the version of the LoRA adapter that the first replica used; zero without one."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens generated."""
@@ -182,10 +188,12 @@ class Journal(_message.Message):
         can_continue: _builtins.bool | None = ...,
         created: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        weights: _builtins.int = ...,
+        adapter: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "can_continue", b"can_continue"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "cached_tokens", b"cached_tokens", "can_continue", b"can_continue", "created", b"created", "delivered", b"delivered", "delta_sizes", b"delta_sizes", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "adapter", b"adapter", "cached_tokens", b"cached_tokens", "can_continue", b"can_continue", "created", b"created", "delivered", b"delivered", "delta_sizes", b"delta_sizes", "token_ids", b"token_ids", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__can_continue: _TypeAlias = _typing.Literal["can_continue"]  # noqa: Y015
     _WhichOneofArgType__can_continue: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue"]  # noqa: Y015

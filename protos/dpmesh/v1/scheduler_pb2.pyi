@@ -81,6 +81,8 @@ class AssignRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served model name. It may be empty when only one model is served."""
     waited_s: _builtins.float
@@ -97,6 +99,12 @@ class AssignRequest(_message.Message):
     """Time left before the caller's deadline. If it passes in the queue, the answer is TIMED_OUT. Zero takes
     a lease only if one is given at once. Unset means no deadline.
     """
+    weights: _builtins.int
+    """To continue a stream: its Journal.weights. Only a replica with the same is chosen. The answer is
+    NO_REPLICA if every replica has others.
+    """
+    request_id: _builtins.str
+    """The id that the caller sees, by which the assignment can be explained later. At most 128 characters."""
     @_builtins.property
     def demand(self) -> _lease_pb2.Demand:
         """The size of the request."""
@@ -121,10 +129,12 @@ class AssignRequest(_message.Message):
         priority: Global___Priority.ValueType = ...,
         tenant: _builtins.str = ...,
         timeout_s: _builtins.float | None = ...,
+        weights: _builtins.int = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "demand", b"demand", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "model", b"model", "priority", b"priority", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "model", b"model", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
     _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
