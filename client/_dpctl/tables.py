@@ -5,10 +5,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
+
 from dpmesh._errors import one_line
 from dpmesh.v1 import fleet_pb2 as fleet
 
 Row = dict[str, Any]
+_NO_REPLICA = "No replica has joined the mesh."
+_CLEAR_SCREEN = "\x1b[2J\x1b[H"
 
 
 def state_name(replica: fleet.ReplicaStatus) -> str:
@@ -33,7 +37,7 @@ def show_replicas(replicas: Sequence[fleet.ReplicaStatus], output: str, *, watch
     }
     if any(replica.last_error for replica in replicas):
         columns["LAST-ERROR"] = "{last_error:.100}"
-    _show(list(map(_replica_row, replicas)), columns, output, watching)
+    show(list(map(_replica_row, replicas)), columns, output, watching=watching, if_empty=_NO_REPLICA)
 
 
 def show_status(models: Sequence[fleet.ModelStatus], output: str, *, watching: bool = False) -> None:
@@ -47,7 +51,7 @@ def show_status(models: Sequence[fleet.ModelStatus], output: str, *, watching: b
         "QUEUED-REQUESTS": "{queued_requests}",
         "QUEUED-TOKENS": "{queued_tokens}",
     }
-    _show(list(map(_model_row, models)), columns, output, watching)
+    show(list(map(_model_row, models)), columns, output, watching=watching, if_empty=_NO_REPLICA)
 
 
 def _replica_row(replica: fleet.ReplicaStatus) -> Row:
@@ -89,23 +93,28 @@ def _model_row(model: fleet.ModelStatus) -> Row:
     }
 
 
-def _show(rows: list[Row], columns: dict[str, str], output: str, watching: bool) -> None:
+def show(
+    rows: Sequence[Row], columns: dict[str, str], output: str, *, watching: bool = False, if_empty: str = ""
+) -> None:
+    """JSON holds the whole rows. `columns` maps each heading of the table to a format string over a row."""
     if output == "json":
-        return print(json.dumps(rows, indent=None if watching else 2), flush=True)
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(*columns, box=None, pad_edge=False)
+        return show_json(rows, watching=watching)
+    lines = [list(columns)]
     for row in rows:
         cells = {key: _cell(value) for key, value in row.items()}
-        table.add_row(*(Text(one_line(template.format_map(cells))) for template in columns.values()))
-    console = Console(width=10_000)  # never cut an id to fit
+        lines.append([one_line(template.format_map(cells)) for template in columns.values()])
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     if watching:
-        console.clear() if console.is_terminal else console.line()
-    console.print(table)
-    if not rows:
-        print("No replica has joined the mesh.", file=sys.stderr)
+        print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", end="")
+    padded = ("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines)
+    print("\n".join(padded), flush=True)
+    if if_empty and not rows:
+        print(if_empty, file=sys.stderr)
+
+
+def show_json(value: object, *, watching: bool = False) -> None:
+    """A watch prints one line for each update."""
+    print(json.dumps(value, indent=None if watching else 2), flush=True)
 
 
 def _cell(value: object) -> object:

@@ -1,11 +1,12 @@
-"""dpctl's command line."""
+"""dpctl's command line. Each module here that has `add(commands)` declares some of the commands."""
 
 from argparse import Namespace
 from collections.abc import Sequence
 from difflib import get_close_matches
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
-from dpmesh.client._dpctl.arguments import batch, queries, servers, simulate
 from dpmesh.client._dpctl.arguments.kinds import Parser
 
 
@@ -50,6 +51,7 @@ def _with_mesh_file(root: Parser, argv: Sequence[str]) -> Namespace:
 def _build() -> Parser:
     root = Parser(prog="dpctl", description="Data-parallel serving for vLLM.", allow_abbrev=False)
     commands = root.add_subparsers(required=True, metavar="COMMAND")
-    for group in (servers, queries, batch, simulate):
-        group.add(commands)
+    for found in iter_modules(__path__):
+        if add := getattr(import_module(f"{__name__}.{found.name}"), "add", None):
+            add(commands)
     return root

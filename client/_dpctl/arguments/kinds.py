@@ -2,7 +2,7 @@
 
 import math
 from argparse import ArgumentParser, ArgumentTypeError, _SubParsersAction
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeAlias, TypeVar
 
 from dpmesh._address import DEFAULT_SCHEDULER, Address, default_scheduler
@@ -13,6 +13,12 @@ Commands: TypeAlias = "_SubParsersAction[Parser]"
 
 
 class Parser(ArgumentParser):
+    examples: Sequence[str] = ()
+
+    def format_help(self) -> str:
+        examples = "".join(f"  {example}\n" for example in self.examples)
+        return super().format_help() + (examples and f"\nexamples:\n{examples}")
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
@@ -41,9 +47,24 @@ def text(text: str) -> str:
     return text
 
 
-def command(commands: Commands, name: str, run: str, summary: str, *, uses_mesh: bool = True) -> Parser:
+def group(commands: Commands, name: str, summary: str) -> Commands:
+    """A command such as `replicas`, whose verbs are declared with `command`."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    return parser.add_subparsers(required=True, metavar="VERB")
+
+
+def command(
+    commands: Commands,
+    name: str,
+    run: str,
+    summary: str,
+    *,
+    examples: Sequence[str] = (),
+    uses_mesh: bool = True,
+) -> Parser:
     """`run` is "module:function", imported from dpctl's package only when the command is given."""
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.examples = examples
     serves = run.startswith(("up:", "serve:"))
     parser.set_defaults(run=run, parser=parser, serves=serves)
     if serves:
@@ -63,13 +84,17 @@ def command(commands: Commands, name: str, run: str, summary: str, *, uses_mesh:
     return parser
 
 
+def add_output(parser: Parser) -> None:
+    parser.add_argument("-o", "--output", choices=["table", "json"], default="table", help="default: table")
+
+
 def add_credentials(parser: Parser) -> None:
-    group = parser.add_argument_group("credentials", "DPCTL_TLS_CA and its like set the --tls flags too.")
-    group.add_argument("--token-file", metavar="FILE", help="holds the mesh token; default: DPCTL_TOKEN")
-    group.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this authority")
-    group.add_argument("--tls-cert", metavar="FILE", help="this process's certificate")
-    group.add_argument("--tls-key", metavar="FILE", help="its private key")
-    group.add_argument(
+    flags = parser.add_argument_group("credentials", "DPCTL_TLS_CA and its like set the --tls flags too.")
+    flags.add_argument("--token-file", metavar="FILE", help="holds the mesh token; default: DPCTL_TOKEN")
+    flags.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this authority")
+    flags.add_argument("--tls-cert", metavar="FILE", help="this process's certificate")
+    flags.add_argument("--tls-key", metavar="FILE", help="its private key")
+    flags.add_argument(
         "--tls-name", metavar="NAME", help="the name in servers' certificates, if not their host"
     )
-    group.add_argument("--tls-mutual", action="store_true", help="as a server, require clients' certificates")
+    flags.add_argument("--tls-mutual", action="store_true", help="as a server, require clients' certificates")

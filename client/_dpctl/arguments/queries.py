@@ -1,13 +1,19 @@
 """The flags of the commands that ask a running mesh, or act on one."""
 
-from dpmesh.client._dpctl.arguments.kinds import Commands, add_credentials, address, command, number, text
+from dpmesh.client._dpctl.arguments.kinds import (
+    Commands,
+    add_credentials,
+    add_output,
+    address,
+    command,
+    group,
+    number,
+    text,
+)
 
 
 def add(commands: Commands) -> None:
-    replicas = commands.add_parser(
-        "replicas", help="list, drain or restart replicas, or read their logs", allow_abbrev=False
-    )
-    verbs = replicas.add_subparsers(required=True, metavar="VERB")
+    verbs = group(commands, "replicas", "list, drain or restart replicas, or read their logs")
     listing = command(verbs, "list", "query:list_replicas", "show each replica's state and load")
     drain = command(verbs, "drain", "operate:drain", "let a replica finish its requests and take no more")
     which = drain.add_mutually_exclusive_group(required=True)
@@ -32,7 +38,7 @@ def add(commands: Commands) -> None:
 
     status = command(commands, "status", "query:status", "show whether each model is full")
     for parser in (listing, status):
-        parser.add_argument("-o", "--output", choices=["table", "json"], default="table")
+        add_output(parser)
         parser.add_argument("-w", "--watch", action="store_true", help="print again after each change")
 
     wait = command(commands, "wait", "query:wait", "wait until replicas are ready")
