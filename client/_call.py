@@ -108,6 +108,7 @@ class Call:
             raise MeshError(reasons.NO_REPLICA, error.message) if never_reached else error
         if not start.journal.delivered:
             start.journal.Clear()
+        self._ask.weights = start.journal.weights
         start.isolate = self._retries.isolate
         prompt_tokens = self._prompt_tokens + len(start.journal.token_ids)
         start.demand.prompt_tokens = self._ask.demand.prompt_tokens = prompt_tokens

@@ -85,6 +85,7 @@ class Router:
         *,
         priority: str = "interactive",
         tenant: str = "",
+        callers_id: str = "",
     ) -> AsyncIterator[Call]:
         """Enters when the answer has begun. Leaving early, or reaching the time limit, aborts it."""
         self.check_usable()
@@ -98,6 +99,7 @@ class Router:
             trace_context=start.trace_context,
             priority=PRIORITIES[priority],
             tenant=tenant,
+            request_id=callers_id or start.request_id,
         )
         del start.demand.prefix_hashes[:], start.demand.prefix_ends[:]  # only the scheduler reads them
         call = Call(self, start, ask, timeout_s)

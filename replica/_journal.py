@@ -5,7 +5,7 @@ from itertools import islice
 
 from dpmesh._errors import MeshError
 from dpmesh.v1 import replica_pb2 as pb
-from dpmesh.v1.error_pb2 import INTERNAL
+from dpmesh.v1.error_pb2 import INTERNAL, REPLICA_REFUSED
 
 
 class Journal:
@@ -17,6 +17,12 @@ class Journal:
         self._token_ids: list[int] = []
         self._delta_sizes: list[int] = []
         self._news: dict[str, int] = {}
+
+    def bind(self, weights: int) -> None:
+        """Ties the stream to the weights that begin it."""
+        if self.earlier.weights not in (0, weights):
+            raise MeshError(REPLICA_REFUSED, "the stream's replica was lost, and no other has its weights")
+        self.note(weights=weights)
 
     def begin(self, *, faithful: bool) -> bool:
         """The engine says whether prompt and tokens are all its state. Returns whether to record them."""

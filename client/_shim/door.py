@@ -39,9 +39,9 @@ class Visit:
             raise MeshError(QUEUE_FULL, f"the shim holds its limit of {MAX_HELD_BYTES >> 30} GiB of requests")
 
     @asynccontextmanager
-    async def call(self, model: str, start: Start) -> AsyncIterator[Call]:
+    async def call(self, model: str, start: Start, callers_id: str = "") -> AsyncIterator[Call]:
         calling = self._door.router.call(
-            model, start, self._timeout_s, priority=self._priority, tenant=self._tenant
+            model, start, self._timeout_s, priority=self._priority, tenant=self._tenant, callers_id=callers_id
         )
         async with calling as call:
             self.observed.began(model, start.request_id, call)

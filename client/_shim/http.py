@@ -74,7 +74,7 @@ class Routes:
                 model, start = http_start(request.path, body, trace_context, content_type)
                 start.request_id = request_id
                 del body
-                async with visit.call(model, start) as call:
+                async with visit.call(model, start, headers["x-request-id"]) as call:
                     headers["x-dpmesh-replica"] = _header_text(call.replica_id)
                     headers["x-dpmesh-expected-cached-tokens"] = str(call.expected_cached_tokens)
                     return await _relay(request, call, headers, visit.observed)
