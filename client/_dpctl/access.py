@@ -3,13 +3,16 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from dpmesh._credentials import Credentials, check_secret, default_tls, default_token, read_text
 from dpmesh._errors import UsageError
 from dpmesh._gate import Gate, digest
-from dpmesh.client._client import Client
-from dpmesh.client._router import PRIORITIES
+from dpmesh.client._control import Control
 from dpmesh.v1.operations_pb2 import ApiKey
+
+if TYPE_CHECKING:
+    from dpmesh.client._client import Client
 
 KEYS_VARIABLE = "DPCTL_API_KEYS"
 DEFAULT_MAX_REQUESTS = 10_000
@@ -33,9 +36,15 @@ def credentials(args: Namespace) -> Credentials:
     return Credentials(token, tls)
 
 
-def client(args: Namespace) -> Client:
-    given = credentials(args)
-    return Client(str(args.scheduler), token=given.token, tls=given.tls)
+def control(args: Namespace) -> Control:
+    """Quicker to import than `client`, for a command that generates nothing."""
+    return Control(str(args.scheduler), credentials(args))
+
+
+def client(args: Namespace) -> "Client":
+    from dpmesh.client._client import Client
+
+    return Client._with(str(args.scheduler), credentials(args))
 
 
 def key_lines(args: Namespace) -> dict[str, str]:
@@ -84,7 +93,7 @@ def _parse_key(line: str, where: str) -> ApiKey:
     priority = options.get("priority", "interactive").lower()
     limit = options.get("max-requests", str(DEFAULT_MAX_REQUESTS))
     tenant = options.get("tenant", f"key-{digest(secret).hex()[:8]}")
-    if priority not in PRIORITIES:
+    if priority not in ("interactive", "batch"):
         raise UsageError(f"{where}: priority must be interactive or batch")
     if not (limit.isascii() and limit.isdigit() and len(limit) < 10 and int(limit)):
         raise UsageError(f"{where}: max-requests must be a whole number from 1 to 999999999")

@@ -9,7 +9,7 @@ import grpc
 
 from dpmesh import _errors, _transport
 from dpmesh._errors import StartError, printable
-from dpmesh.client._client import Client
+from dpmesh.client._control import Control
 from dpmesh.client._dpctl import access, tables
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ShimDrainRequest
@@ -20,7 +20,7 @@ _FAILED = (fleet.REPLICA_STATE_FAILED, fleet.REPLICA_STATE_CRASH_LOOP)
 
 
 async def drain(args: Namespace) -> None:
-    async with access.client(args) as client:
+    async with access.control(args) as client:
         ids = [args.id] if args.id else await _on_host(client, args.host)
         replicas = await asyncio.gather(*(client.drain(replica_id, undo=args.undo) for replica_id in ids))
         if args.wait:
@@ -35,7 +35,7 @@ async def drain(args: Namespace) -> None:
         print(printable(f"{replica.info.id} is {tables.state_name(replica)}{open_now}"))
 
 
-async def _on_host(client: Client, host: str) -> list[str]:
+async def _on_host(client: Control, host: str) -> list[str]:
     running = [replica.info for replica in await client.replicas() if replica.info.address]
     ids = [info.id for info in running if host.strip("[]").lower() in _host_names(info)]
     if not ids:
@@ -68,7 +68,7 @@ async def drain_shim(args: Namespace) -> None:
 
 
 async def restart(args: Namespace) -> None:
-    async with access.client(args) as client:
+    async with access.control(args) as client:
         before = sum(replica.restarts for replica in await client.replicas() if replica.info.id == args.id)
         await client.restart(args.id)
         print(printable(f"{args.id} is restarting"), flush=True)
@@ -85,7 +85,7 @@ async def restart(args: Namespace) -> None:
 
 async def logs(args: Namespace) -> None:
     shown = printable if sys.stdout.isatty() else str
-    async with access.client(args) as client:
+    async with access.control(args) as client:
         part = await client.read_log(args.id)
         lines = part.text.splitlines(keepends=True)
         print(shown("".join(lines[max(0, len(lines) - args.tail) :])), end="", flush=True)

@@ -13,7 +13,7 @@ _RECONNECT_PAUSE_S = 0.1
 
 
 async def list_replicas(args: Namespace) -> None:
-    async with access.client(args) as client:
+    async with access.control(args) as client:
         if not args.watch:
             return tables.show_replicas(await client.replicas(), args.output)
         async for replicas in client.watch_replicas():
@@ -21,7 +21,7 @@ async def list_replicas(args: Namespace) -> None:
 
 
 async def status(args: Namespace) -> None:
-    async with access.client(args) as client:
+    async with access.control(args) as client:
         if not args.watch:
             return tables.show_status(await client.status(), args.output)
         async for models in client.watch_status():
@@ -31,7 +31,7 @@ async def status(args: Namespace) -> None:
 async def wait(args: Namespace) -> None:
     waiting_for = f"no scheduler answers at {args.scheduler}"
     try:
-        async with access.client(args) as client, asyncio.timeout(args.timeout):
+        async with access.control(args) as client, asyncio.timeout(args.timeout):
             while True:
                 try:
                     async with aclosing(client.watch_replicas(model=args.model or "")) as updates:

@@ -1,0 +1,104 @@
+"""The calls that ask the scheduler about the mesh, or act on it. They need no connection to a replica."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import grpc
+
+from dpmesh import _errors, _transport
+from dpmesh._credentials import Credentials
+from dpmesh.v1 import scheduler_pb2 as pb
+from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
+from dpmesh.v1.operations_pb2 import LogRequest, LogResponse, RestartRequest
+from dpmesh.v1.operations_pb2_grpc import OperationsStub
+from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
+
+if TYPE_CHECKING:
+    from dpmesh.v1.scheduler_pb2_grpc import SchedulerAsyncStub
+
+_CONTROL_TIMEOUT_S = 10.0
+
+
+class Control:
+    """The half of `Client` that does not generate. Its public methods are part of the public API."""
+
+    def __init__(self, scheduler: str, credentials: Credentials) -> None:
+        self._address, self._credentials = scheduler, credentials
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        if channel := self.__dict__.pop("_channel", None):
+            await channel.close()
+
+    async def status(self) -> list[ModelStatus]:
+        """How full each model is."""
+        with self._scheduler() as stub:
+            return list((await stub.GetStatus(pb.StatusRequest(), timeout=_CONTROL_TIMEOUT_S)).models)
+
+    async def watch_status(self) -> AsyncGenerator[list[ModelStatus], None]:
+        """`status` now, and again after each change."""
+        with self._scheduler() as stub, self._watching(stub.WatchStatus(pb.StatusRequest())) as call:
+            async for response in call:
+                yield list(response.models)
+
+    async def replicas(self, *, model: str = "") -> list[ReplicaStatus]:
+        """The replicas, or those that serve `model`."""
+        with self._scheduler() as stub:
+            request = pb.ListReplicasRequest(model=model)
+            return list((await stub.ListReplicas(request, timeout=_CONTROL_TIMEOUT_S)).replicas)
+
+    async def watch_replicas(self, *, model: str = "") -> AsyncGenerator[list[ReplicaStatus], None]:
+        """`replicas` now, and again after each change."""
+        request = pb.ListReplicasRequest(model=model)
+        with self._scheduler() as stub, self._watching(stub.WatchReplicas(request)) as call:
+            async for response in call:
+                yield list(response.replicas)
+
+    async def drain(self, replica_id: str, *, undo: bool = False) -> ReplicaStatus:
+        """Makes a replica finish its requests and take no more, or with `undo` take them again."""
+        with self._scheduler() as stub:
+            return await stub.Drain(
+                pb.DrainRequest(replica_id=replica_id, undo=undo), timeout=_CONTROL_TIMEOUT_S
+            )
+
+    async def restart(self, replica_id: str) -> None:
+        """Has a replica's supervisor drain it and start it again. Returns when that has begun."""
+        with self._scheduler():
+            request = RestartRequest(replica_id=replica_id)
+            await OperationsStub(self._channel).Restart(request, timeout=_CONTROL_TIMEOUT_S)
+
+    async def read_log(self, replica_id: str, *, offset: int | None = None) -> LogResponse:
+        """The end of a replica's log, or what follows an earlier reply's `next_offset`."""
+        with self._scheduler():
+            request = LogRequest(replica_id=replica_id, offset=offset)
+            return await OperationsStub(self._channel).ReadLog(request, timeout=_CONTROL_TIMEOUT_S)
+
+    def _check_usable(self) -> None:
+        """Raises, in a subclass, if no more calls may be made."""
+
+    @cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        return _transport.channel(self._address, self._credentials)
+
+    @contextmanager
+    def _scheduler(self) -> Iterator["SchedulerAsyncStub"]:
+        self._check_usable()
+        try:
+            yield SchedulerStub(self._channel)
+        except grpc.aio.AioRpcError as error:
+            raise _errors.from_scheduler_rpc(error, self._address) from None
+
+    @contextmanager
+    def _watching(self, call: Any) -> Iterator[Any]:
+        try:
+            yield call
+        finally:
+            call.cancel()  # gRPC does not cancel a call that is merely dropped
+        raise _errors.no_scheduler(self._address)  # a watch ends only when the scheduler stops
