@@ -18,7 +18,6 @@ from dpmesh._errors import ERROR_PREFIX, StartError, UsageError, printable
 from dpmesh._family import Family
 from dpmesh._tasks import background, wait_up_to
 from dpmesh.client._client import Client
-from dpmesh.client._router import Router
 
 EVENT_PREFIX = "dpmesh event: "
 _DPCTL = "dpmesh.client._dpctl"
@@ -44,14 +43,6 @@ class Launch:
         own = [f"--{name}={value}" for name, value in given.items() if value is not None]
         own += ["--private", "--listen=127.0.0.1:0", "--drain-timeout=0"]
         return ["up", self.model, f"--stall-timeout={_STALL_TIMEOUT_S}", *self.flags, *own]
-
-
-class _PlainClient(Client):
-    """Ignores the DPCTL_TLS_* variables, which describe some other mesh."""
-
-    def __init__(self, scheduler: str, token: str) -> None:
-        self._address, self._credentials = scheduler, Credentials(token)
-        self._router = Router(scheduler, self._credentials)
 
 
 class PrivateMesh:
@@ -127,7 +118,7 @@ async def private_mesh(launch: Launch, *, all_replicas: bool) -> AsyncIterator[P
         async with background(mesh.listen(process.stdout)):
             try:
                 await mesh.wait_ready(all_replicas=all_replicas)
-                async with _PlainClient(mesh.scheduler, token) as mesh.client:
+                async with Client._with(mesh.scheduler, Credentials(token)) as mesh.client:
                     yield mesh
             finally:
                 keep_logs |= mesh.troubled or process.poll() not in (None, UsageError.exit_code)

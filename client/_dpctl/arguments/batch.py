@@ -1,18 +1,36 @@
 """The flags of `dpctl batch`."""
 
+from argparse import ArgumentTypeError
 from pathlib import Path
 
 from dpmesh.client._dpctl.arguments.kinds import Commands, command, number, text
 from dpmesh.client._dpctl.arguments.servers import add_engine, add_placement
 
 
+def _output_file(name: str) -> Path:
+    if name in ("json", "table"):  # what -o takes in other commands
+        raise ArgumentTypeError(
+            f"here it names the file for the results; for one called {name}, write ./{name}"
+        )
+    return Path(name)
+
+
 def add(commands: Commands) -> None:
-    batch = command(commands, "batch", "batch:batch", "answer a file of requests; run it again to resume")
+    batch = command(
+        commands,
+        "batch",
+        "batch:batch",
+        "answer a file of requests; run it again to resume",
+        examples=[
+            "dpctl batch in.jsonl -o out.jsonl  # on the running mesh",
+            "dpctl batch in.jsonl -o out.jsonl --model Qwen/Qwen3-8B --max-tokens 500",
+        ],
+    )
     batch.epilog = "With --model, any other flag goes to the engine, as for `dpctl up`."
     batch.add_argument(
         "input", type=Path, metavar="INPUT.jsonl", help='OpenAI batch rows, {"prompt": …} or {"messages": …}'
     )
-    batch.add_argument("-o", "--output", type=Path, required=True, metavar="OUTPUT.jsonl")
+    batch.add_argument("-o", "--output", type=_output_file, required=True, metavar="OUTPUT.jsonl")
     batch.add_argument(
         "--model", type=text, help="start replicas of this model; default: use the running mesh"
     )
