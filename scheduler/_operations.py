@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 import grpc
@@ -15,7 +15,9 @@ from dpmesh._outbox import Outbox
 from dpmesh._requests import QUARANTINE_S, new_id
 from dpmesh._tasks import background
 from dpmesh._transport import Context
-from dpmesh.scheduler._roster import SILENCE_LIMIT_S, Roster
+from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._roster import SILENCE_LIMIT_S
+from dpmesh.scheduler._service import SchedulerService
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
 
@@ -33,10 +35,10 @@ class _Supervisor:
 
 
 class OperationsService:
-    def __init__(self, roster: Roster, gate: Gate, on_report: Callable[[pb.SupervisorReport], None]) -> None:
-        self._roster = roster
+    def __init__(self, core: Core, gate: Gate, service: SchedulerService) -> None:
+        self._roster = core.roster
         self._gate = gate
-        self._on_report = on_report
+        self._on_report = service.take_report
         self._started_at = time.monotonic()
         self._quarantined: dict[int, float] = {}  # when each ends, soonest first
         self._silent: dict[str, float] = {}  # by address: seconds since it became unresponsive

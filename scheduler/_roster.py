@@ -17,6 +17,7 @@ MAX_REMEMBERED_MODELS = 4096
 _MAY_SERVE_SOON = frozenset(
     {
         fleet.REPLICA_STATE_READY,
+        fleet.REPLICA_STATE_PENDING,
         fleet.REPLICA_STATE_STARTING,
         fleet.REPLICA_STATE_LOADING,
         fleet.REPLICA_STATE_RESTARTING,
@@ -29,6 +30,8 @@ _MAY_SERVE_SOON = frozenset(
 class Roster:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
+        self.wanted: dict[str, fleet.ModelStatus] = {}  # only names and counts, even with no replica
+        self.awaited: set[str] = set()  # names whose requests wait, since a supervisor will start a replica
         self._pools: dict[str, Pool] = {}
         self._reports: dict[int, tuple[float, SupervisorReport]] = {}
         self._once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
@@ -100,11 +103,14 @@ class Roster:
         """The name that an empty model name stands for, or "" if there is not exactly one."""
         names = {next(iter(pool.members.values())).info.models[0] for pool in self._pools.values()}
         names = names or {status.info.models[0] for status in self.statuses()}
+        names |= self.wanted.keys() & self.awaited
         return names.pop() if len(names) == 1 else ""
 
     def refusal(self, model: str) -> errors.Error | None:
         """Why a request for `model` should not wait, or None if a replica may yet take it."""
         if any(member.state in _MAY_SERVE_SOON for member in self.pool(model).members.values()):
+            return None
+        if model in self.awaited:
             return None
         statuses = self.statuses()
         states = {status.state for status in statuses if model in status.info.models}
@@ -115,10 +121,10 @@ class Roster:
         }
         if states & _MAY_SERVE_SOON:
             return None
-        if states or model in self._once_served:
+        if states or model in self._once_served or model in self.wanted:
             message = f"model {model!r} has no ready replica; see `dpctl replicas list`"
             return errors.Error(reason=errors.NO_REPLICA, message=message)
-        served = {name for status in statuses for name in status.info.models}
+        served = {name for status in statuses for name in status.info.models} | self.awaited
         if not served and not (model and self._once_served):
             return errors.Error(reason=errors.NO_REPLICA, message="no replica has joined the mesh")
         if not model:

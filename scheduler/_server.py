@@ -23,7 +23,7 @@ async def serve_scheduler(
 ) -> AsyncIterator[Address]:
     core, gate = Core(settings), gate or Gate()
     service = SchedulerService(core, tracer, gate)
-    operations = OperationsService(core.roster, gate, service.take_report)
+    operations = OperationsService(core, gate, service)
     services: dict[str, _transport.Service] = {
         "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),
         "dpmesh.v1.Operations": (add_OperationsServicer_to_server, operations),

@@ -180,6 +180,10 @@ class SchedulerService:
             _check_info(replica.info)
         self._deliver(self._core.supervisor_report(report, time.monotonic()))
 
+    def start_drain(self, replica_id: str) -> None:
+        if commands := self._commands.get(replica_id):
+            commands.frame().drain = True
+
     async def ListReplicas(
         self, request: pb.ListReplicasRequest, context: Context
     ) -> pb.ListReplicasResponse:

@@ -49,10 +49,12 @@ class _ReplicaStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplicaS
     """It has failed several requests in a row, and waits for a probe to succeed."""
     REPLICA_STATE_CRASH_LOOP: _ReplicaState.ValueType  # 11
     """It has exited five times in a row. Its supervisor keeps trying, at longer intervals."""
+    REPLICA_STATE_PENDING: _ReplicaState.ValueType  # 12
+    """Its supervisor has nowhere to run it yet. ReplicaStatus.waiting_for says why."""
 
 class ReplicaState(_ReplicaState, metaclass=_ReplicaStateEnumTypeWrapper):
     """Where a replica is in its life. Only a ready one gets requests. Requests for a model wait in the queue
-    while it has a replica that is starting, loading, restarting, unresponsive or unhealthy.
+    while it has a replica that is pending, starting, loading, restarting, unresponsive or unhealthy.
     """
 
 REPLICA_STATE_UNSPECIFIED: ReplicaState.ValueType  # 0
@@ -79,6 +81,8 @@ REPLICA_STATE_UNHEALTHY: ReplicaState.ValueType  # 10
 """It has failed several requests in a row, and waits for a probe to succeed."""
 REPLICA_STATE_CRASH_LOOP: ReplicaState.ValueType  # 11
 """It has exited five times in a row. Its supervisor keeps trying, at longer intervals."""
+REPLICA_STATE_PENDING: ReplicaState.ValueType  # 12
+"""Its supervisor has nowhere to run it yet. ReplicaStatus.waiting_for says why."""
 Global___ReplicaState: _TypeAlias = ReplicaState  # noqa: Y015
 
 class _Resource:
@@ -331,6 +335,7 @@ class ReplicaStatus(_message.Message):
     UTILIZATION_FIELD_NUMBER: _builtins.int
     RESTARTS_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_FIELD_NUMBER: _builtins.int
     state: Global___ReplicaState.ValueType
     """Where it is in its life."""
     utilization: _builtins.float
@@ -341,6 +346,8 @@ class ReplicaStatus(_message.Message):
     """Why it exited, if it has, the first time in its latest run of exits: one line
     with the cause, then the end of its log.
     """
+    waiting_for: _builtins.str
+    """What a pending replica waits for, in one line."""
     @_builtins.property
     def info(self) -> Global___ReplicaInfo:
         """Without a live process, it has only the id, the host, the model and the engine."""
@@ -358,10 +365,11 @@ class ReplicaStatus(_message.Message):
         utilization: _builtins.float = ...,
         restarts: _builtins.int = ...,
         last_error: _builtins.str = ...,
+        waiting_for: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "last_error", b"last_error", "load", b"load", "restarts", b"restarts", "state", b"state", "utilization", b"utilization"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "last_error", b"last_error", "load", b"load", "restarts", b"restarts", "state", b"state", "utilization", b"utilization", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -384,6 +392,9 @@ class ModelStatus(_message.Message):
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    WANTED_REPLICAS_FIELD_NUMBER: _builtins.int
+    MIN_REPLICAS_FIELD_NUMBER: _builtins.int
+    MAX_REPLICAS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's own name."""
     replicas: _builtins.int
@@ -404,6 +415,14 @@ class ModelStatus(_message.Message):
     """Sequences running on the replicas."""
     max_model_len: _builtins.int
     """The shortest max_model_len among the ready replicas; zero without one."""
+    wanted_replicas: _builtins.int
+    """How many replicas it should have; an expert-parallel group counts as one. If none has a supervisor, this
+    is how many its load calls for, at least one, for an autoscaler outside the mesh to act on.
+    """
+    min_replicas: _builtins.int
+    """The least that wanted_replicas can be."""
+    max_replicas: _builtins.int
+    """The most that wanted_replicas can be."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its other names."""
@@ -422,10 +441,13 @@ class ModelStatus(_message.Message):
         queued_tokens: _builtins.int = ...,
         running: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
+        wanted_replicas: _builtins.int = ...,
+        min_replicas: _builtins.int = ...,
+        max_replicas: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "full", b"full", "limiting_resource", b"limiting_resource", "max_model_len", b"max_model_len", "model", b"model", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "ready_replicas", b"ready_replicas", "replicas", b"replicas", "running", b"running", "utilization", b"utilization"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "full", b"full", "limiting_resource", b"limiting_resource", "max_model_len", b"max_model_len", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "model", b"model", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "ready_replicas", b"ready_replicas", "replicas", b"replicas", "running", b"running", "utilization", b"utilization", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
