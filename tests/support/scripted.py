@@ -10,7 +10,7 @@ from dpmesh.v1.inference_pb2 import GenerateResponse
 class ScriptedEngine:
     def __init__(self, answer):
         """`answer(request, reply)` is a coroutine function."""
-        self.models = ["m"]
+        self.models, self.weights, self.adapters = ["m"], 1, {}
         self.capacity = Capacity(max_num_seqs=64, max_num_batched_tokens=8192, max_model_len=8192)
         self.requests = []
         self.broken = False
