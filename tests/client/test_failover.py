@@ -72,10 +72,10 @@ async def test_a_typed_stream_survives_more_deaths_than_the_budget_while_it_adva
 
 
 async def test_a_stop_string_that_spans_the_death_still_stops(mesh):
-    caller = await mesh.start("--sim-speed", 0.5)
-    fast = await mesh.add_replica(*FAST, model="fast")
-    whole = await caller.text("Once", model="fast", **GREEDY)
-    await fast.kill()
+    caller = await mesh.start(*FAST)
+    whole = await caller.text("Once", **GREEDY)
+    await mesh.replicas[0].kill()
+    await mesh.add_replica("--sim-speed", 0.5)
     stop = whole[30:-30]  # it is withheld for nearly the whole answer
     events = await lines_across_a_death(mesh, COMPLETIONS, 15, model="m", prompt="Once", stop=stop, **GREEDY)
     assert "".join(event["choices"][0]["text"] for event in events[:-1]) == whole[:30]
