@@ -82,9 +82,10 @@ def check_exposure(address: Address, *, has_token: bool, insecure: bool) -> None
         )
 
 
-def listening_socket(address: Address) -> socket.socket:
+def listening_socket(address: Address, *, shared: bool = False) -> socket.socket:
+    """The kernel spreads connections over the `shared` sockets that have one address."""
     family, ip = _resolve(address)
     try:
-        return socket.create_server((ip, address.port), family=family, backlog=4096)
+        return socket.create_server((ip, address.port), family=family, backlog=4096, reuse_port=shared)
     except OSError as error:
         raise StartError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from error

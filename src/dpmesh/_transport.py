@@ -111,16 +111,19 @@ class Server:
 
 @asynccontextmanager
 async def serve(
-    listen: Address, services: Mapping[str, Service], gate: Gate, *, grace_s: float
+    listen: Address, services: Mapping[str, Service], gate: Gate, *, grace_s: float, shared: bool = False
 ) -> AsyncIterator[Server]:
-    """Serves `services`, by full name, with health (at first NOT_SERVING) and reflection."""
+    """Serves `services`, by full name, with health (at first NOT_SERVING) and reflection.
+
+    A `shared` address is an IP address and a port that the caller has reserved for several processes.
+    """
     from grpc_health.v1 import health, health_pb2_grpc
     from grpc_reflection.v1alpha import reflection
 
     options = [
         ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + _FRAMING_BYTES),
         ("grpc.server_handshake_timeout_ms", int(2 * _CONNECT_LIMIT_S * 1000)),
-        ("grpc.so_reuseport", 0),  # otherwise a second server shares a used port silently
+        ("grpc.so_reuseport", int(shared)),  # by default, a second server shares a used port silently
         ("grpc.http2.max_ping_strikes", 0),  # a quiet call survives any client's keepalive
     ]
     server = grpc.aio.server(interceptors=[gate], options=_common_options() + options)
@@ -131,8 +134,10 @@ async def serve(
     reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     # gRPC says only that a bind failed, and binds a name if any one of its addresses is free.
-    with listening_socket(listen) as probe:
-        resolved = listen._replace(host=probe.getsockname()[0])
+    resolved = listen
+    if not shared:
+        with listening_socket(listen) as probe:
+            resolved = listen._replace(host=probe.getsockname()[0])
     try:
         port = _bind(server, resolved, gate.credentials.tls)
     except RuntimeError as error:
