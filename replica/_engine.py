@@ -61,8 +61,10 @@ class HttpReply(Protocol):
 class Engine(Protocol):
     """A loaded model. Cancelling `generate` or `http` aborts the work, and failures are MeshErrors."""
 
-    models: Sequence[str]
+    models: Sequence[str]  # its own name first, then aliases and adapters
     capacity: Capacity
+    weights: int  # ReplicaInfo.weights
+    adapters: Mapping[str, int]  # the version of each LoRA adapter, by its name
 
     def load(self) -> Load:
         """Queued tokens, free blocks, running and waiting, over the requests submitted; and the counters."""

@@ -62,6 +62,8 @@ class Ledger:
     def loaded(self, engine: Engine) -> None:
         self.engine = engine
         self.info.models[:] = engine.models
+        self.info.adapters[:] = engine.adapters
+        self.info.weights = engine.weights
         self.info.capacity.CopyFrom(engine.capacity)
         self.changed.set()
 

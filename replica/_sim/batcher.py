@@ -70,7 +70,7 @@ class Batcher:
         self._context = 0  # tokens in the decoding sequences
         self._waiting_tokens = 0
         self._step_s = self._busy_s = 0.0
-        self._prefilled = self._decoded = 0
+        self._prefilled = self._decoded = self._cached = 0
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.prefilling) + len(self.decoding)
@@ -91,6 +91,7 @@ class Batcher:
             busy_s=self._busy_s,
             prefilled_tokens=self._prefilled,
             decoded_tokens=self._decoded,
+            cached_tokens=self._cached,
         )
 
     def remove(self, seq: Sequence) -> None:
@@ -144,6 +145,7 @@ class Batcher:
             if not seq.uncomputed:
                 if not seq.generated:
                     begun.append(seq)
+                    self._cached += seq.cached_tokens or 0
                 del self.prefilling[seq]
                 self.decoding[seq] = None
                 self._decoded += 1

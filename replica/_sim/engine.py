@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from collections.abc import Sequence as Seq
 from dataclasses import dataclass, field
@@ -10,7 +11,6 @@ from dpmesh._errors import MeshError
 from dpmesh.replica._engine import HttpReply, Work
 from dpmesh.replica._sim import openai, text
 from dpmesh.replica._sim.batcher import BLOCK_TOKENS, Batcher, Hardware, Sequence
-from dpmesh.replica._sim.continuation import journalled
 from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.error_pb2 import INVALID_REQUEST, REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Load
@@ -22,6 +22,8 @@ _MAX_LOGPROBS = 20
 @dataclass(frozen=True)
 class Settings:
     model: str
+    weights: int = 1
+    max_loras: int = 1
     hardware: Hardware = field(default_factory=Hardware)
     max_model_len: int = 131_072
     seed: int = 0
@@ -36,7 +38,8 @@ class _Stream:
     params: pb.SamplingParams
     work: Work
     unfinished: int
-    outputs: list[pb.Output] = field(default_factory=list)
+    has_begun: bool = False
+    outputs: deque[pb.Output] = field(default_factory=deque)
     ready: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -46,13 +49,17 @@ class _Choice:
     index: int
     sampler: text.Sampler
     stops: text.StopFilter
-    generated: int = 0
+    max_tokens: int
+    generated: int  # with those that an earlier replica generated
 
 
 class SimEngine:
     def __init__(self, settings: Settings, on_step: Callable[[], None]) -> None:
         self.models: Seq[str] = [settings.model]
         self.capacity = settings.hardware.capacity(settings.max_model_len)
+        self.capacity.max_loras = settings.max_loras
+        self.weights = settings.weights
+        self.adapters: dict[str, int] = {}
         self._settings = settings
         self._on_step = on_step
         self._batcher = Batcher(settings.hardware)
@@ -86,55 +93,72 @@ class SimEngine:
                 self._on_step()
             self._has_work.clear()
 
-    def generate(self, request: pb.GenerateRequest, work: Work) -> AsyncGenerator[pb.GenerateResponse, None]:
-        return journalled(self._generate, self._tokenize, request, work)
-
-    async def _generate(
+    async def generate(
         self, request: pb.GenerateRequest, work: Work
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        prompt, params = self._tokenize(request), request.sampling
+        self._drill(text.prompt_text(request))
+        prompt, params, journal = text.prompt_ids(request), request.sampling, work.journal
         max_tokens = self._check(len(prompt), params)
+        weights = self.weights ^ self.adapters.get(request.model, 0)
         stream = _Stream(params, work, unfinished=params.n or 1)
-        pieces = text.blocks(prompt, BLOCK_TOKENS)
-        sequences = [Sequence(len(prompt), max_tokens, pieces) for _ in range(stream.unfinished)]
-        for index, seq in enumerate(sequences):
-            sampler = text.Sampler(prompt, self._random_stream(params, index))
-            self._choices[seq] = _Choice(stream, index, sampler, text.StopFilter(list(params.stop)))
+        stateful = stream.unfinished > 1 or params.presence_penalty or params.frequency_penalty
+        records = journal.begin(faithful=not stateful)
+        known = [*prompt, *journal.earlier.token_ids]
+        done, pieces = len(known) - len(prompt), text.blocks(known, BLOCK_TOKENS, weights)
+        choices = {
+            Sequence(len(known), max(1, max_tokens - done), pieces): _Choice(
+                stream,
+                index,
+                text.Sampler(known, weights, self._random_stream(params, index)),
+                text.StopFilter(list(params.stop)),
+                max_tokens,
+                done,
+            )
+            for index in range(stream.unfinished)
+        }
+        first, choice = next(iter(choices.items()))
+        for (token_id,) in journal.replay():
+            piece, _ = choice.stops.feed(text.TEXTS[token_id], last=False)
+            yield pb.GenerateResponse(outputs=[pb.Output(text=piece, token_ids=[token_id])])
+        self._choices |= choices
+        for seq in choices:
             self._batcher.add(seq)
-        choices = [self._choices[seq] for seq in sequences]
         work.on_submit()
         self._has_work.set()
         try:
-            finished = False
-            while not finished:
-                await stream.ready.wait()
-                stream.ready.clear()
-                if self._dead.is_set():
-                    raise MeshError(REPLICA_LOST, f"the engine died: {await self.wait_dead()}")
-                response = pb.GenerateResponse(outputs=stream.outputs)
-                stream.outputs.clear()
-                if finished := not stream.unfinished:
+            while stream.unfinished or stream.outputs:
+                if not stream.outputs:
+                    stream.ready.clear()
+                    await stream.ready.wait()
+                self._check_alive()
+                # With a journal, one response for each token, so that a replay gives the same events.
+                count = 1 if records else len(stream.outputs)
+                response = pb.GenerateResponse(outputs=[stream.outputs.popleft() for _ in range(count)])
+                finished = not stream.unfinished and not stream.outputs
+                if records:
+                    journal.record(response.outputs[0].token_ids, finished=finished)
+                if finished:
                     response.usage.prompt_tokens = len(prompt)
-                    response.usage.completion_tokens = sum(choice.generated for choice in choices)
-                    response.usage.cached_tokens = sequences[0].cached_tokens or 0
+                    response.usage.completion_tokens = sum(each.generated for each in choices.values())
+                    response.usage.cached_tokens = min(len(prompt) - 1, first.cached_tokens or 0)
                 yield response
         finally:
-            for seq in sequences:
+            for seq in choices:
                 if self._choices.pop(seq, None):
                     self._batcher.remove(seq)
 
-    def _tokenize(self, request: pb.GenerateRequest) -> Seq[int]:
-        turns = [(message.role, message.content) for message in request.chat.messages]
-        prompt = text.render_chat(turns) if turns else request.text
+    def _drill(self, prompt: str) -> None:
         if self._settings.freeze_on and self._settings.freeze_on in prompt:
             self._frozen = True
         if self._settings.crash_on and self._settings.crash_on in prompt:
             self._dead.set()
             for choice in self._choices.values():
                 choice.stream.ready.set()
+        self._check_alive()
+
+    def _check_alive(self) -> None:
         if self._dead.is_set():
             raise MeshError(REPLICA_LOST, "the engine died: a prompt matched --sim-crash-on")
-        return list(request.token_ids.ids) or text.tokenize(prompt)
 
     def _check(self, prompt_tokens: int, params: pb.SamplingParams) -> int:
         """Returns how many tokens to generate."""
@@ -164,14 +188,15 @@ class SimEngine:
         choice = self._choices[seq]
         stream, params, token = choice.stream, choice.stream.params, choice.sampler.next()
         choice.generated += 1
-        if choice.generated == 1 and choice.index == 0:
+        if not stream.has_begun and choice.index == 0:
+            stream.has_begun = True
             stream.work.on_first_token(seq.prompt_tokens, seq.cached_tokens or 0)
         output = pb.Output(index=choice.index, token_ids=[token.id])
         if params.HasField("logprobs"):
             output.logprobs.append(token.logprobs(params.logprobs))
         if token.id in params.stop_token_ids and choice.generated > params.min_tokens:
             output.finish_reason, output.stop_token_id = pb.FINISH_REASON_STOP, token.id
-        elif choice.generated == seq.max_tokens:
+        elif choice.generated >= choice.max_tokens:
             natural = choice.generated == text.NATURAL_END_TOKENS and not params.max_tokens
             output.finish_reason = pb.FINISH_REASON_STOP if natural else pb.FINISH_REASON_LENGTH
         output.text, stop = choice.stops.feed(token.text, last=bool(output.finish_reason))

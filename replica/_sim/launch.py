@@ -9,6 +9,7 @@ from typing import NoReturn
 from dpmesh._errors import StartError, UsageError
 from dpmesh._tasks import background
 from dpmesh.replica._engine import Engine, EngineSpec, Footprint
+from dpmesh.replica._fingerprint import fingerprint, identity
 from dpmesh.replica._sim.batcher import Hardware
 from dpmesh.replica._sim.engine import Settings, SimEngine
 
@@ -25,6 +26,7 @@ def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
         "--max-num-seqs": Hardware.max_num_seqs,
         "--max-num-batched-tokens": Hardware.max_num_batched_tokens,
         "--max-model-len": defaults.max_model_len,
+        "--max-loras": defaults.max_loras,
         "--sim-kv-tokens": Hardware.kv_tokens,
         "--sim-speed": Hardware.speed,
         "--tensor-parallel-size -tp": 1,
@@ -34,6 +36,9 @@ def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
         parser.add_argument(*flag.split(), type=type(size), default=size) for flag, size in sizes.items()
     ]
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--revision")
+    parser.add_argument("--quantization", "-q")
+    parser.add_argument("--enable-lora", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--sim-crash-on")
     parser.add_argument("--sim-freeze-on")
     args = parser.parse_args(spec.flags)
@@ -42,6 +47,8 @@ def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
             parser.error(f"{action.option_strings[0]} must be above 0 and below 2^31")
     settings = Settings(
         model=defaults.model,
+        weights=fingerprint(identity(spec.model, args.revision), args.quantization),
+        max_loras=args.max_loras if args.enable_lora else 0,
         hardware=Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.sim_kv_tokens, args.sim_speed),
         max_model_len=args.max_model_len,
         seed=secrets.randbits(31) if args.seed is None else args.seed,

@@ -10,7 +10,7 @@ from google.protobuf import json_format
 
 from dpmesh._errors import MeshError
 from dpmesh.replica._engine import Engine, HttpReply, Work
-from dpmesh.replica._sim.text import VOCABULARY, render_chat, tokenize
+from dpmesh.replica._sim.text import TEXTS, prompt_ids
 from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.replica_pb2 import HttpRequest
@@ -39,7 +39,7 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{work.request_id}",
         "object": ("chat.completion.chunk" if streamed else "chat.completion") if chat else "text_completion",
         "created": int(time.time()),
-        "model": engine.models[0],
+        "model": typed.model or engine.models[0],
     }
     parts: list[list[pb.Output]] = [[] for _ in range(typed.sampling.n or 1)]
     reply.start(200, "text/event-stream; charset=utf-8" if streamed else "application/json")
@@ -67,24 +67,19 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
         choices = [_choice(outputs, body, chat, "message", with_role=True) for outputs in parts]
         if body.get("return_token_ids"):
             for holder in [envelope] if chat else choices:
-                holder["prompt_token_ids"] = _prompt_ids(typed)
+                holder["prompt_token_ids"] = prompt_ids(typed)
         reply.write(_json({**envelope, "choices": choices, "usage": usage}), last=True)
 
 
 def _detokenize(body: bytes, reply: HttpReply) -> None:
     try:
-        text = "".join(map(dict(VOCABULARY).__getitem__, json.loads(body)["tokens"]))
+        text = "".join(map(TEXTS.__getitem__, json.loads(body)["tokens"]))
     except (KeyError, TypeError) as error:
         raise MeshError(
             INVALID_REQUEST, "the sim engine detokenizes only the tokens that it generates"
         ) from error
     reply.start(200, "application/json")
     reply.write(_json({"prompt": text}), last=True)
-
-
-def _prompt_ids(request: pb.GenerateRequest) -> list[int]:
-    turns = [(message.role, message.content) for message in request.chat.messages]
-    return list(request.token_ids.ids) or tokenize(render_chat(turns) if turns else request.text)
 
 
 def _typed_request(body: Json, chat: bool) -> pb.GenerateRequest:
@@ -105,7 +100,8 @@ def _typed_request(body: Json, chat: bool) -> pb.GenerateRequest:
                 raise ValueError("the sim engine takes one prompt at a time")
             (given,) = given
         prompt = {"text": given} if isinstance(given, str) else {"token_ids": {"ids": given}}
-    return json_format.ParseDict({**prompt, "sampling": sampling}, pb.GenerateRequest())
+    fields = {**prompt, "model": body.get("model"), "sampling": sampling}
+    return json_format.ParseDict(fields, pb.GenerateRequest())
 
 
 def _text(content: str | Iterable[Json] | None) -> str:

@@ -2,11 +2,11 @@
 
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from zlib import crc32
 
-from dpmesh.v1.inference_pb2 import Logprob, TokenLogprobs
+from dpmesh.v1.inference_pb2 import GenerateRequest, Logprob, TokenLogprobs
 
 NATURAL_END_TOKENS = 64  # where an answer without max_tokens stops
 _PIECE = re.compile(r" ?\w{1,8}| ?\S|\s")
@@ -21,20 +21,26 @@ def tokenize(text: str) -> list[int]:
     return [crc32(piece.encode()) >> 1 for piece in _PIECE.findall(text)]
 
 
-def render_chat(messages: Iterable[tuple[str, str]]) -> str:
-    return "".join(f"{role}: {content}\n" for role, content in messages) + "assistant:"
+def prompt_text(request: GenerateRequest) -> str:
+    turns = "".join(f"{message.role}: {message.content}\n" for message in request.chat.messages)
+    return f"{turns}assistant:" if turns else request.text
+
+
+def prompt_ids(request: GenerateRequest) -> list[int]:
+    return list(request.token_ids.ids) or tokenize(prompt_text(request))
 
 
 VOCABULARY = [(tokenize(f" {word}")[0], f" {word}") for word in _WORDS.split()]
+TEXTS = dict(VOCABULARY)
 
 
 def _fold(state: int, token_id: int) -> int:
     return (state ^ token_id) * 0x9E3779B97F4A7C15 % (2**61 - 1)
 
 
-def blocks(prompt: Sequence[int], size: int) -> list[tuple[int, int]]:
+def blocks(prompt: Sequence[int], size: int, weights: int) -> list[tuple[int, int]]:
     """The blocks that may be cached, each keyed by all tokens up to its end. The last token never is."""
-    key, found = 0, []
+    key, found = weights, []
     for end in range(size, len(prompt), size):
         key = hash((key, *prompt[end - size : end]))
         found.append((key, size))
@@ -57,11 +63,11 @@ class Token:
 
 
 class Sampler:
-    """Greedy without `rng`: each token is then a hash of those before it."""
+    """Greedy without `rng`: each token is then a hash of the weights and the tokens before it."""
 
-    def __init__(self, prompt: Sequence[int], rng: random.Random | None) -> None:
+    def __init__(self, prompt: Sequence[int], weights: int, rng: random.Random | None) -> None:
         self._rng = rng
-        self._state = 1
+        self._state = _fold(1, weights)
         for token_id in prompt:
             self._state = _fold(self._state, token_id)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +17,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 
 from dpmesh._errors import MeshError
 from dpmesh.replica._engine import EngineSpec, HttpReply, Work
+from dpmesh.replica._fingerprint import fingerprint, identity
 from dpmesh.replica._vllm import asgi, compat, flags, progress, typed
 from dpmesh.replica._vllm.proxy import EngineProxy, current_work
 from dpmesh.v1.error_pb2 import REPLICA_LOST
@@ -45,6 +46,7 @@ class _StepListener(StatLoggerBase):
         counters = self.counters
         if iteration_stats is not None:
             counters.decoded_tokens += iteration_stats.num_generation_tokens
+            counters.cached_tokens += iteration_stats.prompt_token_stats.cached_tokens
         if scheduler_stats is not None:
             step = progress.Progress.taken_from(scheduler_stats) if self._has_progress else _UNKNOWN_STEP
             counters.steps += 1
@@ -66,6 +68,7 @@ class VllmEngine:
         engine_args = AsyncEngineArgs.from_cli_args(args)
         compat.cli_args.propagate_flash_late_interaction(args, engine_args)
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        self.weights = _weights(config, args.chat_template)
         has_progress = config.scheduler_config.scheduler_cls is None
         if has_progress:
             name = (
@@ -93,6 +96,7 @@ class VllmEngine:
         )
         self._proxy = EngineProxy(self._llm)
         self.models: Sequence[str] = ()
+        self.adapters: Mapping[str, int] = {}
         self.capacity = _capacity(self._llm.vllm_config, len(self._listeners))
 
     @asynccontextmanager
@@ -106,6 +110,9 @@ class VllmEngine:
             app.state.server = SimpleNamespace()  # vLLM's handler for a dead engine sets should_exit on it
             served = app.state.openai_serving_models
             self.models = [*(path.name for path in served.base_model_paths), *served.lora_requests]
+            self.adapters = {
+                name: fingerprint(name, identity(lora.path)) for name, lora in served.lora_requests.items()
+            }
             async with app.router.lifespan_context(app):
                 yield
         finally:
@@ -126,6 +133,7 @@ class VllmEngine:
             busy_s=sum(core.counters.busy_s for core in cores),
             prefilled_tokens=sum(core.counters.prefilled_tokens for core in cores),
             decoded_tokens=sum(core.counters.decoded_tokens for core in cores),
+            cached_tokens=sum(core.counters.cached_tokens for core in cores),
         )
 
     def generate(self, request: GenerateRequest, work: Work) -> AsyncGenerator[GenerateResponse, None]:
@@ -159,4 +167,19 @@ def _capacity(config: Any, cores: int) -> Capacity:
         total_blocks=blocks,
         kv_tokens=blocks and cores * (cache.kv_cache_size_tokens or 0),
         max_model_len=config.model_config.max_model_len,
+        max_loras=config.lora_config.max_loras if config.lora_config else 0,
+    )
+
+
+def _weights(config: Any, chat_template: str | None) -> int:
+    model = config.model_config
+    sources = [(model.model, model.revision), (model.tokenizer, model.tokenizer_revision)]
+    pinned = [(source, getattr(revision, "resolved", revision)) for source, revision in sources]
+    return fingerprint(
+        [identity(*source) for source in dict.fromkeys(pinned)],
+        model.model_weights,  # the address of weights that are streamed from an object store
+        model.quantization,
+        model.hf_overrides,
+        config.load_config.load_format == "dummy",
+        chat_template and identity(chat_template),
     )

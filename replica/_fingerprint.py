@@ -1,0 +1,55 @@
+"""Tells one set of weights from another, quickly and in the same way on every host."""
+
+import json
+import os
+import re
+from hashlib import blake2b
+from pathlib import Path
+
+_SUFFIXES = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".gguf"),
+    *(".json", ".jinja", ".model", ".tiktoken", ".txt", ".py"),
+)
+_WHOLE_FILE_BYTES = 64 << 20
+_SAMPLES, _SAMPLE_BYTES = 256, 4096  # of a larger file
+
+
+def fingerprint(*parts: object) -> int:
+    """64 bits, and never zero."""
+    text = json.dumps(parts, sort_keys=True, default=str)
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) or 1
+
+
+def identity(source: str, commit: str | None = None) -> object:
+    """What a model's or an adapter's name stands for: a folder's contents, or a commit on the Hub."""
+    if not os.path.exists(source):
+        return commit if is_commit(commit) else [source, commit]
+    path = Path(source).resolve()
+    if path.parent.name == "snapshots" and is_commit(path.name):
+        return path.name  # the Hub's cache holds only the files that this host has needed
+    return {file.name: _digest(file) for file in model_files(path)} if path.is_dir() else _digest(path)
+
+
+def is_commit(revision: str | None) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
+
+
+def model_files(folder: Path) -> list[Path]:
+    return [
+        file
+        for file in folder.iterdir()
+        if file.suffix in _SUFFIXES and not file.name.startswith(".") and file.is_file()
+    ]
+
+
+def _digest(path: Path) -> str:
+    size = path.stat().st_size
+    digest = blake2b(b"%d " % size, digest_size=16)
+    with path.open("rb", buffering=0) as file:
+        if size <= _WHOLE_FILE_BYTES:
+            digest.update(file.readall())
+        else:
+            for index in range(_SAMPLES):
+                file.seek((size - _SAMPLE_BYTES) * index // (_SAMPLES - 1))
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
