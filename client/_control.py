@@ -11,6 +11,8 @@ from dpmesh import _errors, _transport
 from dpmesh._credentials import Credentials
 from dpmesh.v1 import scheduler_pb2 as pb
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
+from dpmesh.v1.monitor_pb2 import Overview, OverviewRequest
+from dpmesh.v1.monitor_pb2_grpc import MonitorStub
 from dpmesh.v1.operations_pb2 import LogRequest, LogResponse, RestartRequest
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
@@ -60,6 +62,11 @@ class Control:
         with self._scheduler() as stub, self._watching(stub.WatchReplicas(request)) as call:
             async for response in call:
                 yield list(response.replicas)
+
+    async def overview(self) -> Overview:
+        """The models and replicas with their recent rates, five minutes of history, and recent events."""
+        with self._scheduler():
+            return await MonitorStub(self._channel).GetOverview(OverviewRequest(), timeout=_CONTROL_TIMEOUT_S)
 
     async def drain(self, replica_id: str, *, undo: bool = False) -> ReplicaStatus:
         """Makes a replica finish its requests and take no more, or with `undo` take them again."""

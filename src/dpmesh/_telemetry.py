@@ -1,15 +1,17 @@
 """OpenTelemetry for the servers, set up by the standard OTEL_* variables."""
 
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from dpmesh._errors import MeshError, UsageError, reason_name
+from dpmesh._errors import _KINDS, MeshError, UsageError, reason_name
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Meter
@@ -23,23 +25,50 @@ def start_span(
     name: str,
     parent: Mapping[str, str],
     attributes: Mapping[str, str | int] | None = None,
+    kind: trace.SpanKind = trace.SpanKind.SERVER,
 ) -> trace.Span:
     """Continues the trace in `parent`, which is headers, metadata or a proto's trace_context."""
-    context = _W3C.extract(parent) if parent else None
-    return tracer.start_span(name, context, trace.SpanKind.SERVER, attributes)
+    if "traceparent" in parent:
+        return tracer.start_span(name, _W3C.extract(parent), kind, attributes)
+    if type(tracer) is trace.NoOpTracer:
+        return trace.INVALID_SPAN
+    return tracer.start_span(name, None, kind, attributes)
+
+
+def start_rpc_span(
+    tracer: trace.Tracer,
+    method: str,
+    parent: Mapping[str, str],
+    attributes: Mapping[str, str | int] | None = None,
+) -> trace.Span:
+    """For one request to `method`, its full name. Its status is OK unless another is recorded."""
+    span = start_span(tracer, method, parent, attributes)
+    if span.is_recording():
+        span.set_attributes({"rpc.system.name": "grpc", "rpc.method": method, "rpc.status_code": "OK"})
+    return span
 
 
 def trace_context(span: trace.Span | None = None) -> dict[str, str]:
     """What the next hop needs in order to continue from `span`, or else from the current one."""
     carrier: dict[str, str] = {}
-    _W3C.inject(carrier, trace.set_span_in_context(span) if span else None)
+    if (span := span or trace.get_current_span()) is not trace.INVALID_SPAN:
+        _W3C.inject(carrier, trace.set_span_in_context(span))
     return carrier
 
 
 def record_error(span: trace.Span, error: MeshError) -> None:
-    """Leaves out the message, which can quote the prompt."""
-    span.set_attribute("error.type", reason_name(error))
+    """For an RPC's span. Leaves out the message, which can quote the prompt."""
+    span.set_attributes({"error.type": reason_name(error), "rpc.status_code": grpc_status(error)})
     span.set_status(trace.StatusCode.ERROR)
+
+
+def grpc_status(error: MeshError) -> str:
+    return _KINDS[error.reason].code.name
+
+
+def record_cancel(span: trace.Span) -> trace.Span:
+    span.set_attribute("rpc.status_code", "CANCELLED")
+    return span
 
 
 @contextmanager
@@ -62,15 +91,18 @@ def tracing(service: str) -> Iterator[trace.Tracer]:
 
 @contextmanager
 def metering(service: str) -> Iterator["Meter"]:
-    """A meter that feeds Prometheus's default registry, and an exporter if one is configured."""
-    from opentelemetry.exporter.prometheus import PrometheusMetricReader
-    from opentelemetry.sdk.metrics import MeterProvider
-    from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+    """A meter that does nothing, unless an exporter is configured."""
+    from opentelemetry.metrics import NoOpMeter
 
-    readers: list[MetricReader] = [PrometheusMetricReader()]
-    if exporter := _exporter("METRICS", "metric_exporter", "MetricExporter"):
-        readers.append(PeriodicExportingMetricReader(exporter))
-    provider = MeterProvider(readers, _resource(service), shutdown_on_exit=False)
+    exporter = _exporter("METRICS", "metric_exporter", "MetricExporter")
+    if exporter is None:
+        yield NoOpMeter("dpmesh")
+        return
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+
+    reader = PeriodicExportingMetricReader(exporter)
+    provider = MeterProvider([reader], _resource(service), shutdown_on_exit=False)
     try:
         yield provider.get_meter("dpmesh")
     finally:
@@ -80,7 +112,9 @@ def metering(service: str) -> Iterator["Meter"]:
 def _resource(service: str) -> "Resource":
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-    return Resource.create({"service.name": service}).merge(OTELResourceDetector().detect())
+    # The id keeps apart the counts of a shim's workers.
+    own = {"service.name": service, "service.instance.id": str(uuid4()), "host.name": socket.gethostname()}
+    return Resource.create(own).merge(OTELResourceDetector().detect())
 
 
 def _otlp_setting(signal: str, name: str) -> str | None:

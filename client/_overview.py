@@ -1,0 +1,152 @@
+"""The scheduler's overview in words and plain values: what `dpctl top` and the dashboard both show."""
+
+from collections import Counter
+from typing import Any
+
+from dpmesh._errors import one_line
+from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1 import monitor_pb2 as pb
+
+Row = dict[str, Any]
+
+BROKEN_STATES = ("failed", "crash_loop", "restarting", "unresponsive", "unreachable", "unhealthy")
+_SERIES = (
+    "time_s",
+    "requests_per_s",
+    "output_tokens_per_s",
+    "prefilled_tokens_per_s",
+    "cached_tokens_per_s",
+    "queued_requests",
+    "running",
+)
+_OPTIONAL_SERIES = ("first_token_p50_s", "first_token_p95_s")
+_HIDDEN_ERROR = "an error that only the mesh token shows"
+
+
+def state_name(state: int) -> str:
+    return _name(fleet.ReplicaState, state, "REPLICA_STATE_")
+
+
+def describe(overview: pb.Overview, *, with_errors: bool = True) -> Row:
+    """Every string in it is one line that a terminal will not act on. An error can quote a prompt."""
+    models = list(map(_model, overview.models))
+    replicas = [_replica(replica, with_errors) for replica in overview.replicas]
+    samples = overview.samples
+    series: Row = {name: [round(getattr(s, name), 1) for s in samples] for name in _SERIES}
+    for name in _OPTIONAL_SERIES:
+        series[name] = [round(getattr(s, name), 4) if s.HasField(name) else None for s in samples]  # type: ignore[arg-type]
+    return {
+        "time_s": overview.time_s,
+        **_verdict(models, replicas),
+        "models": models,
+        "replicas": replicas,
+        "events": [_event(event, with_errors) for event in overview.events],
+        "series": series,
+    }
+
+
+def _verdict(models: list[Row], replicas: list[Row]) -> Row:
+    """`health` is the worst of down, broken, full, waiting and ok."""
+    broken = Counter(replica["state"].replace("_", " ") for replica in replicas if replica["broken"])
+    ailing = {replica["model"] for replica in replicas if replica["broken"]}
+    unserved = [model["model"] for model in models if model["replicas"] and not model["ready_replicas"]]
+    full = [model["model"] for model in models if model["full"]]
+    queued = sum(model["queued_requests"] for model in models)
+
+    def of(names: list[str]) -> str:
+        if len(models) == 1:
+            return ""
+        return f" for {names[0]}" if len(names) == 1 else f" for {len(names)} models"
+
+    findings = []
+    if down := [name for name in unserved if name in ailing]:
+        findings.append(("down", f"No replica is ready{of(down)}"))
+    if broken:
+        states = ", ".join(f"{n} {state}" if len(broken) > 1 else state for state, n in broken.items())
+        findings.append(("broken", f"{_count(broken.total(), 'replica')} broken ({states})"))
+    if full:
+        findings.append(("full", f"Full{of(full)}" + (f", {queued:,} waiting" if queued else "")))
+    if coming := [name for name in unserved if name not in ailing]:
+        findings.append(("waiting", f"No replica is ready{of(coming)}"))
+    if not replicas:
+        findings.append(("waiting", "No replica is running"))
+    findings = findings or [("ok", "Healthy, with room to spare")]
+    return {"health": findings[0][0], "summary": ". ".join(text for _, text in findings)}
+
+
+def _model(model: fleet.ModelStatus) -> Row:
+    resource = _name(fleet.Resource, model.limiting_resource, "RESOURCE_")
+    return {
+        "model": _plain(model.model),
+        "replicas": model.replicas,
+        "ready_replicas": model.ready_replicas,
+        "full": model.full and model.ready_replicas > 0,
+        "utilization": model.utilization,
+        "limiting_resource": resource if model.limiting_resource else None,
+        "running": model.running,
+        "queued_requests": model.queued_requests,
+        "queued_tokens": model.queued_tokens,
+    }
+
+
+def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:
+    status = activity.status
+    info, load, state = status.info, status.load, state_name(status.state)
+    blocks, has_hits = info.capacity.total_blocks, activity.HasField("cache_hit_percent")
+    return {
+        "id": _plain(info.id),
+        "model": _plain(info.models[0]),
+        "host": _plain(info.host),
+        "engine": _plain(info.engine),
+        "state": state,
+        "broken": state in BROKEN_STATES,
+        "utilization": status.utilization,
+        "running": load.running,
+        "queued_tokens": load.queued_tokens,
+        "kv_percent": round(100 * (1 - load.free_blocks / blocks), 1) if blocks else None,
+        "seq_headroom": load.seq_headroom,
+        "output_tokens_per_s": round(activity.output_tokens_per_s, 1),
+        "cache_hit_percent": round(activity.cache_hit_percent, 1) if has_hits else None,
+        "restarts": status.restarts,
+        "last_error": _error(status.last_error, with_errors),
+    }
+
+
+def _event(event: pb.FleetEvent, with_errors: bool) -> Row:
+    kind, state = _name(pb.FleetEventKind, event.kind, "FLEET_EVENT_KIND_"), state_name(event.state)
+    model, ids = _plain(event.model), list(map(_plain, event.replica_ids))
+    who = ids[0] if event.replicas == 1 else f"{event.replicas} replicas of {model}"
+    text = {
+        "scheduler_started": "the scheduler started",
+        "state_changed": f"{who}: {state.replace('_', ' ')}",
+        "restarted": f"{who}: launched again",
+        "left": f"{who}: left the mesh",
+        "queue_formed": f"requests for {model} began to wait",
+        "queue_cleared": f"requests for {model} no longer wait",
+    }.get(kind, f"event {kind}")
+    cause = _error(event.cause, with_errors)
+    return {
+        "time_s": event.time_s,
+        "kind": kind,
+        "replica_ids": ids,
+        "bad": bool(cause) or state in BROKEN_STATES,
+        "text": f"{text} ({cause})" if cause else text,
+    }
+
+
+def _error(text: str, shown: bool) -> str:
+    return _plain(text.partition("\n")[0]) if shown or not text else _HIDDEN_ERROR
+
+
+def _plain(text: str) -> str:
+    return text if len(text) < 100 and text.isprintable() else one_line(text)
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _name(enum: Any, number: int, prefix: str) -> str:
+    """A newer scheduler may send a value that has no name here."""
+    value = enum.DESCRIPTOR.values_by_number.get(number)
+    return value.name.removeprefix(prefix).lower() if value else str(number)

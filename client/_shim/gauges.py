@@ -1,0 +1,82 @@
+"""The fleet's metrics, which every shim reads from the scheduler and reports alike."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from dpmesh._errors import MeshError
+from dpmesh.client._control import Control
+from dpmesh.client._overview import state_name
+from dpmesh.client._shim.metrics import Labels, Metrics, Reading
+from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
+
+ANSWER_LIMIT_S = 5.0  # half of a scrape's usual limit, so that a frozen scheduler does not fail the scrape
+
+_MODEL_GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
+    "utilization_percent": ("Mean use of the ready replicas' fullest resource", lambda m: m.utilization),
+    "full": ("1 if a new request could not start now", lambda m: m.full),
+    "replicas": ("Replicas in any state", lambda m: m.replicas),
+    "ready_replicas": ("Replicas that take requests", lambda m: m.ready_replicas),
+    "queued_requests": ("Requests in the scheduler's queue", lambda m: m.queued_requests),
+    "queued_tokens": ("Prompt tokens not yet prefilled, queue included", lambda m: m.queued_tokens),
+}
+_REPLICA_GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus], float]]] = {
+    "utilization_percent": ("Use of its fullest resource", lambda r: r.utilization),
+    "queued_tokens": ("Prompt tokens not yet prefilled", lambda r: r.load.queued_tokens),
+    "free_blocks": ("KV cache blocks that no sequence holds", lambda r: r.load.free_blocks),
+    "total_blocks": ("Usable KV cache blocks", lambda r: r.info.capacity.total_blocks),
+    "seq_headroom": ("Room left under max_num_seqs", lambda r: r.load.seq_headroom),
+    "running": ("Sequences in the batch", lambda r: r.load.running),
+    "restarts": ("Times that its supervisor has launched it again", lambda r: r.restarts),
+}
+_REPLICA_COUNTERS: dict[str, tuple[str, Callable[[ReplicaStatus], float]]] = {
+    "served_requests": ("Requests answered in full", lambda r: r.load.served),
+    "prefilled_tokens": ("Prompt tokens computed", lambda r: r.load.prefilled_tokens),
+    "cached_tokens": ("Prompt tokens that came from the prefix cache", lambda r: r.load.cached_tokens),
+    "decoded_tokens": ("Output tokens", lambda r: r.load.decoded_tokens),
+}
+
+
+class Gauges:
+    def __init__(self, control: Control, metrics: Metrics) -> None:
+        self._control = control
+        self._models: list[ModelStatus] = []
+        self._replicas: list[ReplicaStatus] = []
+        self._answered = False
+        self._asked_at = 0.0
+        self._asking = asyncio.Lock()
+        description = "1 if the scheduler answers this shim"
+        metrics.add(Reading("dpmesh.scheduler.up", description, (), lambda: [((), int(self._answered))]))
+        for name, (description, of_model) in _MODEL_GAUGES.items():
+            read = partial(self._each_model, of_model)
+            metrics.add(Reading(f"dpmesh.model.{name}", description, ("model",), read))
+        for name, (description, of_replica) in (_REPLICA_GAUGES | _REPLICA_COUNTERS).items():
+            read, keys = partial(self._each_replica, of_replica), ("model", "replica")
+            metrics.add(Reading(f"dpmesh.replica.{name}", description, keys, read, name in _REPLICA_COUNTERS))
+        description, labels = "1 for the state that it is in", ("model", "replica", "host", "state")
+        metrics.add(Reading("dpmesh.replica.state", description, labels, self._states))
+
+    async def refresh(self) -> None:
+        """Callers that wait together share one answer."""
+        called_at = time.monotonic()
+        async with self._asking:
+            if self._asked_at > called_at:
+                return
+            self._asked_at = time.monotonic()
+            try:
+                async with asyncio.timeout(ANSWER_LIMIT_S):
+                    answer = await self._control.status(), await self._control.replicas(), True
+            except (MeshError, TimeoutError):
+                answer = [], [], False
+                self._asked_at = time.monotonic()
+            self._models, self._replicas, self._answered = answer
+
+    def _each_model(self, read: Callable[[ModelStatus], float]) -> Iterator[tuple[Labels, float]]:
+        return (((model.model,), +read(model)) for model in self._models)  # + makes a number of a bool
+
+    def _each_replica(self, read: Callable[[ReplicaStatus], float]) -> Iterator[tuple[Labels, float]]:
+        return (((replica.info.models[0], replica.info.id), read(replica)) for replica in self._replicas)
+
+    def _states(self) -> Iterator[tuple[Labels, float]]:
+        return (((r.info.models[0], r.info.id, r.info.host, state_name(r.state)), 1) for r in self._replicas)

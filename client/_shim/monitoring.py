@@ -1,0 +1,110 @@
+"""The routes for watching the mesh: the dashboard, the metrics, and where to find each engine's own."""
+
+import asyncio
+import json
+import time
+from base64 import b64encode
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from dpmesh._errors import MeshError
+from dpmesh._gate import Role
+from dpmesh.client._control import Control
+from dpmesh.client._overview import describe
+
+if TYPE_CHECKING:
+    from dpmesh.client._shim.door import Door
+
+PAGE_ROUTE = "/dashboard"  # it checks the key itself
+SHARED_FOR_S = 1.0  # however many are watching, the scheduler is asked no more often
+_PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Monitoring:
+    def __init__(self, control: Control, door: "Door") -> None:
+        self._control = control
+        self._door = door
+        self._views: dict[bool, tuple[float, str]] = {}  # each with its time, by whether it shows errors
+        self._asking = asyncio.Lock()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get(PAGE_ROUTE, self._page),
+            web.get(f"{PAGE_ROUTE}/data", self._data),
+            web.get("/metrics", self._metrics),
+            web.get("/replicas/targets", self._targets),
+        ]
+
+    async def _page(self, request: web.Request) -> web.Response:
+        """A browser cannot send a key for the page, which holds no data. So the refusal is the page too."""
+        html, policy = _assemble_page()
+        headers = {**_PRIVATE, "content-security-policy": policy, "referrer-policy": "no-referrer"}
+        response = web.Response(text=html, content_type="text/html", headers=headers)
+        try:
+            self._door.gate.admit(request.headers, Role.CALLER)
+        except MeshError:
+            response.set_status(401)
+            response.headers["www-authenticate"] = "Bearer"
+        return response
+
+    async def _data(self, request: web.Request) -> web.Response:
+        with_errors = self._door.gate.admit(request.headers, Role.CALLER) is None
+        if error := self._door.router.directory.error:
+            raise MeshError(error.reason, error.message)
+        async with self._asking:
+            made_at, text = self._views.get(with_errors, (0, ""))
+            if not text or time.monotonic() - made_at >= SHARED_FOR_S:
+                view = describe(await self._control.overview(), with_errors=with_errors)
+                text = json.dumps(view, separators=(",", ":"))
+                self._views[with_errors] = time.monotonic(), text
+        return web.json_response(text=text, headers=_PRIVATE)
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        observer = self._door.observer
+        await observer.gauges.refresh()
+        body = await asyncio.to_thread(observer.metrics.text)  # a large fleet's would hold up the streams
+        return web.Response(body=body, headers={"content-type": _METRICS_TYPE})
+
+    async def _targets(self, request: web.Request) -> web.Response:
+        """For Prometheus's http_sd_configs. Each engine is scraped through this shim, by the same name."""
+        infos = (replica.info for replica in await self._control.replicas())
+        return web.json_response(
+            [
+                {
+                    "targets": [request.host],
+                    "labels": {
+                        "__metrics_path__": f"/replicas/{info.id}/metrics",
+                        "instance": info.id,
+                        "replica": info.id,
+                        "model": info.models[0],
+                        "host": info.host,
+                    },
+                }
+                for info in infos
+                if info.HasField("capacity") and info.engine != "sim"  # which has no metrics of its own
+            ]
+        )
+
+
+@cache
+def _assemble_page() -> tuple[str, str]:
+    """The page with its style and script inside, and a policy that allows those two and nothing else."""
+    folder = files(__package__) / "dashboard"
+    html, style, script = ((folder / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    html = html.replace("<style></style>", f"<style>{style}</style>")
+    html = html.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
+    policy = (
+        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types 'none'"
+    )
+    return html, policy
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"

@@ -1,0 +1,80 @@
+"""A bounded history of changes in the fleet, found by comparing one look at it with the next."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from itertools import islice
+
+from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1 import monitor_pb2 as pb
+
+MAX_EVENTS = 200
+MAX_NAMED_REPLICAS = 8
+MAX_CAUSE_CHARS = 600
+QUEUE_LOOKS = 3  # in a row, so that a queue that comes and goes does not flood the history
+_MERGE_S = 5.0
+_MERGE_DEPTH = 8
+_EXITED = (fleet.REPLICA_STATE_RESTARTING, fleet.REPLICA_STATE_CRASH_LOOP, fleet.REPLICA_STATE_FAILED)
+
+
+class Events:
+    def __init__(self, time_s: float) -> None:
+        started = pb.FleetEvent(time_s=time_s, kind=pb.FLEET_EVENT_KIND_SCHEDULER_STARTED)
+        self.recent = deque([started], MAX_EVENTS)
+        self._replicas: dict[str, fleet.ReplicaStatus] = {}
+        self._queued: set[str] = set()  # the models whose last event was a queue's forming
+        self._contrary_looks: dict[str, int] = {}
+
+    def look(self, replicas: Sequence[fleet.ReplicaStatus], queued: Collection[str], time_s: float) -> None:
+        """`queued` names the models for which requests wait."""
+        earlier, self._replicas = self._replicas, {replica.info.id: replica for replica in replicas}
+        for replica_id, replica in self._replicas.items():
+            before = earlier.pop(replica_id, None)
+            if before and replica.restarts > before.restarts:
+                told = before.state in _EXITED
+                self._add(pb.FLEET_EVENT_KIND_RESTARTED, replica, time_s, with_cause=not told)
+            if not before or replica.state != before.state:
+                exited = replica.state in _EXITED
+                self._add(pb.FLEET_EVENT_KIND_STATE_CHANGED, replica, time_s, with_cause=exited)
+        for replica in earlier.values():
+            self._add(pb.FLEET_EVENT_KIND_LEFT, replica, time_s, with_cause=False)
+        self._look_at_queues(queued, time_s)
+
+    def _add(
+        self, kind: pb.FleetEventKind.ValueType, replica: fleet.ReplicaStatus, time_s: float, with_cause: bool
+    ) -> None:
+        new = pb.FleetEvent(time_s=time_s, kind=kind, model=replica.info.models[0])
+        if kind == pb.FLEET_EVENT_KIND_STATE_CHANGED:
+            new.state = replica.state
+        if with_cause:
+            new.cause = replica.last_error.partition("\n")[0][:MAX_CAUSE_CHARS]
+        if not (event := self._alike(new, replica.info.id)):
+            self.recent.append(event := new)
+        event.replicas += 1
+        if len(event.replica_ids) < MAX_NAMED_REPLICAS:
+            event.replica_ids.append(replica.info.id)
+
+    def _alike(self, new: pb.FleetEvent, replica_id: str) -> pb.FleetEvent | None:
+        """An event to share, which is never older than the replica's own last one."""
+        for event in islice(reversed(self.recent), _MERGE_DEPTH):
+            if new.time_s - event.time_s > _MERGE_S or replica_id in event.replica_ids:
+                break
+            if (event.kind, event.model, event.state, event.cause) == (
+                new.kind,
+                new.model,
+                new.state,
+                new.cause,
+            ):
+                return event
+        return None
+
+    def _look_at_queues(self, queued: Collection[str], time_s: float) -> None:
+        contrary = sorted(self._queued.symmetric_difference(queued))
+        self._contrary_looks = {model: self._contrary_looks.get(model, 0) + 1 for model in contrary}
+        for model in contrary:
+            if self._contrary_looks[model] >= QUEUE_LOOKS:
+                del self._contrary_looks[model]
+                self._queued ^= {model}
+                kind = (
+                    pb.FLEET_EVENT_KIND_QUEUE_FORMED if model in queued else pb.FLEET_EVENT_KIND_QUEUE_CLEARED
+                )
+                self.recent.append(pb.FleetEvent(time_s=time_s, kind=kind, model=model))
