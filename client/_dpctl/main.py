@@ -22,10 +22,7 @@ _INTERRUPTED = 130
 
 def main() -> None:
     try:
-        args = parse(sys.argv[1:])
-        module, function = args.run.split(":")
-        command = getattr(import_module(f"{__package__}.{module}"), function)
-        sys.exit(uvloop.run(_until_signal(command, args)))
+        sys.exit(_run(sys.argv[1:]))
     except (StartError, MeshError) as error:
         print(f"{ERROR_PREFIX}{one_line(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, StartError) else 1)
@@ -34,6 +31,16 @@ def main() -> None:
     except BrokenPipeError:  # as after `dpctl ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
+
+
+def _run(argv: list[str]) -> int:
+    try:
+        args = parse(argv)
+        module, function = args.run.split(":")
+        command = getattr(import_module(f"{__package__}.{module}"), function)
+        return uvloop.run(_until_signal(command, args))
+    finally:
+        print(end="", flush=True)  # at exit, it would be too late to catch a closed pipe
 
 
 async def _until_signal(command: Callable[[Namespace], Coroutine[Any, Any, None]], args: Namespace) -> int:

@@ -29,10 +29,13 @@ async def drain(args: Namespace) -> None:
                     replicas = [replica for replica in fleet_now if replica.info.id in ids]
                     if all(replica.state != fleet.REPLICA_STATE_DRAINING for replica in replicas):
                         break
-    for replica in replicas:
-        left = replica.load.running + replica.load.waiting
-        open_now = f", with {left} sequence(s) open" if left else ""
-        print(printable(f"{replica.info.id} is {tables.state_name(replica)}{open_now}"))
+    tables.report(replicas, "\n".join(map(_drain_news, replicas)), args.output)
+
+
+def _drain_news(replica: fleet.ReplicaStatus) -> str:
+    left = replica.load.running + replica.load.waiting
+    open_now = f", with {left} sequence(s) open" if left else ""
+    return f"{replica.info.id} is {tables.state_name(replica)}{open_now}"
 
 
 async def _on_host(client: Control, host: str) -> list[str]:
@@ -64,21 +67,26 @@ async def drain_shim(args: Namespace) -> None:
             if args.undo or not args.wait or not reply.open_requests:
                 break
             await asyncio.sleep(_POLL_INTERVAL_S)
-    print(f"The shim is {'serving' if args.undo else 'draining'}, with {reply.open_requests} request(s) open")
+    state = "serving" if args.undo else "draining"
+    if args.output == "json":
+        return tables.show_json({"state": state, "open_requests": reply.open_requests})
+    print(f"The shim is {state}, with {reply.open_requests} request(s) open")
 
 
 async def restart(args: Namespace) -> None:
     async with access.control(args) as client:
-        before = sum(replica.restarts for replica in await client.replicas() if replica.info.id == args.id)
+        found = [replica for replica in await client.replicas() if replica.info.id == args.id]
+        before = sum(replica.restarts for replica in found)
         await client.restart(args.id)
-        print(printable(f"{args.id} is restarting"), flush=True)
+        if not args.wait or args.output != "json":  # JSON is one document
+            tables.report(found, f"{args.id} is restarting", args.output)
         if not args.wait:
             return
         async with aclosing(client.watch_replicas()) as updates:
             async for replicas in updates:
                 for replica in (r for r in replicas if r.info.id == args.id and r.restarts > before):
                     if replica.state == fleet.REPLICA_STATE_READY:
-                        return print(printable(f"{args.id} is ready"))
+                        return tables.report([replica], f"{args.id} is ready", args.output)
                     if replica.state in _FAILED:
                         raise StartError(f"replica {args.id} failed: {replica.last_error.splitlines()[0]}")
 

@@ -3,11 +3,13 @@
 import asyncio
 import sys
 from argparse import Namespace
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from dpmesh._errors import MeshError, StartError, UsageError, printable
 from dpmesh.client._dpctl import access, tables
 from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1.inference_pb2 import FinishReason, GenerateResponse
 
 _RECONNECT_PAUSE_S = 0.1
 
@@ -39,7 +41,7 @@ async def wait(args: Namespace) -> None:
                             ready = _count_ready(replicas, args.ready)
                             waiting_for = f"{ready} of {args.ready} replica(s) ready"
                             if ready >= args.ready:
-                                return print(f"{ready} replica(s) ready")
+                                return tables.report(replicas, f"{ready} replica(s) ready", args.output)
                 except MeshError as error:
                     if not error.retryable:
                         raise
@@ -75,9 +77,24 @@ async def generate(args: Namespace) -> None:
         messages = [{"role": "user", "content": prompt}]
         stream = client.chat(messages, **options) if args.chat else client.generate(prompt, **options)
         async with aclosing(stream):
+            if args.output == "json":
+                return tables.show_json(await _whole_answer(stream))
             async for response in stream:
                 print(shown("".join(output.text for output in response.outputs)), end="", flush=True)
     print()
+
+
+async def _whole_answer(stream: AsyncIterator[GenerateResponse]) -> tables.Row:
+    responses = [response async for response in stream]
+    outputs = [output for response in responses for output in response.outputs]
+    usage = responses[-1].usage
+    return {
+        "request_id": responses[0].request_id,
+        "replica": responses[0].replica_id,
+        "text": "".join(output.text for output in outputs),
+        "finish_reason": FinishReason.Name(outputs[-1].finish_reason).removeprefix("FINISH_REASON_").lower(),
+        "usage": {field.name: getattr(usage, field.name) for field in usage.DESCRIPTOR.fields},
+    }
 
 
 def _read_prompt() -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from dpmesh._errors import one_line
+from dpmesh._errors import one_line, printable
 from dpmesh.v1 import fleet_pb2 as fleet
 
 Row = dict[str, Any]
@@ -37,7 +37,7 @@ def show_replicas(replicas: Sequence[fleet.ReplicaStatus], output: str, *, watch
     }
     if any(replica.last_error for replica in replicas):
         columns["LAST-ERROR"] = "{last_error:.100}"
-    show(list(map(_replica_row, replicas)), columns, output, watching=watching, if_empty=_NO_REPLICA)
+    show(list(map(replica_row, replicas)), columns, output, watching=watching, if_empty=_NO_REPLICA)
 
 
 def show_status(models: Sequence[fleet.ModelStatus], output: str, *, watching: bool = False) -> None:
@@ -54,7 +54,14 @@ def show_status(models: Sequence[fleet.ModelStatus], output: str, *, watching: b
     show(list(map(_model_row, models)), columns, output, watching=watching, if_empty=_NO_REPLICA)
 
 
-def _replica_row(replica: fleet.ReplicaStatus) -> Row:
+def report(replicas: Sequence[fleet.ReplicaStatus], text: str, output: str) -> None:
+    """What a command did, in words, or as the replicas that it concerns."""
+    if output == "json":
+        return show_json(list(map(replica_row, replicas)))
+    print(printable(text), flush=True)
+
+
+def replica_row(replica: fleet.ReplicaStatus) -> Row:
     info, load = replica.info, replica.load
     return {
         "id": info.id,

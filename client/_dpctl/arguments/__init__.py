@@ -2,16 +2,18 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 
-from dpmesh.client._dpctl.arguments.kinds import Parser
+from dpmesh.client._dpctl.arguments.kinds import Parser, suggestion
+from dpmesh.client._dpctl.arguments.root import Root
 
 
 def parse(argv: Sequence[str]) -> Namespace:
-    root = _build()
+    if not argv or argv[0] == "help":
+        argv = [*argv[1:], "--help"]
+    root = build(only=argv[0])
     args, rest = root.parse_known_args(argv)
     if args.run == "up:up" and args.file:
         return _with_mesh_file(root, argv)
@@ -26,9 +28,8 @@ def parse(argv: Sequence[str]) -> Namespace:
             args.parser.error(f"put MODEL before the engine's flags, such as {rest[0]}")
         args.engine_flags = rest
     elif rest:
-        close = get_close_matches(rest[0], args.parser._option_string_actions, 1)
         args.parser.error(
-            f"unrecognized argument {rest[0]}" + (f"; did you mean {close[0]}?" if close else "")
+            f"unrecognized argument {rest[0]}{suggestion(rest[0], args.parser._option_string_actions)}"
         )
     return args
 
@@ -48,10 +49,12 @@ def _with_mesh_file(root: Parser, argv: Sequence[str]) -> Namespace:
     return root.parse_args(argv)
 
 
-def _build() -> Parser:
-    root = Parser(prog="dpctl", description="Data-parallel serving for vLLM.", allow_abbrev=False)
-    commands = root.add_subparsers(required=True, metavar="COMMAND")
-    for found in iter_modules(__path__):
-        if add := getattr(import_module(f"{__name__}.{found.name}"), "add", None):
-            add(commands)
+def build(only: str = "") -> Root:
+    """Stops once the command `only` is declared, since the others' imports would slow its start."""
+    root = Root()
+    for name in sorted((found.name for found in iter_modules(__path__)), key=lambda name: name != "queries"):
+        if add := getattr(import_module(f"{__name__}.{name}"), "add", None):
+            add(root.commands)
+        if only in root.commands.choices:
+            break
     return root

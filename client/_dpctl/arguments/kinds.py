@@ -1,8 +1,8 @@
 """The pieces that commands are declared with: the parser, and the kinds of value."""
 
 import math
-from argparse import ArgumentParser, ArgumentTypeError, _SubParsersAction
-from collections.abc import Callable, Sequence
+from argparse import Action, ArgumentParser, ArgumentTypeError, _SubParsersAction
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn, TypeAlias, TypeVar
 
 from dpmesh._address import DEFAULT_SCHEDULER, Address, default_scheduler
@@ -16,11 +16,27 @@ class Parser(ArgumentParser):
     examples: Sequence[str] = ()
 
     def format_help(self) -> str:
+        """The usage line has only what must be given, since every flag is listed below it."""
+        needed = [action for action in self._actions if action.required or not action.option_strings]
+        brief = self._get_formatter()
+        brief.add_usage(None, needed, [], prefix="")
+        self.usage = f"{brief.format_help().strip()} [FLAGS]"
         examples = "".join(f"  {example}\n" for example in self.examples)
         return super().format_help() + (examples and f"\nexamples:\n{examples}")
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+    def _check_value(self, action: Action, value: str) -> None:
+        if isinstance(action, _SubParsersAction) and value not in action.choices:
+            self.error(f"unknown command {value!r}{suggestion(value, action.choices)}")
+        super()._check_value(action, value)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    return "".join(f"; did you mean {close}?" for close in get_close_matches(word, known, 1))
 
 
 def address(text: str) -> Address:
@@ -84,8 +100,8 @@ def command(
     return parser
 
 
-def add_output(parser: Parser) -> None:
-    parser.add_argument("-o", "--output", choices=["table", "json"], default="table", help="default: table")
+def add_output(parser: Parser, plain: str = "table") -> None:
+    parser.add_argument("-o", "--output", choices=[plain, "json"], default=plain, help=f"default: {plain}")
 
 
 def add_credentials(parser: Parser) -> None:

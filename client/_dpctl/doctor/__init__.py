@@ -1,0 +1,1 @@
+"""`dpctl doctor`."""
