@@ -27,7 +27,7 @@ WHOLE = {
 }
 START = {
     "bash": (["--norc", "-i"], "source <(dpctl completion bash)"),
-    "zsh": (["-fi"], "bindkey -e; autoload -U compinit; compinit -uD; source <(dpctl completion zsh)"),
+    "zsh": (["-fi"], 'bindkey -e; autoload -U compinit; compinit -uD; eval "$(dpctl completion zsh)"'),
 }
 
 

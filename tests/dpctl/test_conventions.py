@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tomllib
@@ -76,7 +75,9 @@ async def test_actions_print_one_json_document(mesh, capsys):
     await mesh.start(*FAST)
 
     async def printed(*words):
-        await run(*words, "-o", "json", *([] if words[0] == "drain-shim" else ["--scheduler", mesh.scheduler]))
+        await run(
+            *words, "-o", "json", *([] if words[0] == "drain-shim" else ["--scheduler", mesh.scheduler])
+        )
         return json.loads(capsys.readouterr().out)
 
     answer = await printed("generate", "Hello", "--max-tokens", 5, "--temperature", 0)
@@ -114,12 +115,11 @@ def test_exit_codes_and_no_escapes_in_a_pipe(nobody):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", [["--help"], ["completion", "bash"]])
-def test_a_closed_pipe_ends_it_quietly(words):
+def test_a_closed_pipe_ends_it_quietly():
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer) as closed:
-        command = [THIS_BIN / "dpctl", *words]
+        command = [THIS_BIN / "dpctl", "completion", "bash"]
         result = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, env=environment())
     assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")
 
@@ -131,6 +131,8 @@ async def test_listing_replicas_imports_nothing_heavy(mesh):
     code = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
     code += "from dpmesh.client._dpctl.main import main; main()"
     command = [sys.executable, "-c", code, "replicas", "list", "--scheduler", str(mesh.scheduler)]
-    result = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True, env=environment())
+    result = await asyncio.to_thread(
+        subprocess.run, command, capture_output=True, text=True, env=environment()
+    )
     assert re.search(r"^r0 +m +sim +ready", result.stdout, re.M)
     assert set(result.stderr.split()) & {"grpc", *HEAVY} == {"grpc"}

@@ -1,4 +1,4 @@
-"""Each fault that `dpctl doctor` knows, made for real where this machine can, and with a fake NVML for GPUs."""
+"""Each fault that `dpctl doctor` knows, made for real where it can be, and with a fake NVML for GPUs."""
 
 import json
 import os
@@ -119,7 +119,9 @@ async def test_a_port_in_use_is_named_with_its_holder(doctor, nobody):
 async def test_replicas_that_have_failed_or_that_this_host_cannot_reach(nobody):
     replicas = [
         fleet.ReplicaStatus(info={"id": "a", "address": nobody}, state=fleet.REPLICA_STATE_READY),
-        fleet.ReplicaStatus(info={"id": "b c"}, state=fleet.REPLICA_STATE_FAILED, last_error="no memory\nlog"),
+        fleet.ReplicaStatus(
+            info={"id": "b c"}, state=fleet.REPLICA_STATE_FAILED, last_error="no memory\nlog"
+        ),
         fleet.ReplicaStatus(info={"id": "d"}, state=fleet.REPLICA_STATE_STARTING),
     ]
     cut_off, failed = await checks.replicas(replicas, Credentials())
@@ -137,7 +139,13 @@ async def test_the_table_puts_each_fix_under_its_fault_as_plain_text(nobody, cap
 
 @pytest.mark.parametrize(
     ("version", "result"),
-    [("0.31.9", "fail"), ("0.32.0", "ok"), ("0.35.1rc2.dev3+gabc", "ok"), ("0.36.0", "fail"), ("dev", "warn")],
+    [
+        ("0.31.9", "fail"),
+        ("0.32.0", "ok"),
+        ("0.35.1rc2.dev3+gabc", "ok"),
+        ("0.36.0", "fail"),
+        ("dev", "warn"),
+    ],
 )
 def test_the_vllm_version(install, version, result):
     install("vllm", "_version.py", f"__version__: str\n__version__ = version = '{version}'\n")
@@ -145,7 +153,9 @@ def test_the_vllm_version(install, version, result):
 
 
 def test_the_versions_it_accepts_are_the_projects():
-    (wanted,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["vllm"]
+    (wanted,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][
+        "vllm"
+    ]
     assert wanted in host.vllm().fix
 
 
@@ -172,7 +182,9 @@ def test_an_old_driver_and_a_busy_gpu(two_gpus, install, cuda, result):
     assert list(host.driver({}, should_be_idle=False)) == [driver]
 
 
-@pytest.mark.parametrize(("mib", "files", "result"), [(64, 1024, "fail"), (512, 4096, "warn"), (4096, 65536, "ok")])
+@pytest.mark.parametrize(
+    ("mib", "files", "result"), [(64, 1024, "fail"), (512, 4096, "warn"), (4096, 65536, "ok")]
+)
 def test_shared_memory_and_the_file_limit(monkeypatch, mib, files, result):
     monkeypatch.setattr(host.shutil, "disk_usage", lambda path: SimpleNamespace(free=mib << 20))
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (256, files))

@@ -9,7 +9,7 @@ from dpmesh.client._dpctl.arguments.kinds import Commands, command
 def add(commands: Commands) -> None:
     examples = [
         "source <(dpctl completion bash)  # in ~/.bashrc",
-        "source <(dpctl completion zsh)   # in ~/.zshrc, after compinit",
+        'eval "$(dpctl completion zsh)"   # in ~/.zshrc, after compinit',
         "dpctl completion fish > ~/.config/fish/completions/dpctl.fish",
     ]
     summary = "print a script that completes dpctl's words in a shell"
