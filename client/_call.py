@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import TYPE_CHECKING, Self
 
 from dpmesh._errors import MeshError
-from dpmesh.client._link import Attempt
+from dpmesh.client._link import Attempt, Sink
 from dpmesh.client._retries import Retries, Setback
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.replica_pb2 import Start
@@ -24,6 +24,7 @@ class Call:
         self.status = 0
         self.content_type = ""
         self.expected_cached_tokens = 0
+        self.sink: Sink | None = None  # gets the parts that arrive while the reader waits for one
         self._router = router
         self._start = start
         self._ask = ask
@@ -49,7 +50,7 @@ class Call:
     async def __anext__(self) -> bytes:
         assert self._attempt
         try:
-            await self._attempt.wait()
+            await self._attempt.wait(self.sink)
         except MeshError as error:
             await self._next_attempt(error)
         if (part := self._attempt.take()) is None:

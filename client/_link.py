@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from itertools import count
 
 import grpc
@@ -16,6 +17,8 @@ from dpmesh.v1.replica_pb2 import ClientFrame, Event, ReplicaFrame, Start
 from dpmesh.v1.replica_pb2_grpc import ReplicaStub
 
 UNREAD_LIMIT_BYTES = 16 << 20
+# Takes a part at once, from within the frame's reader, or returns False to have it buffered.
+Sink = Callable[[bytes], bool]
 
 
 class Attempt:
@@ -37,14 +40,22 @@ class Attempt:
         self._unread_bytes = 0
         self._error: MeshError | None = None
         self._arrival: asyncio.Future[None] | None = None
+        self._sink: Sink | None = None
 
-    async def wait(self) -> None:
-        """Returns when there is a part to read or the answer is over. Raises if it failed instead."""
-        while not self._parts and not self.complete:
-            if self._error:
-                raise self._error
-            self._arrival = asyncio.get_running_loop().create_future()
-            await self._arrival
+    async def wait(self, sink: Sink | None = None) -> None:
+        """Returns when there is a part to read or the answer is over. Raises if it failed instead.
+
+        Meanwhile parts go to `sink`, if it takes them, and do not wake the reader.
+        """
+        try:
+            self._sink = sink
+            while not self._parts and not self.complete:
+                if self._error:
+                    raise self._error
+                self._arrival = asyncio.get_running_loop().create_future()
+                await self._arrival
+        finally:
+            self._sink = None
 
     def take(self) -> bytes | None:
         if not self._parts:
@@ -60,6 +71,10 @@ class Attempt:
 
     def receive(self, event: Event) -> bool:
         """Returns whether this was the replica's last word on the call."""
+        body = event.body
+        if body and self._sink and not self._parts and not event.end and self._sink(body):
+            self._journal.MergeFrom(event.journal)
+            return False
         if event.HasField("error"):
             self._error, self.suspects = _errors.from_proto(event.error), event.error.suspects
         elif self._unread_bytes > UNREAD_LIMIT_BYTES:
@@ -71,7 +86,7 @@ class Attempt:
         else:
             if event.HasField("head"):
                 self.status, self.content_type = event.head.status, event.head.content_type
-            if part := event.body or event.generate.SerializeToString():
+            if part := body or event.generate.SerializeToString():
                 self._parts.append(part)
                 self._unread_bytes += len(part)
             self._journal.MergeFrom(event.journal)
@@ -90,9 +105,9 @@ class Link(SharedStream[ClientFrame, ReplicaFrame]):
         self._attempts: dict[int, Attempt] = {}
         self._ids = count(1)
 
-    def start(self, start: Start) -> Attempt:
+    def start(self, start: Start, size_bytes: int = 64) -> Attempt:
         start.call_id = next(self._ids)
-        self._outbox.frame(start.ByteSize()).starts.append(start)
+        self._outbox.frame(size_bytes).starts.append(start)
         attempt = self._attempts[start.call_id] = Attempt(self, start)
         return attempt
 

@@ -124,7 +124,8 @@ class Router:
             lease = known
         self.check_usable()
         start.lease.CopyFrom(lease)
-        return self.link(lease.address, bulk=start.ByteSize() > _BULK_BYTES).start(start)
+        size_bytes = start.ByteSize()
+        return self.link(lease.address, bulk=size_bytes > _BULK_BYTES).start(start, size_bytes)
 
     def may_find(self, model: str, error: MeshError) -> bool:
         """Whether the error could be only that the scheduler is away, or has yet to hear from the fleet."""

@@ -1,10 +1,14 @@
 """`dpctl scheduler`, `replica` and `shim`: each part alone, in the foreground."""
 
 import asyncio
+import gc
 import logging
 import resource
+import sys
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING
 
 from dpmesh import _telemetry
 from dpmesh._address import Address, check_exposure, local_host_towards
@@ -14,7 +18,11 @@ from dpmesh._lifeline import Lifeline
 from dpmesh._tasks import background
 from dpmesh.client._dpctl import access
 
+if TYPE_CHECKING:
+    from dpmesh.client._shim.crew import Crew
+
 _log = logging.getLogger("dpmesh")
+_GC_THRESHOLD = 50_000
 
 
 def _become_server(args: Namespace, listen: Address) -> tuple[Lifeline, Credentials]:
@@ -31,6 +39,12 @@ def _become_server(args: Namespace, listen: Address) -> tuple[Lifeline, Credenti
     return Lifeline(), credentials
 
 
+def _collect_rarely() -> None:
+    """Call it once started. By default, the collector walks the open requests every few requests."""
+    gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)
+
+
 async def scheduler(args: Namespace) -> None:
     from dpmesh.scheduler._server import serve_scheduler
     from dpmesh.scheduler._settings import Settings
@@ -42,34 +56,54 @@ async def scheduler(args: Namespace) -> None:
     settings = Settings(args.policy, args.max_queue, args.max_queue_tokens)
     with _telemetry.tracing("dpmesh-scheduler") as tracer:
         async with serve_scheduler(args.listen, settings, tracer, gate) as address:
+            _collect_rarely()
             _log.info("scheduler listening on %s", address)
             lifeline.announce(str(address))
             await lifeline.pulse()
 
 
 async def shim(args: Namespace) -> None:
-    from dpmesh.client._shim.server import Addresses, serve_shim
+    from dpmesh.client._shim import workers
 
     host = args.host.strip("[]")
-    listen = Addresses(Address(host, args.port), Address(host, args.grpc_port))
-    lifeline, credentials = _become_server(args, listen.http)
-    with _telemetry.tracing("dpmesh-shim") as tracer, _telemetry.metering("dpmesh-shim") as meter:
-        async with (
-            background(lifeline.pulse()),
-            serve_shim(
-                listen,
-                args.scheduler,
-                access.gate(args, credentials),
-                tracer,
-                meter,
-                drain_limit_s=args.drain_timeout,
-                max_request_bytes=args.max_request_mib << 20,
-            ) as bound,
-        ):
-            scheme = "https" if credentials.tls else "http"
-            _log.info("shim listening on %s://%s, and for gRPC on %s", scheme, bound.http, bound.grpc)
-            lifeline.announce(f"{bound.http} {bound.grpc}")
+    listen = [Address(host, args.port), Address(host, args.grpc_port)]
+    lifeline, credentials = _become_server(args, listen[0])
+    if post := workers.Post.own():
+        crew, listen = post.crew(), [Address(post.host, port) for port in post.ports]
+        async with AsyncExitStack() as pulsing, _one_shim(args, credentials, listen, crew):
+            await pulsing.enter_async_context(background(post.pulse(crew)))  # it goes on through the drain
             await asyncio.Future()
+    words = ["-P", "-m", __name__.rpartition(".")[0], *sys.argv[1:]]
+    serving = workers.running(args.workers, listen, words) if args.workers > 1 else _one_shim(args, credentials, listen)
+    try:
+        async with background(lifeline.pulse()), serving as (http, grpc):
+            scheme = "https" if credentials.tls else "http"
+            _log.info("shim listening on %s://%s, and for gRPC on %s", scheme, http, grpc)
+            lifeline.announce(f"{http} {grpc}")
+            await asyncio.Future()
+    except workers.WorkerFailedError as error:
+        sys.exit(max(1, *error.args))
+
+
+@asynccontextmanager
+async def _one_shim(
+    args: Namespace, credentials: Credentials, listen: list[Address], crew: "Crew | None" = None
+) -> AsyncIterator[list[Address]]:
+    from dpmesh.client._shim.server import Addresses, serve_shim
+
+    with _telemetry.tracing("dpmesh-shim") as tracer, _telemetry.metering("dpmesh-shim") as meter:
+        async with serve_shim(
+            Addresses(*listen),
+            args.scheduler,
+            access.gate(args, credentials),
+            tracer,
+            meter,
+            drain_limit_s=args.drain_timeout,
+            max_request_bytes=args.max_request_mib << 20,
+            crew=crew,
+        ) as bound:
+            _collect_rarely()
+            yield [bound.http, bound.grpc]
 
 
 async def replica(args: Namespace) -> None:

@@ -7,15 +7,17 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from dpmesh._errors import MeshError
-from dpmesh._gate import Gate, Role
+from dpmesh._gate import Gate, too_many_requests
 from dpmesh.client._call import Call
 from dpmesh.client._router import Router
+from dpmesh.client._shim.crew import OPEN_REQUESTS, Crew, cell_of
 from dpmesh.client._shim.observer import Observed, Observer
 from dpmesh.client._starts import too_large
 from dpmesh.v1.error_pb2 import INVALID_REQUEST, QUEUE_FULL, SHUTTING_DOWN
+from dpmesh.v1.operations_pb2 import ApiKey
 from dpmesh.v1.replica_pb2 import Start
 
-MAX_HELD_BYTES = 2 << 30  # of all open requests together
+MAX_HELD_BYTES = 2 << 30  # of all open requests together, in each worker
 _MAX_TIMEOUT_S = 7 * 24 * 3600
 
 
@@ -49,44 +51,52 @@ class Visit:
 
 
 class Door:
-    def __init__(self, router: Router, gate: Gate, observer: Observer, max_request_bytes: int) -> None:
+    def __init__(self, router: Router, gate: Gate, observer: Observer, crew: Crew, max_request_bytes: int) -> None:
         self.router = router
         self.gate = gate
         self.observer = observer
         self.max_request_bytes = max_request_bytes
-        self.draining = False
-        self.open_requests = self.held_bytes = 0
+        self.crew = crew
+        self.stopping = False
+        self.held_bytes = 0
         self.empty = asyncio.Event()
         self.empty.set()
 
+    @property
+    def is_open(self) -> bool:
+        return not self.stopping and not self.crew.is_draining()
+
     def check_open(self) -> None:
-        if self.draining:
+        if not self.is_open:
             raise MeshError(SHUTTING_DOWN, "this shim is draining, and takes no new requests")
 
     @contextmanager
     def visit(
-        self, route: str, headers: Mapping[str, str], timeout_s: float | None = None
+        self, route: str, headers: Mapping[str, str], key: ApiKey | None, timeout_s: float | None = None
     ) -> Iterator[Visit]:
         with self.observer.request(route, headers) as observed:
-            self.check_open()
-            key = self.gate.admit(headers, Role.CALLER)
             priority = headers.get("x-dpmesh-priority", "interactive").lower()
             tenant = headers.get("x-dpmesh-tenant", "").encode(errors="replace").decode()
             if key:
                 priority, tenant = "batch" if key.batch_only else priority, key.tenant
             if text := headers.get("x-dpmesh-timeout"):
                 timeout_s = _seconds(text)
-            with self.gate.counting(key):
-                self.open_requests += 1
-                self.empty.clear()
-                visit = Visit(observed, self, priority, tenant, timeout_s)
-                try:
-                    yield visit
-                finally:
-                    self.held_bytes -= visit.held_bytes
-                    self.open_requests -= 1
-                    if not self.open_requests:
-                        self.empty.set()
+            visit = Visit(observed, self, priority, tenant, timeout_s)
+            cells = (OPEN_REQUESTS, cell_of(key.digest)) if key else (OPEN_REQUESTS,)
+            for cell in cells:  # before the checks, so that no other worker's check or drain misses it
+                self.crew.add(cell, 1)
+            self.empty.clear()
+            try:
+                self.check_open()
+                if key and self.crew.total(cells[-1]) > key.max_requests:
+                    raise too_many_requests(key)
+                yield visit
+            finally:
+                self.held_bytes -= visit.held_bytes
+                for cell in cells:
+                    self.crew.add(cell, -1)
+                if not self.crew.own[OPEN_REQUESTS]:
+                    self.empty.set()
 
 
 def _seconds(text: str) -> float:

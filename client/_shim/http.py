@@ -15,12 +15,14 @@ from dpmesh import _errors, _requests, _telemetry
 from dpmesh._errors import MeshError
 from dpmesh._gate import Role
 from dpmesh.client._call import Call
-from dpmesh.client._client import Client
+from dpmesh.client._control import Control
+from dpmesh.client._link import Sink
 from dpmesh.client._shim.door import Door, Visit
 from dpmesh.client._shim.observer import Observed
 from dpmesh.client._starts import http_start, too_large
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.fleet_pb2 import ModelStatus
+from dpmesh.v1.operations_pb2 import ApiKey
 from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
 HEALTH_ROUTE = "/health"  # the only one that needs no key
@@ -29,11 +31,13 @@ SLOWEST_BODY_BYTES_PER_S = 16 << 10
 _SCRAPE_LIMIT_S = 10.0
 _CALLERS_ID = re.compile(r"[\x21-\x7e]{1,128}")
 _NOT_HEADER_TEXT = re.compile(r"[^\x20-\x7e]")
+_KEY = web.RequestKey[ApiKey | None]("key")
+_UNSENT_LIMIT_BYTES = 64 << 10  # on a connection; past it, parts wait in the attempt's bounded buffer
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Routes:
-    def __init__(self, client: Client, door: Door) -> None:
+    def __init__(self, client: Control, door: Door) -> None:
         self._client = client
         self._door = door
         self._started_at = int(time.time())
@@ -52,9 +56,8 @@ class Routes:
     @web.middleware
     async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         try:
-            self._door.gate.admit(
-                request.headers, Role.ANYONE if request.path == HEALTH_ROUTE else Role.CALLER
-            )
+            role = Role.ANYONE if request.path == HEALTH_ROUTE else Role.CALLER
+            request[_KEY] = self._door.gate.admit(request.headers, role)
             return await handler(request)
         except MeshError as error:
             return _error_response(error)
@@ -67,7 +70,7 @@ class Routes:
         callers_id = request.headers.get("x-request-id", "")
         headers = {"x-request-id": callers_id if _CALLERS_ID.fullmatch(callers_id) else request_id}
         try:
-            with self._door.visit(request.path, request.headers) as visit:
+            with self._door.visit(request.path, request.headers, request[_KEY]) as visit:
                 body = await _read(request, visit, self._door.max_request_bytes)
                 content_type = _header_text(request.headers.get("content-type", ""))
                 trace_context = _telemetry.trace_context(visit.observed.span)
@@ -176,6 +179,8 @@ async def _relay(
         headers={**headers, "content-type": call.content_type, "cache-control": "no-cache"},
     )
     await response.prepare(request)
+    if request.transport and response.headers.get("transfer-encoding") == "chunked":  # not in HTTP/1.0
+        call.sink = _chunks_to(request.transport)
     try:
         async for part in call:
             await response.write(part)
@@ -184,6 +189,18 @@ async def _relay(
         observed.failed(error)
         await response.write(b"event: error\ndata: %s\n\n" % json.dumps(_error_body(error)).encode())
     return response
+
+
+def _chunks_to(transport: asyncio.Transport) -> Sink:
+    """Waking a task for each token, to write it through aiohttp, would nearly double the cost."""
+
+    def write(part: bytes) -> bool:
+        if transport.is_closing() or transport.get_write_buffer_size() > _UNSENT_LIMIT_BYTES:
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(part), part))
+        return True
+
+    return write
 
 
 def _error_response(error: MeshError) -> web.Response:

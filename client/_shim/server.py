@@ -1,5 +1,6 @@
 """Runs the shim: its HTTP port, and its gRPC port with the routed Generate."""
 
+import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -14,11 +15,12 @@ from opentelemetry.metrics import Meter
 from dpmesh import _errors, _telemetry, _transport
 from dpmesh._address import Address, listening_socket
 from dpmesh._errors import MeshError, UsageError
-from dpmesh._gate import Gate, text_metadata
+from dpmesh._gate import Gate, Role, text_metadata
 from dpmesh._tasks import background, wait_up_to
 from dpmesh._transport import MAX_REQUEST_BYTES, Context
-from dpmesh.client._client import Client
+from dpmesh.client._control import Control
 from dpmesh.client._router import Router
+from dpmesh.client._shim.crew import OPEN_REQUESTS, Crew
 from dpmesh.client._shim.door import Door
 from dpmesh.client._shim.http import Routes
 from dpmesh.client._shim.observer import Observer
@@ -31,6 +33,7 @@ from dpmesh.v1.operations_pb2_grpc import add_ShimServicer_to_server
 IDLE_LIMIT_S = 75.0  # for a connection to send a request's headers; just above load balancers' usual 60
 UNREAD_LIMIT_S = 300  # for a caller whose connection is full to read something
 MAX_HEADER_BYTES = 8190
+_FOLLOW_INTERVAL_S = 0.25
 _FAREWELL_LIMIT_S = 2.0  # for callers to be told that their requests were cut
 
 
@@ -49,7 +52,8 @@ class _Service:
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
         metadata = text_metadata(context.invocation_metadata())
         try:
-            with self._door.visit("Generate", metadata, context.time_remaining()) as visit:
+            key = self._door.gate.admit(metadata, Role.CALLER)
+            with self._door.visit("Generate", metadata, key, context.time_remaining()) as visit:
                 visit.hold(request.ByteSize())
                 start = generate_start(request, _telemetry.trace_context(visit.observed.span))
                 async with visit.call(request.model, start) as call:
@@ -59,12 +63,15 @@ class _Service:
             await _errors.abort(context, error)
 
     async def Drain(self, request: ShimDrainRequest, context: Context) -> ShimDrainResponse:
-        await self.set_draining(not request.undo)
-        return ShimDrainResponse(open_requests=self._door.open_requests)
+        self._door.crew.set_draining(not request.undo)
+        await self.server.set_serving(self._door.is_open)
+        return ShimDrainResponse(open_requests=self._door.crew.total(OPEN_REQUESTS))
 
-    async def set_draining(self, draining: bool) -> None:
-        self._door.draining = draining
-        await self.server.set_serving(not draining)
+    async def follow_crew(self) -> None:
+        """Another worker may be the one that is told to drain."""
+        while True:
+            await self.server.set_serving(self._door.is_open)
+            await asyncio.sleep(_FOLLOW_INTERVAL_S)
 
 
 @asynccontextmanager
@@ -77,21 +84,25 @@ async def serve_shim(
     *,
     drain_limit_s: float,
     max_request_bytes: int = MAX_REQUEST_BYTES,
+    crew: Crew | None = None,
 ) -> AsyncIterator[Addresses]:
-    """Leaving lets open requests finish for up to `drain_limit_s`, and then fails them."""
-    credentials = gate.credentials
+    """Leaving lets open requests finish for up to `drain_limit_s`, and then fails them.
+
+    With a `crew`, this is one of several workers that share the ports.
+    """
+    credentials, shared = gate.credentials, crew is not None
     async with AsyncExitStack() as stack:
-        http_socket = stack.enter_context(listening_socket(listen.http))
+        http_socket = stack.enter_context(listening_socket(listen.http, shared=shared))
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux; each connection inherits it
             http_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_LIMIT_S * 1000)
-        client = Client(str(scheduler), token=credentials.token, tls=credentials.tls)
+        client = Control(str(scheduler), credentials)
         stack.push_async_callback(client.close)
         router = Router(str(scheduler), credentials, lambda directory: gate.learn(directory.keys))
         stack.push_async_callback(router.close)
         await router.open()
         if (error := router.directory.error) and not error.retryable:
             raise UsageError(f"the scheduler at {scheduler} refuses this shim: {error}")
-        door = Door(router, gate, Observer(client, tracer, meter), max_request_bytes)
+        door = Door(router, gate, Observer(client, tracer, meter), crew or Crew(), max_request_bytes)
         await stack.enter_async_context(background(door.observer.keep_fresh()))
 
         service = _Service(door)
@@ -99,7 +110,7 @@ async def serve_shim(
             "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
             "dpmesh.v1.Shim": (add_ShimServicer_to_server, service),
         }
-        serving = _transport.serve(listen.grpc, services, gate, grace_s=_FAREWELL_LIMIT_S)
+        serving = _transport.serve(listen.grpc, services, gate, grace_s=_FAREWELL_LIMIT_S, shared=shared)
         service.server = await stack.enter_async_context(serving)
         runner = web.AppRunner(
             Routes(client, door).app(),
@@ -114,11 +125,14 @@ async def serve_shim(
         stack.push_async_callback(runner.cleanup)
         stack.push_async_callback(router.close)  # before the ports close, so that callers hear why
         await web.SockSite(runner, http_socket, backlog=4096, ssl_context=credentials.http_context()).start()
-        await service.set_draining(False)
+        await service.server.set_serving(door.is_open)
+        if shared:
+            await stack.enter_async_context(background(service.follow_crew()))
         try:
             yield Addresses(listen.http._replace(port=http_socket.getsockname()[1]), service.server.address)
         finally:
-            await service.set_draining(True)
+            door.stopping = True
+            await service.server.set_serving(False)
             await wait_up_to(door.empty, drain_limit_s)
 
 

@@ -1,8 +1,6 @@
 """Decides who may make a call: the mesh token may do anything, and a caller's key may only generate."""
 
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from enum import Enum, auto
 from hashlib import sha256
 from typing import Any
@@ -53,7 +51,6 @@ class Gate(grpc.aio.ServerInterceptor):
         self.credentials = credentials or Credentials()
         self._token = digest(self.credentials.token) if self.credentials.token else None
         self.keys = self._own_keys = {key.digest: key for key in keys}
-        self._open_requests = Counter[bytes]()
 
     def learn(self, keys: Iterable[ApiKey]) -> None:
         """Takes the scheduler's keys, in addition to this server's own."""
@@ -80,20 +77,6 @@ class Gate(grpc.aio.ServerInterceptor):
 
     def key_of(self, context: "grpc.aio.ServicerContext[Any, Any]") -> ApiKey | None:
         return self.admit(text_metadata(context.invocation_metadata()), Role.CALLER)
-
-    @contextmanager
-    def counting(self, key: ApiKey | None) -> Iterator[None]:
-        """Holds one of the key's requests open."""
-        if key is None:
-            yield
-            return
-        if self._open_requests[key.digest] >= key.max_requests:
-            raise too_many_requests(key)
-        self._open_requests[key.digest] += 1
-        try:
-            yield
-        finally:
-            self._open_requests[key.digest] -= 1
 
     async def intercept_service(
         self,

@@ -1,0 +1,130 @@
+"""Runs one shim as several processes. Each binds both ports, and the kernel spreads connections over them."""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from dpmesh._address import Address, listening_socket
+from dpmesh._tasks import cancel_and_wait
+from dpmesh.client._shim.crew import PULSES, SharedCrew
+
+_log = logging.getLogger(__name__)
+_VARIABLE = "DPMESH_SHIM_WORKER"
+_POLL_INTERVAL_S = 0.1
+_SILENCE_LIMIT_S = 25.0
+_START_LIMIT_S = 120.0
+_FIRST_PAUSE_S = 0.25
+_LONGEST_PAUSE_S = 10.0
+
+
+@dataclass(frozen=True)
+class Post:
+    """What a worker is told by its parent."""
+
+    parent: int
+    folder: str
+    size: int
+    host: str
+    ports: Sequence[int]
+    index: int = 0
+
+    @classmethod
+    def own(cls) -> "Post | None":
+        text = os.environ.get(_VARIABLE)
+        return cls(**json.loads(text)) if text else None
+
+    def crew(self) -> SharedCrew:
+        return SharedCrew(Path(self.folder), self.size, self.index)
+
+    async def pulse(self, crew: SharedCrew) -> None:
+        """Tells the parent that this worker serves, and ends the worker if the parent is killed."""
+        while os.getppid() == self.parent:
+            crew.add(PULSES, 1)
+            await asyncio.sleep(_POLL_INTERVAL_S)
+        signal.raise_signal(signal.SIGKILL)  # as a lone shim would be, which frees the ports
+
+
+class _Worker:
+    def __init__(self, command: Sequence[str], post: Post) -> None:
+        self.is_up = asyncio.Event()
+        self._command, self._post = command, post
+
+    async def run(self) -> int:
+        """Returns the exit code if the first start fails. Every later exit leads to a restart."""
+        pause_s = _FIRST_PAUSE_S
+        with closing(self._post.crew()) as crew:
+            while True:
+                code = await self._run_once(crew)
+                if not self.is_up.is_set():
+                    return code
+                pause_s = _FIRST_PAUSE_S if crew.pulses() else min(2 * pause_s, _LONGEST_PAUSE_S)
+                crew.forget()
+                _log.warning("shim worker %d ended with code %d; starting it again", self._post.index, code)
+                await asyncio.sleep(pause_s)
+
+    async def _run_once(self, crew: SharedCrew) -> int:
+        post = self._post
+        env = {**os.environ, _VARIABLE: json.dumps(asdict(post)), "PROMETHEUS_MULTIPROC_DIR": post.folder}
+        # Popen uses vfork; an event loop's spawn would run gRPC's fork handlers. Only the parent gets Ctrl-C.
+        process = subprocess.Popen(self._command, env=env, start_new_session=True)  # noqa: ASYNC220
+        try:
+            return await self._watch(process, crew)
+        except asyncio.CancelledError:
+            process.terminate()
+            await self._watch(process, crew)  # it drains, unless a second signal cancels this too
+            raise
+        finally:
+            process.kill()
+            process.wait()
+
+    async def _watch(self, process: "subprocess.Popen[bytes]", crew: SharedCrew) -> int:
+        pulses, silent_s = 0, 0.0  # counted in turns of this loop, so that a pause here is not the worker's
+        while (code := process.poll()) is None:
+            await asyncio.sleep(_POLL_INTERVAL_S)
+            silent_s += _POLL_INTERVAL_S
+            if (heard := crew.pulses()) != pulses:
+                pulses, silent_s = heard, 0.0
+                self.is_up.set()
+            elif silent_s > (_SILENCE_LIMIT_S if pulses else _START_LIMIT_S):
+                process.kill()
+        return code
+
+
+@asynccontextmanager
+async def running(size: int, listen: Sequence[Address], words: Sequence[str]) -> AsyncIterator[list[Address]]:
+    """Enters, with the bound addresses, when `size` copies of `python WORDS` serve. Leaving drains them."""
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dpmesh-shim-"))
+        with listening_socket(listen[0]) as first, listening_socket(listen[1]) as second:
+            found = [(probe.family, probe.getsockname()) for probe in (first, second)]
+        for family, address in found:  # bound and not listening, these keep the ports and get no connections
+            holder = stack.enter_context(socket.socket(family))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            holder.bind(address)
+        post = Post(os.getpid(), folder, size, found[0][1][0], [address[1] for _, address in found])
+        workers = [_Worker([sys.executable, *words], replace(post, index=index)) for index in range(size)]
+        tasks: list[asyncio.Task[int]] = []
+        try:
+            for batch in (workers[:1], workers[1:]):  # so that a mistake in the flags is reported once
+                tasks += [asyncio.create_task(worker.run()) for worker in batch]
+                while not all(worker.is_up.is_set() for worker in batch):
+                    for failed in (await asyncio.wait(tasks, timeout=_POLL_INTERVAL_S))[0]:
+                        raise WorkerFailedError(failed.result())
+            yield [address._replace(port=port) for address, port in zip(listen, post.ports, strict=True)]
+        finally:
+            await cancel_and_wait(*tasks)
+
+
+class WorkerFailedError(Exception):
+    """Its argument is the worker's exit code. The worker has said why."""
