@@ -94,6 +94,8 @@ class Call:
         start, router, setback = self._start, self._router, self._classify(error)
         if self._attempt:
             router.failed(self._attempt, start.lease)
+            if setback is not None:
+                router.on_failed_attempt(self._ask, start.lease.replica_id, error)
             if start.lease.incarnation not in self._ask.avoid:
                 self._ask.avoid.append(start.lease.incarnation)
         if setback is None:

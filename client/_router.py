@@ -43,6 +43,7 @@ class Router:
     ) -> None:
         self.directory = Directory(scheduler, credentials, self._follow)
         self._on_directory = on_directory
+        self.on_failed_attempt: Callable[[AssignRequest, str, MeshError], None] = lambda *_: None
         self.is_closed = False
         self._scheduler = scheduler
         self._credentials = credentials

@@ -11,7 +11,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from dpmesh import _bodies, _errors, _requests, _telemetry
+from dpmesh import _bodies, _errors, _logs, _requests, _telemetry
 from dpmesh._errors import MeshError
 from dpmesh._gate import Gate, text_metadata
 from dpmesh._outbox import Outbox
@@ -65,7 +65,7 @@ class ReplicaService:
                 trace_context=text_metadata(context.invocation_metadata()),
                 generate=request,
             )
-            with self._job(start, Journal()) as job:
+            with self._job("dpmesh.v1.Inference/Generate", start, Journal()) as job:
                 async with aclosing(self._generate(request, job)) as responses:
                     async for response in responses:
                         await context.write(response)
@@ -112,7 +112,7 @@ class ReplicaService:
         try:
             if path == _requests.METRICS_ROUTE and (engine := self._ledger.engine):
                 return await engine.http(start.http, Work(start.request_id, {}), reply)
-            with self._job(start, reply.journal) as job:
+            with self._job("dpmesh.v1.Replica/Exchange", start, reply.journal) as job:
                 reply.journal.bind(self._ledger.info.weights)
                 if start.HasField("generate"):
                     async with aclosing(self._generate(start.generate, job)) as responses:
@@ -145,13 +145,13 @@ class ReplicaService:
                 yield response
 
     @contextmanager
-    def _job(self, start: Start, journal: Journal) -> Iterator[_Job]:
+    def _job(self, method: str, start: Start, journal: Journal) -> Iterator[_Job]:
         ledger, task = self._ledger, asyncio.current_task()
         entry = ledger.admit(start.lease, start.demand, isolate=start.isolate)
         assert ledger.engine
         assert task
         attributes = {"dpmesh.request.id": start.request_id, "dpmesh.replica.id": ledger.info.id}
-        span = _telemetry.start_span(self._tracer, "replica generate", start.trace_context, attributes)
+        span = _telemetry.start_rpc_span(self._tracer, method, start.trace_context, attributes)
         work = Work(
             start.request_id,
             _telemetry.trace_context(span),
@@ -165,22 +165,24 @@ class ReplicaService:
             yield job
         except asyncio.CancelledError:
             if not self._ending:
+                _telemetry.record_cancel(span)
                 raise
             task.uncancel()
             raise _recorded(span, MeshError(reasons.REPLICA_LOST, self._ending)) from None
         except Exception as error:
-            raise _recorded(span, self._judge(error, start)) from None
+            raise _recorded(span, self._judge(error, start, span)) from None
         finally:
             self._jobs.remove(task)
             ledger.close(entry, served=job.served)
             span.end()
 
-    def _judge(self, error: Exception, start: Start) -> MeshError:
+    def _judge(self, error: Exception, start: Start, span: trace.Span) -> MeshError:
         """Tells the ledger what a failure says about the engine."""
         if not isinstance(error, MeshError):
             # The exception's own text stays out of the log, since it can quote the prompt.
             stack = "".join(traceback.format_tb(error.__traceback__))
-            _log.error("request %r failed with %s\n%s", start.request_id, type(error).__name__, stack)
+            about = _logs.about(start.request_id, span)
+            _log.error("a request failed with %s\n%s", type(error).__name__, stack, extra=about)
             error = MeshError(reasons.INTERNAL, f"replica {self._ledger.info.id} failed: {error!r}")
         if error.reason == reasons.REPLICA_LOST:
             self._ledger.died()

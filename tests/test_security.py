@@ -43,7 +43,10 @@ RPCS = {
 }
 ROUTES = {
     "/health": ANYONE,
+    "/dashboard": CALLER,
+    "/dashboard/data": CALLER,
     "/metrics": CALLER,
+    "/replicas/targets": CALLER,
     "/replicas/{id}/metrics": CALLER,
     "/v1/models": CALLER,
     "/v1/models/{name}": CALLER,

@@ -32,10 +32,10 @@ def free_port() -> int:
         return int(reserved.getsockname()[1])
 
 
-def wait_healthy(url: str, process) -> None:
+def wait_healthy(url: str, process, path: str = "/health") -> None:
     def healthy() -> bool:
         assert process.popen.poll() is None, process.output
-        with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
+        with suppress(OSError), urllib.request.urlopen(url + path, timeout=5):
             return True
         return False
 

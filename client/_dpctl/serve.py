@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
-from dpmesh import _telemetry
+from dpmesh import _logs, _telemetry
 from dpmesh._address import Address, check_exposure, local_host_towards
 from dpmesh._credentials import Credentials
 from dpmesh._errors import StartError, UsageError
@@ -28,11 +28,7 @@ _GC_THRESHOLD = 50_000
 def _become_server(args: Namespace, listen: Address) -> tuple[Lifeline, Credentials]:
     credentials = access.credentials(args)
     check_exposure(listen, has_token=bool(credentials.token), insecure=args.insecure)
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    _log.addHandler(handler)
-    _log.setLevel(logging.INFO)
-    _log.propagate = False
+    _logs.configure()
     with suppress(ValueError):  # each open HTTP request needs a descriptor, and the usual limit is 1,024
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

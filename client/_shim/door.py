@@ -42,11 +42,12 @@ class Visit:
 
     @asynccontextmanager
     async def call(self, model: str, start: Start, callers_id: str = "") -> AsyncIterator[Call]:
+        self.observed.asked(model, callers_id or start.request_id, chat=start.generate.HasField("chat"))
         calling = self._door.router.call(
             model, start, self._timeout_s, priority=self._priority, tenant=self._tenant, callers_id=callers_id
         )
         async with calling as call:
-            self.observed.began(model, start.request_id, call)
+            self.observed.began(call)
             yield call
 
 

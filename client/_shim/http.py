@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
-import prometheus_client
 from aiohttp import web
 
 from dpmesh import _errors, _requests, _telemetry
@@ -18,6 +17,7 @@ from dpmesh.client._call import Call
 from dpmesh.client._control import Control
 from dpmesh.client._link import Sink
 from dpmesh.client._shim.door import Door, Visit
+from dpmesh.client._shim.monitoring import PAGE_ROUTE, Monitoring
 from dpmesh.client._shim.observer import Observed
 from dpmesh.client._starts import http_start, too_large
 from dpmesh.v1 import error_pb2 as reasons
@@ -49,14 +49,14 @@ class Routes:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._model)
         app.router.add_get(HEALTH_ROUTE, self._health)
-        app.router.add_get("/metrics", self._metrics)
+        app.router.add_routes(Monitoring(self._client, self._door).routes())
         app.router.add_get("/replicas/{id}/metrics", self._replica_metrics)
         return app
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         try:
-            role = Role.ANYONE if request.path == HEALTH_ROUTE else Role.CALLER
+            role = Role.ANYONE if request.path in (HEALTH_ROUTE, PAGE_ROUTE) else Role.CALLER
             request[_KEY] = self._door.gate.admit(request.headers, role)
             return await handler(request)
         except MeshError as error:
@@ -126,25 +126,24 @@ class Routes:
             raise MeshError(reasons.NO_REPLICA, "no replica is ready")
         return web.json_response({"status": "ok"})
 
-    async def _metrics(self, request: web.Request) -> web.Response:
-        await self._door.observer.refresh()
-        headers = {"content-type": prometheus_client.CONTENT_TYPE_LATEST}
-        return web.Response(body=prometheus_client.generate_latest(), headers=headers)
-
     async def _replica_metrics(self, request: web.Request) -> web.Response:
         wanted = request.match_info["id"]
-        for replica in await self._client.replicas():
-            if replica.info.id == wanted and replica.info.HasField("capacity"):
-                start = Start(http=HttpRequest(path=_requests.METRICS_ROUTE))
-                attempt, body = self._door.router.link(replica.info.address).start(start), b""
-                silent = MeshError(reasons.REPLICA_LOST, f"replica {wanted!r} does not answer")
-                timer = asyncio.get_running_loop().call_later(_SCRAPE_LIMIT_S, attempt.abort, silent)
-                while not attempt.complete:
-                    await attempt.wait()
-                    body += b"".join(iter(attempt.take, None))
-                timer.cancel()
-                headers = {"content-type": attempt.content_type}
-                return web.Response(status=attempt.status, body=body, headers=headers)
+        routes = self._door.router.directory.routes()  # so that a scrape of each does not list them all
+        for address in [route.address for route in routes if route.replica_id == wanted] or [
+            replica.info.address
+            for replica in await self._client.replicas()
+            if replica.info.id == wanted and replica.info.HasField("capacity")
+        ]:
+            start = Start(http=HttpRequest(path=_requests.METRICS_ROUTE))
+            attempt, body = self._door.router.link(address).start(start), b""
+            silent = MeshError(reasons.REPLICA_LOST, f"replica {wanted!r} does not answer")
+            timer = asyncio.get_running_loop().call_later(_SCRAPE_LIMIT_S, attempt.abort, silent)
+            while not attempt.complete:
+                await attempt.wait()
+                body += b"".join(iter(attempt.take, None))
+            timer.cancel()
+            headers = {"content-type": attempt.content_type}
+            return web.Response(status=attempt.status, body=body, headers=headers)
         raise MeshError(reasons.REPLICA_NOT_FOUND, f"no replica with the id {wanted!r} has a model loaded")
 
 

@@ -1,130 +1,225 @@
-"""The shim's span and measurements for each request, and the fleet's gauges."""
+"""The shim's span, measurements and log line for each request, by OpenTelemetry's conventions."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from typing import Protocol, Self
 
+from aiohttp import web
 from opentelemetry import trace
-from opentelemetry.metrics import Meter, Observation
+from opentelemetry.metrics import Meter, NoOpMeter
 
-from dpmesh import _errors, _telemetry
+from dpmesh import _errors, _logs, _telemetry
 from dpmesh._errors import MeshError
-from dpmesh.client._call import Call
-from dpmesh.client._client import Client
-from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
+from dpmesh.client._control import Control
+from dpmesh.client._shim.gauges import Gauges
+from dpmesh.client._shim.metrics import Metrics
+from dpmesh.v1.error_pb2 import REPLICA_REFUSED
+from dpmesh.v1.scheduler_pb2 import AssignRequest
 
-_REFRESH_INTERVAL_S = 5.0  # for exporters that push; a scrape refreshes for itself
+_log = logging.getLogger(__name__)
+MAX_MODEL_LABELS = 256
+_REFRESH_INTERVAL_S = 5.0
+
+_RPC_ROUTE, _RPC_METHOD = "Generate", "dpmesh.v1.Inference/Generate"
+_PROVIDER = "dpmesh"
+_OPERATIONS = {  # the tokenizer's routes are not GenAI operations
+    "/v1/chat/completions": "chat",
+    "/v1/responses": "chat",
+    "/v1/messages": "chat",
+    "/v1/completions": "text_completion",
+    "/v1/embeddings": "embeddings",
+    _RPC_ROUTE: "text_completion",
+}
+# The others are refusals, which can come by the thousand each second.
+_LOGGED_OUTCOMES = frozenset({"internal", "replica_lost", "timed_out", "reader_too_slow", "quarantined"})
+
 _SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
-
-_MODEL_GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
-    "utilization_percent": ("Mean use of the ready replicas' fullest resource", lambda m: m.utilization),
-    "ready_replicas": ("Replicas that take requests", lambda m: m.ready_replicas),
-    "queued_requests": ("Requests in the scheduler's queue", lambda m: m.queued_requests),
-    "queued_tokens": ("Prompt tokens not yet prefilled, queue included", lambda m: m.queued_tokens),
-}
-_REPLICA_GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus], float]]] = {
-    "queued_tokens": ("Prompt tokens not yet prefilled", lambda r: r.load.queued_tokens),
-    "free_blocks": ("KV cache blocks that no sequence holds", lambda r: r.load.free_blocks),
-    "seq_headroom": ("Room left under max_num_seqs", lambda r: r.load.seq_headroom),
-    "running": ("Sequences in the batch", lambda r: r.load.running),
-    "restarts": ("Times that its supervisor has launched it again", lambda r: r.restarts),
-}
+# The conventions' own buckets, continued upwards for long answers and long queues.
+_DURATIONS = tuple(0.01 * 2**power for power in range(17))
+_FIRST_TOKENS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 90)
+_CALLS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 90, 300)
 
 
-@dataclass(slots=True)
+class Answer(Protocol):
+    replica_id: str
+    status: int
+    content_type: str
+
+
 class Observed:
-    span: trace.Span
-    labels: dict[str, str]
-    started_at: float = field(default_factory=time.monotonic)
-    first_output_s: float | None = None
-    outcome: str = "ok"
+    """One request. Use it in `with`, or call `close`."""
 
-    def began(self, model: str, request_id: str, call: Call) -> None:
-        """The model becomes a label only here, once a replica has shown that the name is real."""
+    model = request_id = replica_id = ""
+    first_output_s: float | None = None
+    streamed = False
+    outcome = "ok"
+    grpc_code = "OK"
+    http_status = 0  # none has gone out
+
+    def __init__(self, observer: "Observer", route: str, span: trace.Span) -> None:
+        self._observer = observer
+        self.route = route
+        self.span = span
+        self.operation = _OPERATIONS.get(route, "")
+        self.started_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.close(error)
+
+    def asked(self, model: str, request_id: str, *, chat: bool = False) -> None:
+        """`request_id` is the one that the caller sees. `chat` tells the two kinds of Generate apart."""
+        self.model, self.request_id = model, request_id
+        if chat:
+            self.operation = "chat"
+
+    def began(self, call: Answer) -> None:
         self.first_output_s = time.monotonic() - self.started_at
-        self.labels["model"] = model
-        self.span.set_attributes(
-            {
-                "gen_ai.request.model": model,
-                "dpmesh.request.id": request_id,
-                "dpmesh.replica.id": call.replica_id,
-            }
-        )
+        self.replica_id = call.replica_id
+        self.streamed = self.route == _RPC_ROUTE or call.content_type.startswith("text/event-stream")
+        self.http_status = call.status
         if call.status >= 400:
             self.outcome = "invalid_request" if call.status < 500 else "internal"
-            self.span.set_attribute("error.type", self.outcome)
 
     def failed(self, error: MeshError) -> None:
-        self.outcome = _errors.reason_name(error)
-        _telemetry.record_error(self.span, error)
+        self.outcome, self.grpc_code = _errors.reason_name(error), _telemetry.grpc_status(error)
+        if not self.streamed:
+            self.http_status = _errors.http_status(error)
+
+    def close(self, error: BaseException | None = None) -> None:
+        if isinstance(error, MeshError):
+            self.failed(error)
+        elif isinstance(error, asyncio.CancelledError | ConnectionError):
+            self.outcome, self.grpc_code = "cancelled", "CANCELLED"
+        elif isinstance(error, web.HTTPClientError):
+            self.outcome, self.http_status = "invalid_request", error.status
+        elif error:
+            self.outcome, self.grpc_code, self.http_status = "internal", "UNKNOWN", 500
+        self._observer.finish(self)
 
 
 class Observer:
-    def __init__(self, client: Client, tracer: trace.Tracer, meter: Meter) -> None:
-        self._client = client
+    def __init__(self, control: Control, tracer: trace.Tracer, meter: Meter) -> None:
         self._tracer = tracer
-        self._models: list[ModelStatus] = []
-        self._replicas: list[ReplicaStatus] = []
-        self._duration = meter.create_histogram(
-            "dpmesh.request.duration", "s", "Whole requests", explicit_bucket_boundaries_advisory=_SECONDS
+        self._pushes = not isinstance(meter, NoOpMeter)
+        self._models: set[str] = set()
+        self.metrics = metrics = Metrics(meter)
+        self.gauges = Gauges(control, metrics)
+        self._duration = metrics.seconds(
+            "dpmesh.request.duration", "Whole requests", ("route", "model", "outcome"), _SECONDS
         )
-        self._first_output = meter.create_histogram(
+        self._first_output = metrics.seconds(
             "dpmesh.request.time_to_first_output",
-            "s",
             "From arrival to the first part of the answer",
-            explicit_bucket_boundaries_advisory=_SECONDS,
+            ("route", "model"),
+            _SECONDS,
         )
-        _gauges(meter, "model", _MODEL_GAUGES, lambda: [(m, {"model": m.model}) for m in self._models])
-        _gauges(
-            meter,
-            "replica",
-            _REPLICA_GAUGES,
-            lambda: [(r, {"model": r.info.models[0], "replica": r.info.id}) for r in self._replicas],
+        self._failed_attempts = metrics.counter(
+            "dpmesh.request.failed_attempts", "Tries that a replica refused or failed", ("model", "reason")
+        )
+        keys = ("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model")
+        self._gen_ai_duration = metrics.seconds(
+            "gen_ai.server.request.duration", "Whole requests to a model", (*keys, "error.type"), _DURATIONS
+        )
+        self._first_token = metrics.seconds(
+            "gen_ai.server.time_to_first_token", "For streams that succeeded", keys, _FIRST_TOKENS
+        )
+        self._call_duration = metrics.seconds(
+            "rpc.server.call.duration",
+            "Whole gRPC calls",
+            ("rpc.system.name", "rpc.method", "rpc.status_code", "error.type"),
+            _CALLS,
         )
 
-    @contextmanager
-    def request(self, route: str, parent: Mapping[str, str]) -> Iterator[Observed]:
-        span = _telemetry.start_span(self._tracer, f"shim {route}", parent)
-        observed = Observed(span, {"route": route, "model": ""})
-        try:
-            yield observed
-        except MeshError as error:
-            observed.failed(error)
-            raise
-        except (asyncio.CancelledError, ConnectionError):
-            observed.outcome = "cancelled"
-            raise
-        finally:
-            span.end()
-            if observed.first_output_s is not None:
-                self._first_output.record(observed.first_output_s, observed.labels)
-            labels = {**observed.labels, "outcome": observed.outcome}
-            self._duration.record(time.monotonic() - observed.started_at, labels)
+    def request(self, route: str, parent: Mapping[str, str]) -> Observed:
+        name = _RPC_METHOD if route == _RPC_ROUTE else f"POST {route}"
+        return Observed(self, route, _telemetry.start_span(self._tracer, name, parent))
 
-    async def refresh(self) -> None:
-        try:
-            self._models, self._replicas = await self._client.status(), await self._client.replicas()
-        except MeshError:
-            self._models, self._replicas = [], []
+    def attempt_failed(self, ask: AssignRequest, replica_id: str, error: MeshError) -> None:
+        """A replica that is killed exports no span, so this one shows where the request was."""
+        reason = _errors.reason_name(error)
+        self._failed_attempts(1, (self._label(ask.model, is_served=True), reason))
+        attributes = {"dpmesh.replica.id": replica_id, "error.type": reason}
+        span = _telemetry.start_span(
+            self._tracer, "attempt failed", ask.trace_context, attributes, trace.SpanKind.INTERNAL
+        )
+        span.set_status(trace.StatusCode.ERROR)
+        span.end()
+        level = logging.DEBUG if error.reason == REPLICA_REFUSED else logging.WARNING
+        about = _logs.about(ask.request_id, span, model=ask.model, replica=replica_id, outcome=reason)
+        _log.log(level, "attempt failed", extra=about)
+
+    def finish(self, seen: Observed) -> None:
+        duration_s, first_s = time.monotonic() - seen.started_at, seen.first_output_s
+        model = self._label(seen.model, is_served=first_s is not None)
+        error_type = "" if seen.outcome == "ok" else seen.outcome
+        self._duration(duration_s, (seen.route, model, seen.outcome))
+        if first_s is not None:
+            self._first_output(first_s, (seen.route, model))
+        if seen.operation:
+            self._gen_ai_duration(duration_s, (seen.operation, _PROVIDER, model, error_type))
+            if first_s is not None and seen.streamed and not error_type:
+                self._first_token(first_s, (seen.operation, _PROVIDER, model))
+        if seen.route == _RPC_ROUTE:
+            self._call_duration(duration_s, ("grpc", _RPC_METHOD, seen.grpc_code, error_type))
+        if seen.span.is_recording():
+            _end_span(seen, model, error_type)
+        level = logging.WARNING if seen.outcome in _LOGGED_OUTCOMES else logging.DEBUG
+        if _log.isEnabledFor(level):
+            fields = {
+                "route": seen.route,
+                "model": model,
+                "replica": seen.replica_id,
+                "outcome": seen.outcome,
+            }
+            times = {"first_output_s": first_s and round(first_s, 4), "duration_s": round(duration_s, 4)}
+            _log.log(level, "request ended", extra=_logs.about(seen.request_id, seen.span, **fields, **times))
+
+    def _label(self, model: str, *, is_served: bool) -> str:
+        """A name becomes a label only once a replica has shown that it is real."""
+        if model not in self._models:
+            if not is_served:
+                return ""
+            if len(self._models) >= MAX_MODEL_LABELS:
+                return "_OTHER"
+            self._models.add(model)
+        return model
 
     async def keep_fresh(self) -> None:
-        while True:
-            await self.refresh()
+        """For an exporter that pushes. A scrape refreshes the gauges for itself."""
+        while self._pushes:
+            await self.gauges.refresh()
             await asyncio.sleep(_REFRESH_INTERVAL_S)
 
 
-def _gauges(
-    meter: Meter,
-    subject: str,
-    gauges: Mapping[str, tuple[str, Callable[[Any], float]]],
-    rows: Callable[[], Iterable[tuple[Any, dict[str, str]]]],
-) -> None:
-    for name, (description, read) in gauges.items():
-
-        def observe(_options: object, read: Callable[[Any], float] = read) -> list[Observation]:
-            return [Observation(read(row), labels) for row, labels in rows()]
-
-        meter.create_observable_gauge(f"dpmesh.{subject}.{name}", [observe], description=description)
+def _end_span(seen: Observed, model: str, error_type: str) -> None:
+    span = seen.span
+    attributes: dict[str, str | float | None] = {
+        "dpmesh.request.id": seen.request_id,
+        "dpmesh.replica.id": seen.replica_id,
+        "gen_ai.request.model": model,
+        "error.type": error_type,
+    }
+    if seen.route == _RPC_ROUTE:
+        attributes |= {
+            "rpc.system.name": "grpc",
+            "rpc.method": _RPC_METHOD,
+            "rpc.status_code": seen.grpc_code,
+        }
+    else:
+        attributes |= {"http.request.method": "POST", "http.route": seen.route}
+        attributes["http.response.status_code"] = seen.http_status
+    if seen.operation:
+        span.update_name(f"{seen.operation} {model}".rstrip())
+        attributes |= {"gen_ai.operation.name": seen.operation, "gen_ai.provider.name": _PROVIDER}
+        if seen.streamed:
+            attributes["gen_ai.request.stream"] = True
+            attributes["gen_ai.response.time_to_first_chunk"] = seen.first_output_s
+    span.set_attributes({key: value for key, value in attributes.items() if value})
+    if error_type not in ("", "cancelled"):
+        span.set_status(trace.StatusCode.ERROR)
+    span.end()

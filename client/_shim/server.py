@@ -103,6 +103,7 @@ async def serve_shim(
         if (error := router.directory.error) and not error.retryable:
             raise UsageError(f"the scheduler at {scheduler} refuses this shim: {error}")
         door = Door(router, gate, Observer(client, tracer, meter), crew or Crew(), max_request_bytes)
+        router.on_failed_attempt = door.observer.attempt_failed
         await stack.enter_async_context(background(door.observer.keep_fresh()))
 
         service = _Service(door)
