@@ -52,7 +52,9 @@ class Visit:
 
 
 class Door:
-    def __init__(self, router: Router, gate: Gate, observer: Observer, crew: Crew, max_request_bytes: int) -> None:
+    def __init__(
+        self, router: Router, gate: Gate, observer: Observer, crew: Crew, max_request_bytes: int
+    ) -> None:
         self.router = router
         self.gate = gate
         self.observer = observer
