@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -36,6 +36,7 @@ class Core:
     settings: Settings = field(default_factory=Settings)
     roster: Roster = field(default_factory=Roster)
     queues: dict[str, ModelQueue] = field(default_factory=dict)
+    first_tokens_s: deque[float] = field(default_factory=lambda: deque(maxlen=512))  # the monitor empties it
     _waiting: dict[int, Ticket] = field(default_factory=dict)
     _deadlines: list[tuple[float, int]] = field(default_factory=list)  # with the ticket's id, soonest first
     _leases: OrderedDict[int, _Lease] = field(default_factory=OrderedDict)  # soonest to expire first
@@ -104,6 +105,8 @@ class Core:
             del self._leases[lease_id]
         for ticket in heard.begun:
             self.roster.pool(ticket.model).note_first_token(ticket, now)
+            if not ticket.batch and not ticket.avoid:  # one that failed over may have begun long ago
+                self.first_tokens_s.append(now - ticket.arrived_at)
         for ticket in heard.finished:
             self.roster.pool(ticket.model).note_end(ticket, member)
         if changed:

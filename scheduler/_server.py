@@ -10,9 +10,11 @@ from dpmesh._address import Address
 from dpmesh._gate import Gate
 from dpmesh._tasks import vital
 from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._monitor import MonitorService
 from dpmesh.scheduler._operations import OperationsService
 from dpmesh.scheduler._service import SchedulerService
 from dpmesh.scheduler._settings import Settings
+from dpmesh.v1.monitor_pb2_grpc import add_MonitorServicer_to_server
 from dpmesh.v1.operations_pb2_grpc import add_OperationsServicer_to_server
 from dpmesh.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 
@@ -24,14 +26,17 @@ async def serve_scheduler(
     core, gate = Core(settings), gate or Gate()
     service = SchedulerService(core, tracer, gate)
     operations = OperationsService(core, gate, service)
+    monitor = MonitorService(core)
     services: dict[str, _transport.Service] = {
         "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),
         "dpmesh.v1.Operations": (add_OperationsServicer_to_server, operations),
+        "dpmesh.v1.Monitor": (add_MonitorServicer_to_server, monitor),
     }
     async with (
         _transport.serve(listen, services, gate, grace_s=0.2) as server,
         vital(service.keep_time()),
         vital(operations.keep_publishing()),
+        vital(monitor.keep_looking()),
     ):
         await server.set_serving(True)
         try:

@@ -25,6 +25,7 @@ from dpmesh.v1.lease_pb2 import Lease
 from dpmesh.v1.operations_pb2 import ApiKey, SupervisorReport
 
 _log = logging.getLogger(__name__)
+_ASSIGN = "dpmesh.v1.Scheduler/Assign"
 _WATCH_INTERVAL_S = 0.1
 _UNREAD_LIMIT_BYTES = 64 << 20  # a million assignments
 _DRAIN_CONFIRM_LIMIT_S = 5.0
@@ -115,14 +116,14 @@ class SchedulerService:
             if caller.key.batch_only:
                 request.priority = pb.PRIORITY_BATCH
         self._callers[request.id] = caller
-        caller.waiting[request.id] = _telemetry.start_span(self._tracer, "scheduler assign", parent)
+        caller.waiting[request.id] = _telemetry.start_rpc_span(self._tracer, _ASSIGN, parent)
         self._deliver(self._core.request(request, time.monotonic()))
         if self._core.wake_at < self._alarm_at:
             self._alarm_moved.set()
 
     def _release(self, request_id: int) -> None:
         if request_id in self._callers:
-            self._forget(request_id)[1].end()
+            _telemetry.record_cancel(self._forget(request_id)[1]).end()
         self._deliver(self._core.release(request_id, time.monotonic()))
 
     def _forget(self, request_id: int) -> tuple[_Caller, trace.Span]:
