@@ -66,8 +66,12 @@ def _verdict(models: list[Row], replicas: list[Row]) -> Row:
         findings.append(("broken", f"{_count(broken.total(), 'replica')} broken ({states})"))
     if full:
         findings.append(("full", f"Full{of(full)}" + (f", {queued:,} waiting" if queued else "")))
+    if recovering := sum(replica["recovering"] for replica in replicas):
+        findings.append(("waiting", f"{_count(recovering, 'replica')} starting again after an error"))
     if coming := [name for name in unserved if name not in ailing]:
         findings.append(("waiting", f"No replica is ready{of(coming)}"))
+    if pending := [replica for replica in replicas if replica["state"] == "pending"]:
+        findings.append(("waiting", f"{_count(len(pending), 'replica')} pending: {pending[0]['waiting_for']}"))
     if not replicas:
         findings.append(("waiting", "No replica is running"))
     findings = findings or [("ok", "Healthy, with room to spare")]
@@ -80,6 +84,7 @@ def _model(model: fleet.ModelStatus) -> Row:
         "model": _plain(model.model),
         "replicas": model.replicas,
         "ready_replicas": model.ready_replicas,
+        "wanted_replicas": model.wanted_replicas,
         "full": model.full and model.ready_replicas > 0,
         "utilization": model.utilization,
         "limiting_resource": resource if model.limiting_resource else None,
@@ -100,6 +105,7 @@ def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:
         "engine": _plain(info.engine),
         "state": state,
         "broken": state in BROKEN_STATES,
+        "recovering": state in ("starting", "loading") and bool(status.last_error),
         "utilization": status.utilization,
         "running": load.running,
         "queued_tokens": load.queued_tokens,
@@ -109,6 +115,7 @@ def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:
         "cache_hit_percent": round(activity.cache_hit_percent, 1) if has_hits else None,
         "restarts": status.restarts,
         "last_error": _error(status.last_error, with_errors),
+        "waiting_for": _plain(status.waiting_for),
     }
 
 

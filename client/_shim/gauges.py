@@ -18,6 +18,7 @@ _MODEL_GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
     "full": ("1 if a new request could not start now", lambda m: m.full),
     "replicas": ("Replicas in any state", lambda m: m.replicas),
     "ready_replicas": ("Replicas that take requests", lambda m: m.ready_replicas),
+    "wanted_replicas": ("Replicas that it should have, for an autoscaler", lambda m: m.wanted_replicas),
     "queued_requests": ("Requests in the scheduler's queue", lambda m: m.queued_requests),
     "queued_tokens": ("Prompt tokens not yet prefilled, queue included", lambda m: m.queued_tokens),
 }

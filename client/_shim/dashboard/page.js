@@ -56,13 +56,15 @@ function roundUp(value) {
   return power * [1, 1.5, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value);
 }
 
-// `lines` are [series, label, tone], the main one first.
+// `lines` are [series, label, tone, a value newer than the last sample], the main one first.
+// One without a series is only a reading.
 function plot(id, format, leastTop, lines) {
   const times = view.series.time_s;
   const span = Math.min(300, 60 * Math.max(1, Math.ceil((times.at(-1) - times[0]) / 60 || 0)));
-  const top = roundUp(Math.max(leastTop, ...lines.flatMap(([name]) => view.series[name])));
+  const plotted = lines.filter(([name]) => name);
+  const top = roundUp(Math.max(leastTop, ...plotted.flatMap(([name]) => view.series[name])));
   const x = (i) => Math.max(0, 100 - (100 * (times.at(-1) - times[i])) / span).toFixed(2);
-  const paths = lines.map(([name, , tone], rank) => {
+  const paths = plotted.map(([name, , tone], rank) => {
     const runs = [[]];
     view.series[name].forEach((value, i) => {
       if (value == null) runs.push([]);
@@ -74,8 +76,8 @@ function plot(id, format, leastTop, lines) {
     return svg("g", { class: tone }, ...(rank ? [] : [svg("path", { class: "area", d: under })]), line);
   });
   const grid = svg("path", { class: "grid", d: "M0,0H100M0,50H100M0,100H100" });
-  const readings = lines.map(([name, label, tone]) =>
-    el("span", tone, el("b", "", format(view.series[name].at(-1))), label),
+  const readings = lines.map(([name, label, tone, now = view.series[name].at(-1)]) =>
+    el("span", tone, el("b", "", format(now)), label),
   );
   const frame = { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true };
   $(id).replaceChildren(
@@ -145,7 +147,8 @@ function details(replica) {
     Restarts: count(replica.restarts),
   };
   const error = replica.last_error && `. Last error: ${replica.last_error}`;
-  const remark = el("p", "faint", `${replica.model} on the ${replica.engine} engine${error}`);
+  const wait = replica.waiting_for && `. Pending: ${replica.waiting_for}`;
+  const remark = el("p", "faint", `${replica.model} on the ${replica.engine} engine${wait}${error}`);
   return [el("table", "", ...rows([record])), remark];
 }
 
@@ -155,7 +158,8 @@ function modelRecord(model) {
     Model: model.model,
     State: el("span", `state ${tone}`, state),
     Ready: `${model.ready_replicas} of ${model.replicas}`,
-    Utilisation: [filled(el("i", `meter ${model.full ? "full" : "use"}`), model.utilization), percent(model.utilization)],
+    Wanted: count(model.wanted_replicas),
+    Utilisation: [percent(model.utilization), filled(el("i", `meter ${model.full ? "full" : "use"}`), model.utilization)],
     "Limited by": words(model.limiting_resource ?? "–").replace("kv", "KV"),
     Running: count(model.running),
     Waiting: count(model.queued_requests),
@@ -164,10 +168,10 @@ function modelRecord(model) {
 }
 
 function drawProblems() {
-  const broken = view.replicas.filter((replica) => replica.broken);
+  const broken = view.replicas.filter((replica) => replica.broken || replica.recovering);
   const lines = broken
     .slice(0, MAX_PROBLEMS)
-    .map((r) => el("p", "", el("b", "", r.id), el("b", "state", words(r.state)), r.last_error));
+    .map((r) => el("p", "", el("b", "", r.id), " ", el("b", "state", words(r.state)), " ", r.last_error));
   if (broken.length > MAX_PROBLEMS) lines.push(el("p", "faint", `and ${broken.length - MAX_PROBLEMS} more`));
   $("problems").hidden = !broken.length;
   show($("problems"), lines);
@@ -197,9 +201,10 @@ function draw() {
     ["first_token_p50_s", "median", "use"],
     ["first_token_p95_s", "p95", "second"],
   ]);
+  const total = (name) => view.models.reduce((sum, model) => sum + model[name], 0);
   plot("queue", count, 4, [
-    ["queued_requests", "waiting", "full"],
-    ["running", "running", "use"],
+    ["queued_requests", "waiting", "full", total("queued_requests")],
+    ["", "running", "use", total("running")],
   ]);
   $("models").parentNode.hidden = !view.models.length;
   show($("models"), rows(view.models.map(modelRecord)));
@@ -266,6 +271,6 @@ $("hosts").addEventListener("click", (event) => {
   $("chosen").scrollIntoView({ block: "nearest" });
 });
 document.addEventListener("visibilitychange", () => !document.hidden && $("login").hidden && refresh());
-const legend = { use: "in use", full: "full", broken: "broken", waiting: "loading or draining" };
+const legend = { use: "in use", full: "full", broken: "broken", waiting: "not ready" };
 $("legend").append(...Object.entries(legend).map(([tone, label]) => el("span", tone, label)));
 refresh();
