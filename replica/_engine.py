@@ -36,6 +36,10 @@ class Footprint:
     devices_per_replica: int
     seed: int | None  # None unless the user gave one
     memory_is_set: bool = False
+    # For an expert-parallel group: the ranks to run on this host, which share `devices_per_replica`.
+    ranks: Sequence[int] = ()
+    group_size: int = 0
+    takes_device_ids: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -10,6 +10,7 @@ from dpmesh._errors import StartError, UsageError
 from dpmesh._tasks import background
 from dpmesh.replica._engine import Engine, EngineSpec, Footprint
 from dpmesh.replica._fingerprint import fingerprint, identity
+from dpmesh.replica._ranks import read_ranks
 from dpmesh.replica._sim.batcher import Hardware
 from dpmesh.replica._sim.engine import Settings, SimEngine
 
@@ -41,7 +42,8 @@ def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
     parser.add_argument("--enable-lora", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--sim-crash-on")
     parser.add_argument("--sim-freeze-on")
-    args = parser.parse_args(spec.flags)
+    parser.add_argument("--enable-expert-parallel", "-ep", action="store_true")
+    args = parser.parse_args(ranks.other_flags if (ranks := read_ranks(spec.flags)) else spec.flags)
     for action in actions:
         if not 0 < getattr(args, action.dest) < 2**31:
             parser.error(f"{action.option_strings[0]} must be above 0 and below 2^31")
@@ -60,9 +62,10 @@ def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
 
 def footprint(spec: EngineSpec) -> Footprint:
     settings, args = _parse(spec)
-    return Footprint(
+    alone = Footprint(
         settings.model, "none", args.tensor_parallel_size * args.pipeline_parallel_size, args.seed
     )
+    return ranks.footprint(alone) if (ranks := read_ranks(spec.flags)) else alone
 
 
 @asynccontextmanager

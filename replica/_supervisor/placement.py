@@ -8,6 +8,7 @@ import psutil
 
 from dpmesh._errors import UsageError
 from dpmesh.replica._engine import Footprint
+from dpmesh.replica._ranks import GROUP_FLAG
 from dpmesh.replica._supervisor import gpus
 
 _CPU_MEMORY_SHARE = 0.6  # of what is available; vLLM's front ends and the system need the rest
@@ -33,11 +34,34 @@ class Placement:
     env: Mapping[str, str] = field(default_factory=dict)
     flags: Sequence[str] = ()
     gpus: Sequence[str] = ()
+    ranks: Mapping[int, "Placement"] = field(default_factory=dict)  # of an expert-parallel group
+    spans_hosts: bool = False  # its other ranks run under another supervisor
+
+    def processes(self, unit_id: str) -> dict[str, "Placement"]:
+        """What to run, by replica id. Ranks load together, so only the first lists GPUs to take a turn on."""
+        if not self.ranks:
+            return {unit_id: self}
+        own_meeting = [
+            f"{GROUP_FLAG}={unit_id}",
+            "--data-parallel-address=127.0.0.1",
+            "--data-parallel-rpc-port=0",
+        ]
+        shared = [*self.flags, *([] if self.spans_hosts else own_meeting)]
+        return {
+            f"{unit_id}.{index}": replace(
+                rank, flags=[*shared, *rank.flags], gpus=self.gpus if index == min(self.ranks) else ()
+            )
+            for index, rank in self.ranks.items()
+        }
 
 
 def place(footprint: Footprint, replicas: int | None, machine: Machine) -> tuple[list[Placement], list[str]]:
     """A placement for each replica, and the GPUs left over."""
     size = max(1, footprint.devices_per_replica)
+    if spans_hosts := len(footprint.ranks) < footprint.group_size:
+        if replicas not in (None, 1):
+            raise UsageError("--replicas must be 1 for a group that has ranks on other hosts")
+        replicas = 1
     fit = len(machine.gpus) // size
     unused: list[str] = []
     if footprint.device == "cpu":
@@ -60,7 +84,27 @@ def place(footprint: Footprint, replicas: int | None, machine: Machine) -> tuple
     if footprint.seed is not None:  # repeatable, and still different on each replica
         seeds = (["--seed", str(footprint.seed + index)] for index in range(len(placements)))
         placements = [replace(p, flags=[*p.flags, *seed]) for p, seed in zip(placements, seeds, strict=True)]
+    if footprint.ranks:
+        placements = [
+            replace(p, ranks=_divide(p, footprint, machine), spans_hosts=spans_hosts) for p in placements
+        ]
     return placements, unused
+
+
+def _divide(group: Placement, footprint: Footprint, machine: Machine) -> dict[int, Placement]:
+    size, ranks = len(group.gpus) // len(footprint.ranks), {}
+    # With --device-ids a rank still sees its peers' GPUs, which their transfers to each other can use.
+    by_ids = footprint.takes_device_ids and not any(name.startswith("MIG-") for name in group.gpus)
+    for position, index in enumerate(footprint.ranks):
+        own, flags = range(position * size, (position + 1) * size), [f"--data-parallel-rank={index}"]
+        rank = _on_gpus([group.gpus[i] for i in own], machine) if own else group
+        if own and by_ids:
+            rank = replace(rank, env=group.env)
+            flags.append(f"--device-ids={','.join(map(str, own))}")
+        ranks[index] = replace(
+            rank, label=", ".join(filter(None, [f"rank {index}", rank.label])), flags=flags
+        )
+    return ranks
 
 
 def _on_gpus(names: Sequence[str], machine: Machine) -> Placement:

@@ -4,13 +4,17 @@ import logging
 import os
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NoReturn
 
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from dpmesh._address import Address
 from dpmesh._errors import UsageError
 from dpmesh.replica._engine import EngineSpec, Footprint
+from dpmesh.replica._ranks import read_ranks
 from dpmesh.replica._vllm import adapters
 from dpmesh.replica._vllm.compat import cli_args
 
@@ -24,6 +28,7 @@ _REFUSED = {
     "headless": "a replica needs vLLM's front end; run followers with `vllm serve --headless`",
 }
 _LISTENER_ONLY = ("host", "port", "uds", "grpc", "api_server_count", "root_path", "allowed_origins")
+_ANY_RENDEZVOUS = Address("127.0.0.1", 29550)
 
 
 class _Parser(FlexibleArgumentParser):
@@ -73,13 +78,33 @@ def _without_idle_negations(flags: Sequence[str], parser: _Parser) -> list[str]:
     return [flag for flag in flags if flag in known or flag not in plain]
 
 
+def check_experts(args: Namespace) -> None:
+    """For one rank of a group. vLLM has the same check, in words that are about its own servers."""
+    is_a_rank = args.data_parallel_size > 1 and args.data_parallel_rank is not None
+    if is_a_rank and not AsyncEngineArgs.from_cli_args(args).create_model_config().is_moe:
+        raise UsageError(
+            f"{args.model} is a dense model, with no experts for a group of ranks to share: "
+            "leave out --enable-expert-parallel and the --data-parallel flags, and give --replicas"
+        )
+
+
 def footprint(spec: EngineSpec) -> Footprint:
+    if group := read_ranks(spec.flags):
+        spec = replace(spec, flags=group.engine_flags(_ANY_RENDEZVOUS))
     args = parse(spec)
-    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.prefill_context_parallel_size
-    return Footprint(
+    workers = args.tensor_parallel_size * args.pipeline_parallel_size * args.prefill_context_parallel_size
+    devices = workers * (args.data_parallel_size_local or args.data_parallel_size) // args.nnodes
+    found = Footprint(
         model_name=(args.served_model_name or [spec.model])[0],
         device="gpu" if current_platform.is_cuda_alike() else "cpu" if current_platform.is_cpu() else "none",
-        devices_per_replica=ranks * (args.data_parallel_size_local or args.data_parallel_size) // args.nnodes,
+        devices_per_replica=min(devices, workers) if group else devices,
         seed=getattr(args, "seed", None),
         memory_is_set="gpu_memory_utilization" in args or bool(args.kv_cache_memory_bytes),
+        takes_device_ids="device_ids" in args and args.distributed_executor_backend != "ray",
     )
+    if not group:
+        return found
+    check_experts(args)
+    if getattr(args, "device_ids", None):
+        raise UsageError("each rank gets its own --device-ids; choose the group's GPUs with --gpus")
+    return group.footprint(found)
