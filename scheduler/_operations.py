@@ -20,6 +20,7 @@ from dpmesh.scheduler._roster import SILENCE_LIMIT_S
 from dpmesh.scheduler._service import SchedulerService
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
+from dpmesh.v1.operations_pb2_grpc import OperationsServicer
 
 SETTLING_S = 3.0  # replicas reconnect within half of this
 EVICTION_S = 10.0
@@ -34,7 +35,7 @@ class _Supervisor:
     replica_ids: frozenset[str] = frozenset()
 
 
-class OperationsService:
+class OperationsService(OperationsServicer):
     def __init__(self, core: Core, gate: Gate, service: SchedulerService) -> None:
         self._roster = core.roster
         self._gate = gate
@@ -107,11 +108,15 @@ class OperationsService:
         supervisor = _Supervisor()
 
         async def read() -> None:
+            first = True
             try:
                 async for message in messages:
                     if message.HasField("report"):
                         supervisor.replica_ids = frozenset(r.info.id for r in message.report.replicas)
                         self._on_report(message.report)
+                        for model in message.report.models if first else ():
+                            supervisor.orders.alone().plan.CopyFrom(model.plan)
+                        first = False
                     elif (answer := self._answers.get(message.answer.id)) and not answer.done():
                         answer.set_result(message.answer)
             finally:

@@ -15,13 +15,22 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from dpmesh._errors import UsageError
 from dpmesh.client._offline.engine_args import flag_name, to_flags
 from dpmesh.replica._engine import EngineSpec
-from dpmesh.replica._supervisor.allotment import Wanted
+from dpmesh.replica._supervisor.launcher import Wanted
 
 MAX_FILE_BYTES = 1 << 20
 MAX_MODELS = 256
 _MAX_VALUES = 100_000  # with aliases written out
 _MAX_DEPTH = 64
-_MODEL_KEYS = ("model", "name", "engine", "replicas", "gpus")
+_MODEL_KEYS = (
+    "model",
+    "name",
+    "engine",
+    "replicas",
+    "gpus",
+    "min_replicas",
+    "max_replicas",
+    "scale_down_after",
+)
 _NOT_IN_FILE = ("help", "file", "run")
 _MERGE = "tag:yaml.org,2002:merge"
 Entries = dict[str, tuple[Node, Node]]  # the key's node and the value's
@@ -72,7 +81,7 @@ class _Reader:
             raise self._error(key, f"'models' must list 1 to {MAX_MODELS} entries, each starting '- model:'")
         models = [self._model(node, default_engine) for node in listed.value]
         if len(models) > 1:  # or the first would take every GPU
-            models = [each if each.gpus else replace(each, replicas=each.replicas or 1) for each in models]
+            models = list(map(_with_a_count, models))
         return MeshFile({name: self._value(name, node) for name, (_, node) in entries.items()}, models)
 
     def _model(self, node: Node, default_engine: str) -> Wanted:
@@ -91,7 +100,9 @@ class _Reader:
                 raise self._error(key, f"{error}; try putting it in quotes") from None
         keys = {flag_name(name): key for name, (key, _) in (entries | arguments).items()}
         spec = EngineSpec(values.get("engine", default_engine), values["model"], values.get("name"), flags)
-        return Wanted(spec, values.get("replicas"), values.get("gpus"), partial(self._locate, node, keys))
+        locate = partial(self._locate, node, keys)
+        bounds = (values.get(name) for name in ("min_replicas", "max_replicas", "scale_down_after"))
+        return Wanted(spec, values.get("replicas"), values.get("gpus"), locate, *bounds)
 
     def _locate(self, model: Node, keys: Mapping[str, Node], message: str) -> str:
         """Blames the first key whose flag the message names, or else the whole entry."""
@@ -142,7 +153,8 @@ class _Reader:
         except ArgumentTypeError as error:
             raise self._error(node, f"{name!r}: {error}") from None
         except ValueError:
-            raise self._error(node, f"{name!r} must be a whole number, not {texts[0]!r}") from None
+            kind = "a number" if action.metavar == "SECONDS" else "a whole number"
+            raise self._error(node, f"{name!r} must be {kind}, not {texts[0]!r}") from None
 
     def _check_tree(self, root: Node) -> None:
         """Refuses a key given twice, which YAML would let win, and aliases that expand without end."""
@@ -171,6 +183,12 @@ class _Reader:
 
     def _error(self, node: Node, message: str) -> UsageError:
         return UsageError(f"{self._path}, line {node.start_mark.line + 1}: {message}")
+
+
+def _with_a_count(model: Wanted) -> Wanted:
+    if model.gpus or model.replicas or model.max_replicas:
+        return model
+    return replace(model, replicas=max(1, model.min_replicas or 0))
 
 
 def _name(key: Node) -> str:

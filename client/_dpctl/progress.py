@@ -5,7 +5,7 @@ import json
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,8 +13,8 @@ from dpmesh._address import DEFAULT_SCHEDULER, Address
 from dpmesh._credentials import Credentials
 from dpmesh._errors import one_line, printable
 from dpmesh.replica._engine import EngineSpec
-from dpmesh.replica._supervisor.allotment import Allotment
-from dpmesh.replica._supervisor.placement import Placement
+from dpmesh.replica._supervisor.launcher import Launcher
+from dpmesh.replica._supervisor.reconciler import Reconciler, Unit
 from dpmesh.replica._supervisor.slot import Slot, State
 
 _LOADING_INTERVAL_S = 10.0
@@ -32,6 +32,7 @@ class Progress:
         self.endpoints: tuple[Address, Address] | None = None  # the shim's, for HTTP and gRPC
         self.credentials = Credentials()
         self._models: list[str | None] = []
+        self._placed: set[Unit] = set()
         self._serving = False
 
     def tell(self, text: str) -> None:
@@ -42,23 +43,40 @@ class Progress:
         if any(spec.engine == "vllm" for spec in specs):
             self.tell("Checking the flags with vLLM")
 
-    def starting(self, allotments: Sequence[Allotment], unused: Sequence[str], logs: Path) -> None:
-        self._models = [each.spec.name for each in allotments]
-        counts = ", ".join(f"{len(each.placements)} replica(s) of {each.spec.name}" for each in allotments)
+    def starting(self, launchers: Sequence[Launcher], logs: Path) -> None:
+        self._models = [each.spec.name for each in launchers]
+        counts = ", ".join(f"{each.replicas} replica(s) of {each.spec.name}" for each in launchers)
         self.tell(f"Starting {counts}. Logs are in {logs}")
-        if any(each.spec.engine == "sim" for each in allotments):
+        if any(each.spec.engine == "sim" for each in launchers):
             self.tell("The engine is sim: no model is loaded, and the answers are made up.")
-        if unused:
-            self.tell(f"Left unused: GPU {', '.join(unused)}")
+        for each in launchers:
+            if (low := each.scaling.min_replicas) < (high := each.scaling.max_replicas):
+                self.tell(f"{each.spec.name} will have from {low} to {high} replica(s), as its load needs.")
 
-    def placed(self, slot: Slot, spec: EngineSpec, placement: Placement) -> None:
-        which = f" {spec.name}" if len(self._models) > 1 else ""
-        self.tell(f"{slot.name}: starting{which}" + (f" on {placement.label}" if placement.label else ""))
+    def model_changed(self, model: Reconciler, news: str) -> None:
+        self.tell(f"{model.name}: {news}")
 
-    async def show_loading(self, slots: Sequence[Slot]) -> None:
+    def unit_changed(self, model: Reconciler, unit: Unit, slots: Sequence[Slot]) -> None:
+        slot, which = unit.slot, f" {model.name}" if len(self._models) > 1 else ""
+        if unit not in model.units:
+            self._placed.discard(unit)
+            self.tell(f"{slot.name}: removed")
+        elif unit.leaving.is_set():
+            self.tell(f"{slot.name}: leaving once its requests finish")
+        elif slot.state is State.PENDING:
+            self._placed.discard(unit)
+            say(f"{slot.name}: waiting for {slot.waiting_for}")
+        elif unit not in self._placed:
+            self._placed.add(unit)
+            self.tell(f"{slot.name}: starting{which}" + (f" on {unit.job.label}" if unit.job.label else ""))
+        else:
+            self.part_changed(slot)
+        self.replica_changed(slot, slots)
+
+    async def show_loading(self, slots: Callable[[], Sequence[Slot]]) -> None:
         while True:
             await asyncio.sleep(_LOADING_INTERVAL_S)
-            for slot in slots:
+            for slot in slots():
                 if slot.state is State.STARTING:
                     latest = "".join(slot.log.tail()[-1:]).rpartition("] ")[2]
                     doing = "loading" if slot.log.path.exists() else "waiting for its turn on a shared GPU"
@@ -80,7 +98,6 @@ class Progress:
                 print(f"{slot.name}: failed. The end of {slot.log.path}:\n{slot.last_lines}", file=sys.stderr)
 
     def replica_changed(self, slot: Slot, slots: Sequence[Slot]) -> None:
-        self.part_changed(slot)
         states = [other.state for other in slots]
         if not self._serving and State.UP in states and set(states) <= {State.UP, State.FAILED}:
             self._serving = True

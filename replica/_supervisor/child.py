@@ -1,16 +1,17 @@
-"""One child process, which with all its descendants never outlives this object's block or this process."""
+"""Child processes, which with all their descendants never outlive their block or this process."""
 
 import asyncio
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from dpmesh._family import Family
 from dpmesh._lifeline import FD_VARIABLE
+from dpmesh._tasks import first_of
 from dpmesh.replica._supervisor.log import Log
 
 _POLL_INTERVAL_S = 0.05
@@ -28,7 +29,8 @@ class Child:
     def __init__(self, process: "subprocess.Popen[bytes]", lifeline: socket.socket, log: Log) -> None:
         self._process = process
         self._lifeline = lifeline
-        self._log = log
+        self.log = log
+        self._terminated = False
         self.fell_silent = False
 
     async def announcement(self) -> str | None:
@@ -47,9 +49,14 @@ class Child:
             if silence_limit_s and silent_s > silence_limit_s:
                 self.fell_silent = True
                 self._process.kill()
-            self._log.rotate_if_large()
+            self.log.rotate_if_large()
             await asyncio.sleep(_POLL_INTERVAL_S)
         return code
+
+    def terminate(self) -> None:
+        if not self._terminated:  # a second signal would cut its drain short
+            self._terminated = True
+            self._process.terminate()
 
     def _listen(self) -> bytes:
         with suppress(BlockingIOError, ConnectionError):
@@ -82,9 +89,55 @@ async def running(command: Command, log: Log) -> AsyncIterator[Child]:
         try:
             yield child
         finally:
-            process.terminate()
+            child.terminate()
             with suppress(TimeoutError):
                 await asyncio.wait_for(child.wait(), command.stop_limit_s)
     finally:
         ours.close()
         await family.end_and_wait(process)
+
+
+class Children:
+    """They are up when all are, and have exited when the first has."""
+
+    def __init__(self, children: Sequence[Child], on_up: Callable[[], Awaitable[object]]) -> None:
+        self._children = children
+        self._on_up = on_up
+        self.log, self.fell_silent = children[0].log, False
+
+    async def announcement(self) -> str | None:
+        heard: list[str] = []
+
+        async def listen(child: Child) -> None:
+            if announcement := await child.announcement():
+                heard.append(announcement)
+                if len(heard) < len(self._children):
+                    await child.wait()
+
+        await first_of(*map(listen, self._children))
+        if len(heard) < len(self._children):
+            return None
+        await self._on_up()
+        return " ".join(heard)
+
+    async def wait(self, silence_limit_s: float | None = None) -> int:
+        async def end(child: Child) -> tuple[int, Child]:
+            return await child.wait(silence_limit_s), child
+
+        code, first = await first_of(*map(end, self._children))
+        self.log, self.fell_silent = first.log, first.fell_silent
+        return code
+
+
+@asynccontextmanager
+async def running_together(
+    commands: Sequence[tuple[Command, Log]], on_up: Callable[[], Awaitable[object]]
+) -> AsyncIterator[Children]:
+    """Like `running`, and all are told to stop at the same moment."""
+    async with AsyncExitStack() as stack:
+        children = [await stack.enter_async_context(running(*each)) for each in commands]
+        try:
+            yield Children(children, on_up)
+        finally:
+            for child in children:
+                child.terminate()

@@ -32,6 +32,10 @@ class Log:
             self.path.write_bytes(b"")  # in place, since the child has it open
             self._start = 0
 
+    def remove(self) -> None:
+        for path in (self.path, Path(f"{self.path}.1")):
+            path.unlink(missing_ok=True)
+
     def tail(self) -> list[str]:
         if not self.path.exists():
             return []

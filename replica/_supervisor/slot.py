@@ -1,14 +1,15 @@
-"""Keeps one process running: restarts it after a pause, and gives up on one that has never started."""
+"""Keeps a process or a group running: restarts it after a pause, and gives up if it has never started."""
 
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
+from typing import Protocol
 
 from dpmesh._errors import UsageError
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._engine import STALL_TIMEOUT_S
-from dpmesh.replica._supervisor.child import Child, Command, running
 from dpmesh.replica._supervisor.log import Log
 
 START_ATTEMPTS = 3
@@ -19,8 +20,9 @@ _STABLE_AFTER_S = 60.0
 
 
 class State(Enum):
-    """STARTING leads to any other state, and UP to any but FAILED. The last three lead to STARTING."""
+    """STARTING leads to any other state, and UP to RESTARTING or CRASH_LOOP. The rest lead to STARTING."""
 
+    PENDING = auto()  # it has nowhere to run
     STARTING = auto()
     UP = auto()
     RESTARTING = auto()
@@ -28,27 +30,47 @@ class State(Enum):
     FAILED = auto()  # until someone orders a restart
 
 
+class Process(Protocol):
+    log: Log  # where to look for the cause of its exit
+    fell_silent: bool
+
+    async def announcement(self) -> str | None:
+        """What it says once it is up, or None if it exits first."""
+
+    async def wait(self, silence_limit_s: float | None = None) -> int:
+        """Its exit code. Kills it if its pulse stops for that long."""
+
+
+class DisplacedError(Exception):
+    """A process lost its machine, through no fault of its own. The message says how."""
+
+
+# Entering waits for room, and passes what it waits for to the function. Leaving stops the process gracefully.
+Start = Callable[[Callable[[str], None]], AbstractAsyncContextManager[Process]]
+
+
 class Slot:
     def __init__(
         self,
         name: str,
-        command: Command,
+        start: Start,
         log: Log,
         on_change: Callable[["Slot"], None],
         attempts: int,
         silence_limit_s: float = STALL_TIMEOUT_S,
     ) -> None:
         self.name = name
-        self.command = command
         self.log = log
         self.state = State.STARTING
         self.started_at = time.monotonic()
         self.announcement = ""
+        self.waiting_for = ""
         self.restarts = 0
         self.exit_code = 0
         self.cause = ""  # of the first exit in a row, since later ones are often its consequences
         self.last_lines = ""
         self.exits_in_a_row = 0
+        self._start = start
         self._attempts = attempts
         self._silence_limit_s = silence_limit_s
         self._on_change = on_change
@@ -60,21 +82,38 @@ class Slot:
 
     async def run(self) -> None:
         while True:
-            async with running(self.command, self.log) as child:
-                await first_of(self._ordered.wait(), self._until_exit(child))
-                if self._ordered.is_set():
-                    self.cause, self.last_lines = "an operator ordered a restart", ""
-                    self._enter(State.RESTARTING)  # so that requests wait for it, even while it drains
-            if not self._ordered.is_set():
-                await self._pause()
+            try:
+                await self._run_once()
+                if not self._ordered.is_set():
+                    await self._pause()
+            except DisplacedError as error:
+                self.cause, self.last_lines = str(error), ""
+                self._enter(State.RESTARTING)
+                await asyncio.sleep(_FIRST_PAUSE_S)
             if self._ordered.is_set():
                 self._ordered.clear()
                 self.exits_in_a_row = 0
             self.restarts += 1
+            self.waiting_for = ""
             self.started_at = time.monotonic()
             self._enter(State.STARTING)
 
-    async def _until_exit(self, child: Child) -> None:
+    async def _run_once(self) -> None:
+        async with self._start(self._wait_for) as child:
+            self._ordered.clear()  # an order that came while it waited is carried out by this start
+            self.log, self.started_at = child.log, time.monotonic()
+            self._wait_for("")
+            await first_of(self._ordered.wait(), self._until_exit(child))
+            if self._ordered.is_set():
+                self.cause, self.last_lines = "an operator ordered a restart", ""
+                self._enter(State.RESTARTING)  # so that requests wait for it, even while it drains
+
+    def _wait_for(self, what: str) -> None:
+        if what != self.waiting_for:
+            self.waiting_for = what
+            self._enter(State.PENDING if what else State.STARTING)
+
+    async def _until_exit(self, child: Process) -> None:
         if announcement := await child.announcement():
             self.announcement = announcement
             self._enter(State.UP)
@@ -84,8 +123,8 @@ class Slot:
             self.exits_in_a_row = 0
         if not self.exits_in_a_row:
             silence = f"it gave no sign of life for {self._silence_limit_s:g} s"
-            self.cause = silence if child.fell_silent else self.log.cause(self.exit_code)
-            self.last_lines = self.log.last_lines()
+            self.cause = silence if child.fell_silent else child.log.cause(self.exit_code)
+            self.last_lines = child.log.last_lines()
         self.exits_in_a_row += 1
 
     async def _pause(self) -> None:

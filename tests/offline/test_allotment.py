@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from dpmesh._errors import UsageError
 from dpmesh._tasks import background
 from dpmesh.replica._engine import EngineSpec, Footprint
-from dpmesh.replica._supervisor.allotment import Wanted, fit
+from dpmesh.replica._supervisor.allotment import fit
+from dpmesh.replica._supervisor.launcher import Wanted
 from dpmesh.replica._supervisor.placement import Machine
 from dpmesh.replica._supervisor.shares import Claim, Shares
 

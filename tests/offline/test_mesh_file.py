@@ -10,7 +10,7 @@ from dpmesh._address import Address
 from dpmesh._errors import UsageError
 from dpmesh.client._dpctl.arguments import parse
 from dpmesh.replica._engine import EngineSpec
-from dpmesh.replica._supervisor.allotment import Wanted
+from dpmesh.replica._supervisor.launcher import Wanted
 from tests.support.caller import HELLO
 from tests.support.processes import FREE_PORTS, ROOT, THIS_BIN, Up, dpctl, error_line, running
 from tests.support.waiting import wait_until

@@ -3,7 +3,7 @@
 import pytest
 
 from dpmesh._tasks import background
-from dpmesh.replica._supervisor.child import Command
+from dpmesh.replica._supervisor.child import Command, running
 from dpmesh.replica._supervisor.log import Log
 from dpmesh.replica._supervisor.slot import CRASH_LOOP_EXITS, Slot, State
 from tests.support.waiting import until
@@ -27,7 +27,10 @@ def slot_for(tmp_path, monkeypatch):
     def slot_for(starts_that_come_up, states):
         args = [str(tmp_path / "starts"), starts_that_come_up]
         command = Command("script", args, {"PYTHONPATH": str(tmp_path)})
-        return Slot("s", command, Log(tmp_path / "log"), lambda slot: states.append(slot.state), attempts=3)
+        log = Log(tmp_path / "log")
+        return Slot(
+            "s", lambda _: running(command, log), log, lambda slot: states.append(slot.state), attempts=3
+        )
 
     return slot_for
 

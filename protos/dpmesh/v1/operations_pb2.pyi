@@ -5,6 +5,7 @@ What keeps a mesh running: the directory that its parts follow, supervision, and
 
 from collections import abc as _abc
 from dpmesh.v1 import fleet_pb2 as _fleet_pb2
+from dpmesh.v1 import spec_pb2 as _spec_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -233,7 +234,7 @@ class SupervisorMessage(_message.Message):
 
     @_builtins.property
     def answer(self) -> Global___SupervisorAnswer:
-        """Each order gets one."""
+        """Each order gets one, unless it is a plan."""
 
     def __init__(
         self,
@@ -259,27 +260,338 @@ class SupervisorReport(_message.Message):
 
     SUPERVISOR_ID_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     supervisor_id: _builtins.int
     """Random and new at each start of the supervisor. A report replaces the previous one with this id."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.ReplicaStatus]:
-        """Its replicas, without load. The state is starting, restarting, crash loop or failed; a heartbeat
-        overrides it.
+        """Its replicas, without load. The state is pending, starting, draining, restarting, crash loop or failed;
+        a heartbeat overrides it.
         """
+
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelReport]:
+        """Its models. Empty in its last report."""
 
     def __init__(
         self,
         *,
         supervisor_id: _builtins.int = ...,
         replicas: _abc.Iterable[_fleet_pb2.ReplicaStatus] | None = ...,
+        models: _abc.Iterable[Global___ModelReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replicas", b"replicas", "supervisor_id", b"supervisor_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models", "replicas", b"replicas", "supervisor_id", b"supervisor_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SupervisorReport: _TypeAlias = SupervisorReport  # noqa: Y015
+
+@_typing.final
+class ModelReport(_message.Message):
+    """One supervisor's part of one model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: _builtins.int
+    OWN_FIELD_NUMBER: _builtins.int
+    SPARE_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    REVISION_ERROR_FIELD_NUMBER: _builtins.int
+    UNITS_FIELD_NUMBER: _builtins.int
+    spare: _builtins.int
+    """How many more replicas it could start at once."""
+    revision: _builtins.int
+    """The revision that it has checked, and starts new replicas with."""
+    revision_error: _builtins.str
+    """Why it cannot run the plan's revision, in one line."""
+    @_builtins.property
+    def plan(self) -> Global___ModelPlan:
+        """The plan that it follows. A new scheduler carries on from it."""
+
+    @_builtins.property
+    def own(self) -> _spec_pb2.Scaling:
+        """The bounds that it was started with."""
+
+    @_builtins.property
+    def units(self) -> _containers.RepeatedCompositeFieldContainer[Global___Unit]:
+        """What it runs."""
+
+    def __init__(
+        self,
+        *,
+        plan: Global___ModelPlan | None = ...,
+        own: _spec_pb2.Scaling | None = ...,
+        spare: _builtins.int = ...,
+        revision: _builtins.int = ...,
+        revision_error: _builtins.str = ...,
+        units: _abc.Iterable[Global___Unit] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "plan", b"plan"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "plan", b"plan", "revision", b"revision", "revision_error", b"revision_error", "spare", b"spare", "units", b"units"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelReport: _TypeAlias = ModelReport  # noqa: Y015
+
+@_typing.final
+class Unit(_message.Message):
+    """What is scaled and replaced as one: a replica, or the ranks of an expert-parallel group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    REPLICA_IDS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Unique in the mesh, and never used again."""
+    revision: _builtins.int
+    """The Revision.id that it runs."""
+    state: _fleet_pb2.ReplicaState.ValueType
+    """In a report, as in SupervisorReport.replicas. Elsewhere, that of its least ready process."""
+    leaving: _builtins.bool
+    """It will be removed once it has drained."""
+    failure: _builtins.str
+    """Why it exited, in one line, if it has and was not told to."""
+    waiting_for: _builtins.str
+    """ReplicaStatus.waiting_for."""
+    @_builtins.property
+    def replica_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ReplicaInfo.id of each of its processes."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        replica_ids: _abc.Iterable[_builtins.str] | None = ...,
+        revision: _builtins.int = ...,
+        state: _fleet_pb2.ReplicaState.ValueType = ...,
+        leaving: _builtins.bool = ...,
+        failure: _builtins.str = ...,
+        waiting_for: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "leaving", b"leaving", "replica_ids", b"replica_ids", "revision", b"revision", "state", b"state", "waiting_for", b"waiting_for"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Unit: _TypeAlias = Unit  # noqa: Y015
+
+@_typing.final
+class ModelPlan(_message.Message):
+    """What the scheduler asks of one supervisor for one model. Each replaces the last."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    SURGE_FIELD_NUMBER: _builtins.int
+    RETIRE_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    replicas: _builtins.int
+    """This supervisor's share of the model's replicas."""
+    surge: _builtins.bool
+    """Run one more than that, to take over from an old one."""
+    @_builtins.property
+    def spec(self) -> _spec_pb2.ModelSpec:
+        """The highest version that the scheduler knows."""
+
+    @_builtins.property
+    def retire(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Units that must leave. Others are started if the share calls for them."""
+
+    @_builtins.property
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Leaving units that have no request left, and can be stopped."""
+
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The model's other names, kept here for when it has no replica to tell them."""
+
+    def __init__(
+        self,
+        *,
+        spec: _spec_pb2.ModelSpec | None = ...,
+        replicas: _builtins.int = ...,
+        surge: _builtins.bool = ...,
+        retire: _abc.Iterable[_builtins.str] | None = ...,
+        stop: _abc.Iterable[_builtins.str] | None = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "replicas", b"replicas", "retire", b"retire", "spec", b"spec", "stop", b"stop", "surge", b"surge"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelPlan: _TypeAlias = ModelPlan  # noqa: Y015
+
+@_typing.final
+class ModelRequest(_message.Message):
+    """Names a model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Its own name."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelRequest: _TypeAlias = ModelRequest  # noqa: Y015
+
+@_typing.final
+class ModelProgress(_message.Message):
+    """A model's wanted state, and what runs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    SCALING_FIELD_NUMBER: _builtins.int
+    WANTED_REPLICAS_FIELD_NUMBER: _builtins.int
+    ROOM_FIELD_NUMBER: _builtins.int
+    UNITS_FIELD_NUMBER: _builtins.int
+    ROLLING_FIELD_NUMBER: _builtins.int
+    SUPERVISORS_FIELD_NUMBER: _builtins.int
+    wanted_replicas: _builtins.int
+    """How many units the supervisors have been asked for."""
+    room: _builtins.int
+    """How many they have room for now."""
+    rolling: _builtins.bool
+    """Units are being replaced, forwards or back."""
+    supervisors: _builtins.int
+    """How many supervisors it has."""
+    @_builtins.property
+    def spec(self) -> _spec_pb2.ModelSpec:
+        """The highest version that the scheduler knows."""
+
+    @_builtins.property
+    def scaling(self) -> _spec_pb2.Scaling:
+        """The bounds in force: the spec's, or else the sum of the supervisors' own."""
+
+    @_builtins.property
+    def units(self) -> _containers.RepeatedCompositeFieldContainer[Global___Unit]:
+        """The units of all its supervisors."""
+
+    def __init__(
+        self,
+        *,
+        spec: _spec_pb2.ModelSpec | None = ...,
+        scaling: _spec_pb2.Scaling | None = ...,
+        wanted_replicas: _builtins.int = ...,
+        room: _builtins.int = ...,
+        units: _abc.Iterable[Global___Unit] | None = ...,
+        rolling: _builtins.bool = ...,
+        supervisors: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["scaling", b"scaling", "spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rolling", b"rolling", "room", b"room", "scaling", b"scaling", "spec", b"spec", "supervisors", b"supervisors", "units", b"units", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelProgress: _TypeAlias = ModelProgress  # noqa: Y015
+
+@_typing.final
+class ScaleRequest(_message.Message):
+    """Changes a model's bounds. Whatever is unset stays as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    MIN_REPLICAS_FIELD_NUMBER: _builtins.int
+    MAX_REPLICAS_FIELD_NUMBER: _builtins.int
+    SCALE_DOWN_AFTER_S_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Its own name."""
+    min_replicas: _builtins.int
+    """Scaling.min_replicas."""
+    max_replicas: _builtins.int
+    """Scaling.max_replicas, at most 1,024."""
+    scale_down_after_s: _builtins.float
+    """Scaling.scale_down_after_s, from 1 to 86,400."""
+    reset: _builtins.bool
+    """Go back to the bounds that each supervisor was started with. Set nothing else."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        min_replicas: _builtins.int | None = ...,
+        max_replicas: _builtins.int | None = ...,
+        scale_down_after_s: _builtins.float | None = ...,
+        reset: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_replicas", b"_max_replicas", "_min_replicas", b"_min_replicas", "_scale_down_after_s", b"_scale_down_after_s", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "scale_down_after_s", b"scale_down_after_s"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_replicas", b"_max_replicas", "_min_replicas", b"_min_replicas", "_scale_down_after_s", b"_scale_down_after_s", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "model", b"model", "reset", b"reset", "scale_down_after_s", b"scale_down_after_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_replicas: _TypeAlias = _typing.Literal["max_replicas"]  # noqa: Y015
+    _WhichOneofArgType__max_replicas: _TypeAlias = _typing.Literal["_max_replicas", b"_max_replicas"]  # noqa: Y015
+    _WhichOneofReturnType__min_replicas: _TypeAlias = _typing.Literal["min_replicas"]  # noqa: Y015
+    _WhichOneofArgType__min_replicas: _TypeAlias = _typing.Literal["_min_replicas", b"_min_replicas"]  # noqa: Y015
+    _WhichOneofReturnType__scale_down_after_s: _TypeAlias = _typing.Literal["scale_down_after_s"]  # noqa: Y015
+    _WhichOneofArgType__scale_down_after_s: _TypeAlias = _typing.Literal["_scale_down_after_s", b"_scale_down_after_s"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_replicas) -> _WhichOneofReturnType__max_replicas | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_replicas) -> _WhichOneofReturnType__min_replicas | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scale_down_after_s) -> _WhichOneofReturnType__scale_down_after_s | None: ...
+
+Global___ScaleRequest: _TypeAlias = ScaleRequest  # noqa: Y015
+
+@_typing.final
+class RolloutRequest(_message.Message):
+    """Changes what a model's replicas run, on top of earlier rollouts. With no change, it replaces them anyway."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    ABORT_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Its own name, which stays."""
+    reset: _builtins.bool
+    """Forget earlier rollouts first."""
+    abort: _builtins.bool
+    """Instead, stop the rollout that is under way and roll it back."""
+    @_builtins.property
+    def changes(self) -> _spec_pb2.Revision:
+        """Without an id. Its text may be up to 64 KiB in all, and a ready_timeout_s of zero means 1,800."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        changes: _spec_pb2.Revision | None = ...,
+        reset: _builtins.bool = ...,
+        abort: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abort", b"abort", "changes", b"changes", "model", b"model", "reset", b"reset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RolloutRequest: _TypeAlias = RolloutRequest  # noqa: Y015
 
 @_typing.final
 class SupervisorOrder(_message.Message):
@@ -290,6 +602,7 @@ class SupervisorOrder(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     RESTART_FIELD_NUMBER: _builtins.int
     READ_LOG_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Repeated in the answer."""
     @_builtins.property
@@ -300,18 +613,23 @@ class SupervisorOrder(_message.Message):
     def read_log(self) -> Global___LogRequest:
         """Read a replica's log."""
 
+    @_builtins.property
+    def plan(self) -> Global___ModelPlan:
+        """Follow this plan."""
+
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         restart: Global___RestartRequest | None = ...,
         read_log: Global___LogRequest | None = ...,
+        plan: Global___ModelPlan | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["order", b"order", "read_log", b"read_log", "restart", b"restart"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["order", b"order", "plan", b"plan", "read_log", b"read_log", "restart", b"restart"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "order", b"order", "read_log", b"read_log", "restart", b"restart"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "order", b"order", "plan", b"plan", "read_log", b"read_log", "restart", b"restart"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["restart", "read_log"]  # noqa: Y015
+    _WhichOneofReturnType_order: _TypeAlias = _typing.Literal["restart", "read_log", "plan"]  # noqa: Y015
     _WhichOneofArgType_order: _TypeAlias = _typing.Literal["order", b"order"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_order) -> _WhichOneofReturnType_order | None: ...
 

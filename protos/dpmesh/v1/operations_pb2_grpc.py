@@ -65,6 +65,21 @@ class OperationsStub(object):
                 request_serializer=dpmesh_dot_v1_dot_operations__pb2.LogRequest.SerializeToString,
                 response_deserializer=dpmesh_dot_v1_dot_operations__pb2.LogResponse.FromString,
                 _registered_method=True)
+        self.GetModel = channel.unary_unary(
+                '/dpmesh.v1.Operations/GetModel',
+                request_serializer=dpmesh_dot_v1_dot_operations__pb2.ModelRequest.SerializeToString,
+                response_deserializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
+                _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/dpmesh.v1.Operations/Scale',
+                request_serializer=dpmesh_dot_v1_dot_operations__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
+                _registered_method=True)
+        self.Rollout = channel.unary_unary(
+                '/dpmesh.v1.Operations/Rollout',
+                request_serializer=dpmesh_dot_v1_dot_operations__pb2.RolloutRequest.SerializeToString,
+                response_deserializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
+                _registered_method=True)
 
 
 class OperationsServicer(object):
@@ -114,6 +129,29 @@ class OperationsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetModel(self, request, context):
+        """A model's wanted state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Sets how many replicas a model has. Returns when its supervisors hold the change. Fails with
+        MODEL_NOT_FOUND, or with INVALID_REQUEST if the bounds are wrong or the model has no supervisor.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rollout(self, request, context):
+        """Begins to replace a model's replicas, one at a time. Returns and fails as Scale does, and also fails
+        with INVALID_REQUEST while another rollout of the model is under way.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OperationsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -146,6 +184,21 @@ def add_OperationsServicer_to_server(servicer, server):
                     servicer.ReadLog,
                     request_deserializer=dpmesh_dot_v1_dot_operations__pb2.LogRequest.FromString,
                     response_serializer=dpmesh_dot_v1_dot_operations__pb2.LogResponse.SerializeToString,
+            ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=dpmesh_dot_v1_dot_operations__pb2.ModelRequest.FromString,
+                    response_serializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=dpmesh_dot_v1_dot_operations__pb2.ScaleRequest.FromString,
+                    response_serializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.SerializeToString,
+            ),
+            'Rollout': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rollout,
+                    request_deserializer=dpmesh_dot_v1_dot_operations__pb2.RolloutRequest.FromString,
+                    response_serializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -311,6 +364,87 @@ class Operations(object):
             '/dpmesh.v1.Operations/ReadLog',
             dpmesh_dot_v1_dot_operations__pb2.LogRequest.SerializeToString,
             dpmesh_dot_v1_dot_operations__pb2.LogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/dpmesh.v1.Operations/GetModel',
+            dpmesh_dot_v1_dot_operations__pb2.ModelRequest.SerializeToString,
+            dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/dpmesh.v1.Operations/Scale',
+            dpmesh_dot_v1_dot_operations__pb2.ScaleRequest.SerializeToString,
+            dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rollout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/dpmesh.v1.Operations/Rollout',
+            dpmesh_dot_v1_dot_operations__pb2.RolloutRequest.SerializeToString,
+            dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
             options,
             channel_credentials,
             insecure,

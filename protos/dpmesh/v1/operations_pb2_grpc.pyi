@@ -47,6 +47,16 @@ class OperationsStub:
     """
     ReadLog: _grpc.UnaryUnaryMultiCallable[_operations_pb2.LogRequest, _operations_pb2.LogResponse]
     """Part of a replica's log, from its supervisor. Fails as Restart does."""
+    GetModel: _grpc.UnaryUnaryMultiCallable[_operations_pb2.ModelRequest, _operations_pb2.ModelProgress]
+    """A model's wanted state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND."""
+    Scale: _grpc.UnaryUnaryMultiCallable[_operations_pb2.ScaleRequest, _operations_pb2.ModelProgress]
+    """Sets how many replicas a model has. Returns when its supervisors hold the change. Fails with
+    MODEL_NOT_FOUND, or with INVALID_REQUEST if the bounds are wrong or the model has no supervisor.
+    """
+    Rollout: _grpc.UnaryUnaryMultiCallable[_operations_pb2.RolloutRequest, _operations_pb2.ModelProgress]
+    """Begins to replace a model's replicas, one at a time. Returns and fails as Scale does, and also fails
+    with INVALID_REQUEST while another rollout of the model is under way.
+    """
 
 @_typing.type_check_only
 class OperationsAsyncStub(OperationsStub):
@@ -67,6 +77,16 @@ class OperationsAsyncStub(OperationsStub):
     """
     ReadLog: _aio.UnaryUnaryMultiCallable[_operations_pb2.LogRequest, _operations_pb2.LogResponse]  # type: ignore[assignment]
     """Part of a replica's log, from its supervisor. Fails as Restart does."""
+    GetModel: _aio.UnaryUnaryMultiCallable[_operations_pb2.ModelRequest, _operations_pb2.ModelProgress]  # type: ignore[assignment]
+    """A model's wanted state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND."""
+    Scale: _aio.UnaryUnaryMultiCallable[_operations_pb2.ScaleRequest, _operations_pb2.ModelProgress]  # type: ignore[assignment]
+    """Sets how many replicas a model has. Returns when its supervisors hold the change. Fails with
+    MODEL_NOT_FOUND, or with INVALID_REQUEST if the bounds are wrong or the model has no supervisor.
+    """
+    Rollout: _aio.UnaryUnaryMultiCallable[_operations_pb2.RolloutRequest, _operations_pb2.ModelProgress]  # type: ignore[assignment]
+    """Begins to replace a model's replicas, one at a time. Returns and fails as Scale does, and also fails
+    with INVALID_REQUEST while another rollout of the model is under way.
+    """
 
 class OperationsServicer(metaclass=_abc_1.ABCMeta):
     """Served on the scheduler's port. Every call may be repeated after UNAVAILABLE."""
@@ -120,6 +140,34 @@ class OperationsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operations_pb2.LogResponse, _abc.Awaitable[_operations_pb2.LogResponse]]:
         """Part of a replica's log, from its supervisor. Fails as Restart does."""
+
+    @_abc_1.abstractmethod
+    def GetModel(
+        self,
+        request: _operations_pb2.ModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operations_pb2.ModelProgress, _abc.Awaitable[_operations_pb2.ModelProgress]]:
+        """A model's wanted state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND."""
+
+    @_abc_1.abstractmethod
+    def Scale(
+        self,
+        request: _operations_pb2.ScaleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operations_pb2.ModelProgress, _abc.Awaitable[_operations_pb2.ModelProgress]]:
+        """Sets how many replicas a model has. Returns when its supervisors hold the change. Fails with
+        MODEL_NOT_FOUND, or with INVALID_REQUEST if the bounds are wrong or the model has no supervisor.
+        """
+
+    @_abc_1.abstractmethod
+    def Rollout(
+        self,
+        request: _operations_pb2.RolloutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operations_pb2.ModelProgress, _abc.Awaitable[_operations_pb2.ModelProgress]]:
+        """Begins to replace a model's replicas, one at a time. Returns and fails as Scale does, and also fails
+        with INVALID_REQUEST while another rollout of the model is under way.
+        """
 
 def add_OperationsServicer_to_server(servicer: OperationsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
