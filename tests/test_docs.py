@@ -1,30 +1,147 @@
-"""The manual's links lead somewhere, and its gRPC examples run."""
+"""The manual's examples run, and its links, commands and flags exist. docs/contributing.md has the rule."""
 
+import json
+import os
 import re
-import subprocess
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
-from tests.support.processes import ROOT, sim_up
+from dpmesh._errors import UsageError
+from tests import manual
+from tests.dpctl.commands import calls, check, parsers
+from tests.support.processes import ROOT, THIS_BIN, running, starting_up
+from tests.support.waiting import LIMIT_S
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = parsers()
+MODEL = "Qwen/Qwen3-8B"
+CHANGES_THE_MESH = re.compile(r"\b(drain|restart|scale|rollout|lora|add_adapter)\b")
+HOST = re.compile(r"(?:\b\d{1,3}(?:\.\d{1,3}){3}|\blocalhost|(?<=://)[\w.-]+)(?::\d+)?")
 
 
-def test_every_link_leads_to_a_file():
-    links = [
-        (page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    ]
-    assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def shell_lines(page):
+    return [line for block in manual.blocks(page) if block.language == "sh" for line in block.lines]
+
+
+def parsed(line):
+    return [args for words in calls(line) if (args := check(words))] if "dpctl" in line else []
+
+
+@each([*PAGES, *sorted((ROOT / "deploy").rglob("*.md"))])
+def test_links_lead_to_files_and_headings(page):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in manual.anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", manual.prose(page))
+    assert [link for link in links if not resolves(link)] == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+@each(PAGES)
+def test_examples_parse(page):
+    for block in manual.blocks(page):
+        assert block.language not in ("bash", "shell", "console", "py"), f"{block.where}: write sh or python"
+        if block.language == "python":
+            compile(block.text, block.where, "exec")
+    for line in shell_lines(page):
+        try:
+            parsed(line)
+        except UsageError as error:
+            pytest.fail(f"{line}\n{error}")
+
+
+@each(PAGES)
+def test_the_commands_flags_and_make_targets_that_it_names_exist(page):
+    mentions = [" ".join(code.split()) for code in re.findall(r"`([^`]+)`", manual.prose(page))]
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+    for mention in mentions + shell_lines(page):
+        if make := re.match(r"make ([a-z-]+)(?: |$)", mention):
+            assert make[1] in targets, mention
+    for mention in (mention for mention in mentions if mention.startswith("dpctl ")):
+        name = max((name for name in COMMANDS if f"{mention} ".startswith(f"{name} ")), key=len)
+        parser, rest = COMMANDS[name], mention.removeprefix(name)
+        if not parser.get_default("run"):
+            verbs = re.match(r" *([a-z|-]*)", rest)[1].split("|")
+            unknown = [verb for verb in verbs if verb[:1].isalpha() and f"{name} {verb}" not in COMMANDS]
+            assert unknown in ([], ["help"]), mention
+        elif "--engine" not in parser._option_string_actions or name == "dpctl doctor":  # or it may be vLLM's
+            assert set(re.findall(r"--[\w-]+", rest)) <= parser._option_string_actions.keys(), mention
+
+
+class SharedMesh(ExitStack):
+    up = None
+
+    def get(self):
+        if self.up is None:
+            flags = ["--engine", "sim", "--replicas", 2, "--sim-speed", 20]
+            self.up = self.enter_context(starting_up(MODEL, *flags)).wait_ready()
+        return self.up
+
+    def discard(self):
+        self.up = None
+        self.close()
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with SharedMesh() as mesh:
+        yield mesh
+
+
+def never_ends(args):
+    watches = any(getattr(args, flag, False) for flag in ("watch", "follow"))
+    return watches or args.serves or args.parser.prog in ("dpctl top", "dpctl ray up")
+
+
+def for_the_mesh(block, up):
+    """The block as it is run: on the test's own ports, and on the sim engine."""
+    lines = []
+    for line in block.lines if block.language == "sh" else ():
+        commands = parsed(line)
+        if any(args.parser.prog == "dpctl batch" and args.model for args in commands):
+            line = line.replace("dpctl batch", "dpctl batch --engine sim")
+        lines.append("" if any(map(never_ends, commands)) else line)
+    text = "\n".join(lines) if lines else block.text
+    ours = {"8000": up.url.removeprefix("http://"), "7070": up.scheduler, "7071": up.grpc}
+    text = re.sub(r"(?:127\.0\.0\.1|localhost):(8000|7070|7071)\b", lambda match: ours[match[1]], text)
+    assert set(HOST.findall(text)) <= set(ours.values()), f"{block.where} names another host or port"
+    if "REPLICA_ID" in text:
+        text = text.replace("REPLICA_ID", up.replicas()[0]["id"])
+    if "REQUEST_ID" in text:
+        answer = json.loads(up.dpctl("generate", "Hello", "-o", "json").stdout)
+        text = text.replace("REQUEST_ID", answer["request_id"])
+    return block._replace(text=text)
 
 
 @pytest.mark.slow
-def test_the_grpc_examples_print_an_answer():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "grpc.md").read_text(), re.S)
-    assert len(examples) == 3
-    with sim_up() as up:
-        for example in examples:
-            code = example.replace("127.0.0.1:7070", up.scheduler).replace("127.0.0.1:7071", up.grpc)
-            result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-            assert len(result.stdout.split()) >= 20
+@each([page for page in PAGES if any(block.runs for block in manual.blocks(page))])
+def test_examples_run(page, shared, tmp_path):
+    up, blocks = shared.get(), list(manual.blocks(page))
+    for block in blocks:
+        if block.file:
+            (tmp_path / block.file).write_text(block.text)
+    runnable = [for_the_mesh(block, up) for block in blocks if block.runs]
+    for block in runnable:
+        assert not re.search(r"^(make|pip|sudo|docker|helm|kubectl|ray) ", block.text, re.M), block.where
+    (tmp_path / ".curlrc").write_text("fail-with-body\nno-progress-meter\n")
+    path = os.pathsep.join(map(str, [THIS_BIN, ROOT / ".venv/grpcurl/bin", os.environ["PATH"]]))
+    env = {"DPCTL_SCHEDULER": up.scheduler, "PATH": path, "HOME": str(tmp_path)}
+    command = ["env", "-C", tmp_path, sys.executable, "-P", Path(manual.__file__), json.dumps(runnable)]
+    try:
+        with running(*command, env=env) as process:
+            assert process.popen.wait(5 * LIMIT_S) == 0
+    finally:
+        if any(CHANGES_THE_MESH.search(block.text) for block in runnable):
+            shared.discard()
