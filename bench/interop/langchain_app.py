@@ -16,7 +16,7 @@ class Capital(BaseModel):
 
 base_url, model = sys.argv[1:]
 settings = {"base_url": base_url, "model": model, "api_key": "none", "temperature": 0, "max_retries": 0}
-chat = ChatOpenAI(**settings, max_tokens=24, stream_usage=True)
+chat = ChatOpenAI(**settings, max_tokens=48, stream_usage=True)
 question = "What is the capital of France?"
 
 whole = chat.invoke(question)
