@@ -96,6 +96,8 @@ class Core:
         if introduces or member is None:
             if member:
                 self.roster.remove(member)
+                if same_start:
+                    self.roster.forget(set(member.info.adapters) - set(heartbeat.info.adapters))
             member = member if member and same_start else Member(heartbeat.info)
             member.describe(heartbeat.info)
             self.roster.add(member)

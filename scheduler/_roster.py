@@ -32,6 +32,8 @@ class Roster:
         self.members: dict[str, Member] = {}
         self.wanted: dict[str, fleet.ModelStatus] = {}  # only names and counts, even with no replica
         self.awaited: set[str] = set()  # names whose requests wait, since a supervisor will start a replica
+        self.bases: dict[str, str] = {}  # the model of each added adapter, even before a replica has it
+        self.unloadable: set[str] = set()  # those that every replica has failed to load
         self._pools: dict[str, Pool] = {}
         self._reports: dict[int, tuple[float, SupervisorReport]] = {}
         self._once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
@@ -72,6 +74,11 @@ class Roster:
         while len(self._once_served) > MAX_REMEMBERED_MODELS:
             del self._once_served[next(iter(self._once_served))]
 
+    def forget(self, adapters: Collection[str]) -> None:
+        """They have been removed, rather than lost."""
+        for name in adapters:
+            self._once_served.pop(name, None)
+
     def report(self, report: SupervisorReport, now: float) -> None:
         self._reports[report.supervisor_id] = (now, report)
 
@@ -110,6 +117,11 @@ class Roster:
         """Why a request for `model` should not wait, or None if a replica may yet take it."""
         if any(member.state in _MAY_SERVE_SOON for member in self.pool(model).members.values()):
             return None
+        if model in self.unloadable:
+            message = f"no replica can load adapter {model!r}; see `dpctl lora list`"
+            return errors.Error(reason=errors.NO_REPLICA, message=message)
+        if (base := self.bases.get(model)) and base not in self.bases:
+            return self.refusal(base)
         if model in self.awaited:
             return None
         statuses = self.statuses()

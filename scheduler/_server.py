@@ -9,11 +9,15 @@ from dpmesh import _transport
 from dpmesh._address import Address
 from dpmesh._gate import Gate
 from dpmesh._tasks import vital
+from dpmesh.scheduler._adapters import AdaptersService
 from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._groups import GroupsService
 from dpmesh.scheduler._monitor import MonitorService
 from dpmesh.scheduler._operations import OperationsService
 from dpmesh.scheduler._service import SchedulerService
 from dpmesh.scheduler._settings import Settings
+from dpmesh.v1.adapters_pb2_grpc import add_AdaptersServicer_to_server
+from dpmesh.v1.groups_pb2_grpc import add_GroupsServicer_to_server
 from dpmesh.v1.monitor_pb2_grpc import add_MonitorServicer_to_server
 from dpmesh.v1.operations_pb2_grpc import add_OperationsServicer_to_server
 from dpmesh.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
@@ -31,6 +35,8 @@ async def serve_scheduler(
         "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),
         "dpmesh.v1.Operations": (add_OperationsServicer_to_server, operations),
         "dpmesh.v1.Monitor": (add_MonitorServicer_to_server, monitor),
+        "dpmesh.v1.Groups": (add_GroupsServicer_to_server, GroupsService()),
+        "dpmesh.v1.Adapters": (add_AdaptersServicer_to_server, AdaptersService(core.roster)),
     }
     async with (
         _transport.serve(listen, services, gate, grace_s=0.2) as server,
