@@ -56,9 +56,10 @@ def test_the_root_help_lists_each_command_once(capsys):
     assert all(check(words) for example in build().examples for words in calls(example))
 
 
-def test_the_version_is_the_projects(capsys):
+@pytest.mark.parametrize("word", ["--version", "version"])
+def test_the_version_is_the_projects(word, capsys):
     with pytest.raises(SystemExit, match="0"):
-        parse(["--version"])
+        parse([word])
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert capsys.readouterr().out == f"dpctl {version}\n"
 
@@ -68,6 +69,14 @@ def test_the_version_is_the_projects(capsys):
 )
 def test_a_slip_gets_a_suggestion(words, hint):
     with pytest.raises(UsageError, match=rf"did you mean {hint}\?"):
+        parse(words.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"), [("-o json status", "the command first, and -o after"), ("replicas", "list,drain")]
+)
+def test_a_missing_word_is_named(words, hint):
+    with pytest.raises(UsageError, match=hint):
         parse(words.split())
 
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+import trustme
 
 from dpmesh._credentials import Credentials
 from dpmesh._errors import StartError
@@ -103,6 +104,14 @@ async def test_a_scheduler_that_was_named_must_answer(doctor, nobody):
     found = await doctor(nobody, "--engine", "none")
     assert (found["scheduler"].result, nobody in found["scheduler"].detail) == ("fail", True)
     assert "ports" not in found
+
+
+async def test_a_mismatch_of_tls_is_not_taken_for_no_mesh(mesh, doctor, tmp_path):
+    trustme.CA().cert_pem.write_to_path(tmp_path / "ca.pem")
+    await mesh.start(replicas=0)
+    flags = ["--engine", "sim", "--listen", "127.0.0.1:0", "--port", 0, "--grpc-port", 0]
+    found = await doctor(mesh.scheduler, *flags, "--tls-ca", tmp_path / "ca.pem")
+    assert (found["scheduler"].result, "--tls" in found["scheduler"].detail) == ("fail", True)
 
 
 async def test_a_port_in_use_is_named_with_its_holder(doctor, nobody):

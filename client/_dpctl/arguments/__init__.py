@@ -13,7 +13,11 @@ from dpmesh.client._dpctl.arguments.root import Root
 def parse(argv: Sequence[str]) -> Namespace:
     if not argv or argv[0] == "help":
         argv = [*argv[1:], "--help"]
+    elif argv[0] == "version":
+        argv = ["--version"]
     root = build(only=argv[0])
+    if argv[0].startswith("-") and argv[0] not in root._option_string_actions:
+        root.error(f"give the command first, and {argv[0].partition('=')[0]} after it")
     args, rest = root.parse_known_args(argv)
     if args.run == "up:up" and args.file:
         return _with_mesh_file(root, argv)

@@ -66,7 +66,7 @@ def text(text: str) -> str:
 def group(commands: Commands, name: str, summary: str) -> Commands:
     """A command such as `replicas`, whose verbs are declared with `command`."""
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    return parser.add_subparsers(required=True, metavar="VERB")
+    return parser.add_subparsers(required=True, title="verbs")
 
 
 def command(

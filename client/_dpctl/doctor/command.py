@@ -49,7 +49,7 @@ async def _check_mesh(args: Namespace) -> tuple[list[Finding], list[ReplicaStatu
     try:
         credentials = access.credentials(args)
     except StartError as unusable:
-        fix = "correct that file or variable; `openssl rand -hex 32` makes a token"
+        fix = "give a token as one line of text, and TLS files in PEM format, where this user can read them"
         return [Finding("token", "fail", str(unusable), fix)], []
     error, replicas = None, []
     async with Control(str(args.scheduler), credentials) as control:

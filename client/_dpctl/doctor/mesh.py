@@ -12,13 +12,13 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from dpmesh import _transport
 from dpmesh._credentials import Credentials
-from dpmesh._errors import MeshError
+from dpmesh._errors import MeshError, no_scheduler
 from dpmesh.client._dpctl.doctor.finding import Finding
 from dpmesh.client._dpctl.tables import state_name
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as fleet
 
-DIAL_LIMIT_S = 5.0
+_DIAL_LIMIT_S = 5.0
 _DIALS_AT_ONCE = 128
 _SHORT_TOKEN_CHARS = 16
 _ROUTE_FIX = (
@@ -56,7 +56,7 @@ def token(credentials: Credentials, file: str | None, error: MeshError | None) -
 def scheduler(address: str, error: MeshError | None, *, expected: bool) -> Finding:
     if error is None or is_refusal(error):
         return Finding("scheduler", "ok", f"it answers at {address}")
-    if not expected:
+    if not expected and str(error) == str(no_scheduler(address)):  # or else something is there
         return Finding("scheduler", "skip", f"no mesh runs at {address}")
     fix = "check that it runs, that its --listen is not loopback if it is on another host, and the firewall"
     return Finding("scheduler", "fail", str(error), fix)
@@ -98,8 +98,8 @@ async def _dial(info: fleet.ReplicaInfo, credentials: Credentials) -> Finding | 
         return None
     async with _transport.channel(info.address, credentials) as channel:
         try:
-            await HealthStub(channel).Check(HealthCheckRequest(), timeout=DIAL_LIMIT_S)  # type: ignore[misc]
+            await HealthStub(channel).Check(HealthCheckRequest(), timeout=_DIAL_LIMIT_S)  # type: ignore[misc]
         except grpc.aio.AioRpcError:
-            fix = _ROUTE_FIX + ("; check --tls-name too" if credentials.tls else "")
+            fix = f"if its process and its host are well, {_ROUTE_FIX}" + ("; check --tls-name too" if credentials.tls else "")
             return Finding("replicas", "fail", f"this host cannot reach {info.id} at {info.address}", fix)
     return None
