@@ -146,8 +146,8 @@ def file_limit() -> Finding:
     if hard > DEFAULT_MAX_REQUESTS:
         return Finding("file-limit", "ok", detail)
     fix = "raise the hard limit: LimitNOFILE=65536 in systemd, or `docker run --ulimit nofile=65536`"
-    result = "fail" if hard <= _FEW_FILES else "warn"
-    return Finding("file-limit", result, f"{detail}, and each open HTTP request takes one", fix)
+    detail += ", and each open HTTP request takes one"
+    return Finding("file-limit", "fail" if hard <= _FEW_FILES else "warn", detail, fix)
 
 
 def ports(wanted: Mapping[str, Address]) -> Iterator[Finding]:

@@ -98,8 +98,9 @@ async def _dial(info: fleet.ReplicaInfo, credentials: Credentials) -> Finding | 
         return None
     async with _transport.channel(info.address, credentials) as channel:
         try:
-            await HealthStub(channel).Check(HealthCheckRequest(), timeout=_DIAL_LIMIT_S)  # type: ignore[misc]
+            await HealthStub(channel).Check(HealthCheckRequest(), timeout=_DIAL_LIMIT_S)  # type: ignore[attr-defined]
         except grpc.aio.AioRpcError:
-            fix = f"if its process and its host are well, {_ROUTE_FIX}" + ("; check --tls-name too" if credentials.tls else "")
+            fix = f"if its process and its host are well, {_ROUTE_FIX}"
+            fix += "; check --tls-name too" if credentials.tls else ""
             return Finding("replicas", "fail", f"this host cannot reach {info.id} at {info.address}", fix)
     return None
