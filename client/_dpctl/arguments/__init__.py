@@ -19,7 +19,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     if argv[0].startswith("-") and argv[0] not in root._option_string_actions:
         root.error(f"give the command first, and {argv[0].partition('=')[0]} after it")
     args, rest = root.parse_known_args(argv)
-    if args.run == "up:up" and args.file:
+    if args.run in ("up:up", "ray:up") and args.file:
         return _with_mesh_file(root, argv)
     if args.run == "batch:batch" and (args.model or not rest):
         if rest and (not rest[0].startswith("-") or args.input not in map(Path, argv[: argv.index(rest[0])])):

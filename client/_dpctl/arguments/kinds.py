@@ -81,7 +81,7 @@ def command(
     """`run` is "module:function", imported from dpctl's package only when the command is given."""
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.examples = examples
-    serves = run.startswith(("up:", "serve:"))
+    serves = run.startswith(("up:", "serve:", "ray:up"))
     parser.set_defaults(run=run, parser=parser, serves=serves)
     if serves:
         parser.add_argument(
