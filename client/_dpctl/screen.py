@@ -13,7 +13,8 @@ from dpmesh.client._overview import Row
 _HEALTH_STYLES = {"ok": "green", "full": "yellow", "waiting": "default", "broken": "red", "down": "red"}
 _FULL_PERCENT = 95
 _BARS = "▁▂▃▄▅▆▇█"
-_MAX_ERRORS = 3
+_LEAST_HEIGHT = 12
+_MAX_ERRORS = 5
 _MAX_EVENTS = 10
 _KEYS = "q quits, s sorts, arrows and space scroll"
 
@@ -40,10 +41,11 @@ class Screen:
         """Exactly fills the terminal. The replicas get the lines that the rest leaves, and scroll."""
         replicas, models, events = self._ordered(), self.view["models"], self.view["events"]
         models = sorted(models, key=lambda m: (m["ready_replicas"] > 0, not m["full"]))[: max(1, height // 8)]
-        errors = _section("LAST ERRORS", _errors(replicas)[: min(_MAX_ERRORS, height // 12)])
+        spare = max(0, height - _LEAST_HEIGHT)
+        errors = _section("LAST ERRORS", _errors(replicas)[: min(_MAX_ERRORS, spare // 6)])
         room = height - 3 - len(models) - 2 - len(errors) - 1  # the head, the replicas' headings, the keys
         glance = _glance(replicas, width) if len(replicas) > room - 2 - height // 8 else []
-        glance = glance if len(glance) <= height // 6 else []
+        glance = glance if len(glance) <= spare // 4 else []
         room -= len(glance)
         event_lines = min(len(events), _MAX_EVENTS, max(height // 8, room - len(replicas) - 2))
         history = _section("EVENTS", _events(events[len(events) - event_lines :]))
