@@ -20,14 +20,18 @@ class Mesh:
         self.core = Core()
         self._jobs: dict[int, Job] = {}
         self._alarm_at = NEVER
-        self._replicas: dict[str, _Replica] = {}
+        self._replicas: dict[str, Replica] = {}
         self._ticking = False  # only while there is work, so that a quiet spell costs nothing
         for engine in engines:
             self.join(engine)
 
+    @property
+    def heartbeat_interval_s(self) -> float:
+        return self.core.roster.heartbeat_interval_s
+
     def join(self, engine: Engine) -> None:
         name = str(len(self._replicas))
-        self._replicas[name] = _Replica(self, name, engine)
+        self._replicas[name] = Replica(self, name, engine)
 
     def arrive(self, job: Job) -> None:
         self._jobs[job.id] = job
@@ -80,7 +84,7 @@ class Mesh:
         self.clock.after(_IDLE_HEARTBEAT_S, self._each_second)
 
 
-class _Replica:
+class Replica:
     """Reports as a real one does: on a change, but no sooner than the scheduler's interval allows."""
 
     def __init__(self, mesh: Mesh, replica_id: str, engine: Engine) -> None:
@@ -132,5 +136,5 @@ class _Replica:
         load.seq_headroom = max(0, self._hardware.max_num_seqs - len(self._engine.batcher))
         heartbeat.sequence, heartbeat.state = self._sequence, REPLICA_STATE_READY
         heartbeat.load.CopyFrom(load)
-        self._due, self._quiet_until = False, self._clock.now + self._mesh.core.roster.heartbeat_interval_s
+        self._due, self._quiet_until = False, self._clock.now + self._mesh.heartbeat_interval_s
         self._clock.after(HOP_S, self._mesh.hear, self._id, heartbeat)

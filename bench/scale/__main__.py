@@ -1,0 +1,158 @@
+"""Prints the scheduler's table in docs/performance.md: its CPU time beside a bare gRPC echo's."""
+
+import argparse
+import asyncio
+import os
+import re
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import median
+
+import grpc
+import psutil
+import uvloop
+
+from bench.scale.crowd import Crowd, joined
+from dpmesh._credentials import Credentials
+from dpmesh._tasks import cancel_and_wait
+from dpmesh.replica._sim.batcher import Hardware, StepTime
+from dpmesh.v1.scheduler_pb2 import StatusRequest
+
+_CREDENTIALS = Credentials("the-benchmark-token")
+_ECHOES_AT_ONCE = 64
+# Prefill is six times as quick as on an H100 with an 8B model, so that 64 replicas can keep the scheduler busy.
+_QUICK = StepTime(prefill_token_us=3, decode_context_us=0.01)
+
+
+@dataclass(frozen=True)
+class Case:
+    replicas: int
+    users: int
+    output_tokens: int
+    hardware: Hardware
+
+
+CASES = {
+    "64 replicas": Case(64, 64 * 48, 32, Hardware(step_time=_QUICK)),
+    "10,000 queued": Case(64, 64 * 48 + 10_000, 32, Hardware(max_num_seqs=48, step_time=_QUICK)),
+    "1,024 replicas": Case(1024, 1024 * 24, 48, Hardware(speed=1 / 10, step_time=_QUICK)),
+    "64 replicas, heartbeats alone": Case(64, 64 * 48, 50_000, Hardware(kv_tokens=10**7)),
+    "1,024 replicas, heartbeats alone": Case(1024, 1024 * 24, 50_000, Hardware(speed=1 / 10, kv_tokens=10**7)),
+}
+
+
+@contextmanager
+def server(*words: str) -> Iterator[tuple[psutil.Process, str]]:
+    env = os.environ | _CREDENTIALS.environment()
+    with open(os.memfd_create("log"), "w+") as log:
+        process = psutil.Popen([sys.executable, "-m", *words], env=env, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            while not (found := re.search(rb"listening on (\S+)", os.pread(log.fileno(), 4096, 0))):
+                assert process.poll() is None, os.pread(log.fileno(), 4096, 0).decode()
+                time.sleep(0.05)
+            yield process, found[1].decode()
+        finally:
+            process.kill()
+            process.wait()
+
+
+async def watch(process: psutil.Process, seconds: float, counts: Callable[[], dict]) -> dict[str, float]:
+    """How much each count rises in a second, with the cores that the process uses meanwhile."""
+
+    def look() -> dict[str, float]:
+        return {"s": time.monotonic(), "cores": sum(process.cpu_times()[:2]), **counts()}
+
+    before = look()
+    await asyncio.sleep(seconds)
+    after = look()
+    return {name: (after[name] - before[name]) / (after["s"] - before["s"]) for name in after}
+
+
+async def echo(seconds: float) -> dict[str, float]:
+    calls = 0
+
+    async def keep_calling() -> None:
+        nonlocal calls
+        while True:
+            await channel.unary_unary("/bench/Echo")(b"x" * 64)
+            calls += 1
+
+    with server("bench.scale.echo") as (process, address):
+        async with grpc.aio.insecure_channel(address) as channel:
+            tasks = [asyncio.create_task(keep_calling()) for _ in range(_ECHOES_AT_ONCE)]
+            await asyncio.sleep(1)
+            rates = await watch(process, seconds, lambda: {"done": calls})
+            await cancel_and_wait(*tasks)
+    return rates
+
+
+async def schedule(case: Case, seconds: float) -> dict[str, float]:
+    crowd = Crowd(case.hardware, case.replicas)
+    flags = ["--listen=127.0.0.1:0", "--max-queue=100000", f"--max-queue-tokens={10**9}"]
+    with server("dpmesh.client._dpctl", "scheduler", *flags) as (process, address):
+        async with joined(crowd, address, _CREDENTIALS) as stub:
+            while sum(m.ready_replicas for m in (await stub.GetStatus(StatusRequest())).models) < case.replicas:  # noqa: ASYNC110
+                await asyncio.sleep(0.5)
+            for user in range(case.users):
+                crowd.add_user(case.output_tokens)
+                await asyncio.sleep(0.02 * (user % 100 == 0))
+            warm = case.users * (1 if case.output_tokens > 1000 else 3)
+            while crowd.assigned < warm:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+            await asyncio.sleep(1)
+            names = {"done": "assigned", "heartbeats": "heartbeats", "prompt": "prompt_tokens", "cached": "cached_tokens"}
+            rates = await watch(process, seconds, lambda: {key: getattr(crowd, names[key]) for key in names})
+            return rates | {"queued": crowd.queued, "mb": process.memory_info().rss / 1e6}
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def report(rounds: dict[str, list[dict[str, float]]]) -> None:
+    def cost_us(run: dict[str, float], unit: str = "done") -> float:
+        return 1e6 * run["cores"] / run[unit]
+
+    echoes = list(map(cost_us, rounds.pop("echo")))
+    print(f"\nAn echo costs its server {spread(echoes, '.0f')} µs of CPU.\n")
+    print("| Case | Each second | Cores | µs of CPU each | Against the echo | Queued | Cached | MB |")
+    print("|---" * 8 + "|")
+    for name, runs in rounds.items():
+        unit = "heartbeats" if "heartbeats" in name else "done"
+        costs = [cost_us(run, unit) for run in runs]
+        cells = [
+            name,
+            f"{median(run[unit] for run in runs):.0f}",
+            f"{median(run['cores'] for run in runs):.2f}",
+            spread(costs, ".0f"),
+            spread([theirs / ours for theirs, ours in zip(echoes, costs, strict=True)], ".2f"),
+            f"{median(run['queued'] for run in runs):.0f}",
+            f"{median(run['cached'] / run['prompt'] for run in runs):.0%}" if unit == "done" else "",
+            f"{max(run['mb'] for run in runs):.0f}",
+        ]
+        print("|", " | ".join(cells), "|")
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=6, help="measured in each case and round")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    args = parser.parse_args()
+    rounds = defaultdict(list)
+    for _ in range(args.rounds):
+        rounds["echo"].append(await echo(args.seconds))
+        for name in args.cases:
+            rounds[name].append(await schedule(CASES[name], args.seconds))
+            print(name, {key: round(value, 2) for key, value in rounds[name][-1].items()}, file=sys.stderr)
+    report(rounds)
+
+
+if __name__ == "__main__":
+    psutil.Process().rlimit(psutil.RLIMIT_NOFILE, psutil.Process().rlimit(psutil.RLIMIT_NOFILE)[1:] * 2)
+    uvloop.run(main())

@@ -1,0 +1,92 @@
+"""Sim engines and their users in one process, each engine on its own connection to a real scheduler."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from bench.scale.chats import turns
+from dpmesh import _transport
+from dpmesh._credentials import Credentials
+from dpmesh._outbox import Outbox
+from dpmesh._tasks import cancel_and_wait
+from dpmesh.client._dpctl.simulate.fleet import Clock, Engine, Job
+from dpmesh.client._dpctl.simulate.mesh import Replica
+from dpmesh.replica._sim.batcher import Hardware
+from dpmesh.v1.scheduler_pb2 import AssignFrame, AssignRequest, HeartbeatRequest
+from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
+
+_TURN_S = 0.002  # how often the engines catch up with the clock, and so how often requests are sent
+
+
+class Crowd:
+    """Each user asks again as soon as an answer ends."""
+
+    def __init__(self, hardware: Hardware, replicas: int) -> None:
+        self.clock = Clock()
+        self.heartbeat_interval_s = 0.25  # until the scheduler says
+        self.assigned = self.heartbeats = self.prompt_tokens = self.cached_tokens = 0
+        self.asks = Outbox(AssignFrame)
+        self.outboxes = {str(index): Outbox(HeartbeatRequest) for index in range(replicas)}
+        self._replicas = {name: Replica(self, name, Engine(self.clock, hardware, False)) for name in self.outboxes}
+        self._users: dict[int, tuple[Job, Iterator[tuple[Job, AssignRequest]]]] = {}
+        self.queued = 0
+
+    def add_user(self, output_tokens: int) -> None:
+        self._ask(turns(len(self._users), output_tokens))
+
+    def hear(self, replica_id: str, heartbeat: HeartbeatRequest) -> None:
+        self.heartbeats += 1
+        self.outboxes[replica_id].alone().CopyFrom(heartbeat)
+        for job_id in heartbeat.ended:
+            job, user = self._users.pop(job_id)
+            self.prompt_tokens += job.prompt_tokens
+            self.cached_tokens += job.cached_tokens or 0
+            self._ask(user)
+
+    def _ask(self, user: Iterator[tuple[Job, AssignRequest]]) -> None:
+        job, request = next(user)
+        self._users[job.id] = job, user
+        self.queued += 1
+        self.asks.frame(512).requests.append(request)
+
+    async def take_assignments(self, frames: AsyncIterator) -> None:
+        async for frame in frames:
+            self.assigned += len(frame.assignments)
+            self.queued -= len(frame.assignments)
+            for assignment in frame.assignments:
+                assert assignment.HasField("lease"), assignment.error
+                self._replicas[assignment.lease.replica_id].admit(self._users[assignment.id][0])
+
+    async def take_commands(self, commands: AsyncIterator) -> None:
+        async for command in commands:
+            self.heartbeat_interval_s = command.heartbeat_interval_s or self.heartbeat_interval_s
+
+    async def keep_time(self) -> None:
+        """If this process falls behind, its engines slow down, and no backlog of steps builds up."""
+        before, second = time.monotonic(), 0
+        while True:
+            await asyncio.sleep(_TURN_S)
+            now = time.monotonic()
+            self.clock.run_until(self.clock.now + min(now - before, 0.05))
+            before = now
+            if second < int(self.clock.now):
+                second += 1
+                for replica in self._replicas.values():
+                    replica.keep_alive()
+
+
+@asynccontextmanager
+async def joined(crowd: Crowd, scheduler: str, credentials: Credentials) -> AsyncIterator[SchedulerStub]:
+    async with AsyncExitStack() as stack:
+
+        async def stub() -> SchedulerStub:
+            return SchedulerStub(await stack.enter_async_context(_transport.channel(scheduler, credentials)))
+
+        jobs = [crowd.take_commands((await stub()).Heartbeat(each)) for each in crowd.outboxes.values()]
+        own = await stub()
+        jobs += [crowd.take_assignments(own.AssignStream(crowd.asks)), crowd.keep_time()]
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+            yield own
+            await cancel_and_wait(*tasks)
