@@ -15,18 +15,14 @@ from dpmesh.scheduler._roster import Roster
 from dpmesh.scheduler._settings import Settings
 from dpmesh.scheduler._ticket import Ticket
 from dpmesh.v1 import error_pb2 as errors
-from dpmesh.v1.lease_pb2 import Lease
+from dpmesh.scheduler._record import Record
+from dpmesh.scheduler._tree import Node
 from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 LEASE_LIFETIME_S = 10.0
-
-
-@dataclass(frozen=True, slots=True)
-class _Lease:
-    member: Member
-    ticket: Ticket
-    expires_at: float
+_RECORDED_CHOICES = 4
+_NO_CLAIMS: dict[str, float] = {}
 
 
 @dataclass
@@ -37,9 +33,11 @@ class Core:
     roster: Roster = field(default_factory=Roster)
     queues: dict[str, ModelQueue] = field(default_factory=dict)
     first_tokens_s: deque[float] = field(default_factory=lambda: deque(maxlen=512))  # the monitor empties it
+    record: Record = field(default_factory=Record)
     _waiting: dict[int, Ticket] = field(default_factory=dict)
     _deadlines: list[tuple[float, int]] = field(default_factory=list)  # with the ticket's id, soonest first
-    _leases: OrderedDict[int, _Lease] = field(default_factory=OrderedDict)  # soonest to expire first
+    _leases: OrderedDict[int, tuple[Member, Ticket]] = field(default_factory=OrderedDict)  # oldest first
+    _prompts: Node = field(default_factory=Node.root)
     _turn: int = 0
 
     @property
@@ -48,15 +46,23 @@ class Core:
         return self._deadlines[0][0] if self._deadlines else math.inf
 
     def request(self, request: AssignRequest, now: float) -> list[Assignment]:
-        assignments = self.release(request.id, now)  # a repeated id replaces its earlier request
         ticket = Ticket.of(request, request.model or self.roster.only_model(), now)
-        if refusal := ticket.fault() or self.roster.refusal(ticket.model):
-            return [*assignments, Assignment(id=request.id, error=refusal)]
+        # A repeated id replaces its earlier request.
+        assignments = self.release(ticket.id, now) if self.knows(ticket.id) else []
+        self.record.add(ticket)
+        if fault := ticket.enter(request, self._prompts):
+            return [*assignments, _refusal(ticket, errors.Error(reason=errors.INVALID_REQUEST, message=fault), now)]
         pool = self.roster.pool(ticket.model)
+        if (not pool.ready or ticket.weights) and (error := self.roster.refusal(ticket.model, ticket.weights)):
+            return [*assignments, _refusal(ticket, error, now)]
         ticket.like_outputs = pool.history.outputs(ticket.prompt_tokens)
-        if ticket.sequences == 0 and pool.ready:
-            offer = POLICIES[self.settings.policy](ticket, Context(pool, now, claims={}))
-            return [*assignments, self._lease(ticket, offer, now)]
+        names = pool.ready[0].models if pool.ready and self.queues else ()
+        if pool.ready and not (ticket.sequences and any(name in self.queues for name in names)):
+            # With nothing ahead of it, most requests need not enter the queue.
+            offer = POLICIES[self.settings.policy](ticket, context := Context(pool, now, _NO_CLAIMS))
+            if (offer.go and offer.in_time) or not ticket.sequences:
+                assignments.append(self._lease(ticket, offer, context))
+                return assignments
 
         ticket.due_at = rank(ticket, pool)
         self._waiting[ticket.id] = ticket
@@ -65,7 +71,6 @@ class Core:
         (queue := self.queues[ticket.model]).push(ticket)
         if ticket.deadline < math.inf:
             insort(self._deadlines, (ticket.deadline, ticket.id))
-        names = pool.ready[0].info.models if pool.ready else ()
         assignments += self._dispatch([ticket.model, *names], now, thorough=False)
         limits = self.settings.max_queue, self.settings.max_queue_tokens
         while ticket.id in self._waiting and (victim := queue.overflow(ticket, *limits)):
@@ -73,17 +78,21 @@ class Core:
                 f"the queue for {ticket.model!r} is full (its limits are {limits[0]} requests "
                 f"and {limits[1]} prompt tokens); retry shortly"
             )
-            assignments.append(self._refuse(victim, errors.Error(reason=errors.QUEUE_FULL, message=message)))
+            assignments.append(self._refuse(victim, errors.Error(reason=errors.QUEUE_FULL, message=message), now))
         return assignments + self.wake(now)
+
+    def knows(self, request_id: int) -> bool:
+        return request_id in self._waiting or request_id in self._leases
 
     def release(self, request_id: int, now: float) -> list[Assignment]:
         """Gives up a place in the queue, or a lease that will not be used."""
         if ticket := self._waiting.get(request_id):
             self._dequeue(ticket)
+            _abandon(ticket, now)
             return self._dispatch([ticket.model], now)
         if lease := self._leases.pop(request_id, None):
-            self._cancel(lease)
-            return self._dispatch(lease.member.info.models, now, lease.member)
+            self._cancel(*lease, now)
+            return self._dispatch(lease[0].models, now, lease[0])
         return []
 
     def heartbeat(self, replica_id: str, heartbeat: HeartbeatRequest, now: float) -> list[Assignment]:
@@ -98,6 +107,8 @@ class Core:
                 self.roster.remove(member)
                 if same_start:
                     self.roster.forget(set(member.info.adapters) - set(heartbeat.info.adapters))
+                else:
+                    member.forget(now)
             member = member if member and same_start else Member(heartbeat.info)
             member.describe(heartbeat.info)
             self.roster.add(member)
@@ -116,11 +127,11 @@ class Core:
             return self._review(now)
         if heard.gained_room:
             self.roster.offer(member)
-            return self._dispatch(member.info.models, now, member, thorough=False)
+            return self._dispatch(member.models, now, member, thorough=False) if self.queues else []
         if self.queues:
             due = [
                 name
-                for name in member.info.models
+                for name in member.models
                 if name in self.queues and now >= self.queues[name].review_at
             ]
             return self._dispatch(due, now, thorough=False)
@@ -129,6 +140,7 @@ class Core:
     def replica_left(self, replica_id: str, now: float) -> list[Assignment]:
         if member := self.roster.members.get(replica_id):
             self.roster.remove(member)
+            member.forget(now)
         return self._review(now)
 
     def supervisor_report(self, report: SupervisorReport, now: float) -> list[Assignment]:
@@ -141,15 +153,15 @@ class Core:
         while self.wake_at <= now:
             ticket = self._waiting[self._deadlines[0][1]]
             message = f"the deadline passed after {now - ticket.arrived_at:.3g} s in the queue"
-            refused.append(self._refuse(ticket, errors.Error(reason=errors.TIMED_OUT, message=message)))
+            refused.append(self._refuse(ticket, errors.Error(reason=errors.TIMED_OUT, message=message), now))
             models.add(ticket.model)
         return refused + self._dispatch(models, now)
 
     def tick(self, now: float) -> list[Assignment]:
         """Expires what has not been heard of. Call it about once a second."""
         self.roster.expire(now)
-        while self._leases and next(iter(self._leases.values())).expires_at <= now:
-            self._cancel(self._leases.popitem(last=False)[1])
+        while self._leases and next(iter(self._leases.values()))[1].answered_at + LEASE_LIFETIME_S <= now:
+            self._cancel(*self._leases.popitem(last=False)[1], now)
         return self.wake(now) + self._review(now)
 
     def _review(self, now: float) -> list[Assignment]:
@@ -158,7 +170,7 @@ class Core:
         for model, queue in list(self.queues.items()):
             if refusal := self.roster.refusal(model):
                 refusal.reason = errors.NO_REPLICA  # it existed when these were queued
-                refused += [self._refuse(ticket, refusal) for ticket in list(queue)]
+                refused += [self._refuse(ticket, refusal, now) for ticket in list(queue)]
         return refused + self._dispatch(list(self.queues), now)
 
     def _dispatch(
@@ -178,41 +190,42 @@ class Core:
             placement = next_placement(queues, policy, now, news, thorough=thorough)
             if placement is None:
                 break
-            ticket, offer = placement
+            ticket, offer, context = placement
             self._dequeue(ticket, served=True)
-            for name in offer.member.info.models:
+            for name in offer.member.models:
                 if queue := self.queues.get(name):
                     queue.note_served(ticket)
-            assignments.append(self._lease(ticket, offer, now))
+            assignments.append(self._lease(ticket, offer, context))
         return assignments
 
-    def _lease(self, ticket: Ticket, quote: Quote, now: float) -> Assignment:
-        member, info, pool = quote.member, quote.member.info, self.roster.pool(ticket.model)
+    def _lease(self, ticket: Ticket, quote: Quote, context: Context) -> Assignment:
+        member, pool = quote.member, context.pool
         self._turn += 1
-        member.last_turn = self._turn
+        member.last_turn, pool.last_leased = self._turn, member.id
+        ticket.answered_at, ticket.choices = context.now, [quote.as_choice()]
+        for rival in context.priced[:_RECORDED_CHOICES]:
+            if rival is not quote:
+                ticket.choices.append(rival.as_choice())
         ticket.tokens, ticket.unheld_tokens = quote.tokens, quote.unheld_tokens
         ticket.cached_tokens = ticket.computed_tokens = quote.cached_tokens
-        member.lease(ticket, now)
-        pool.note_lease(ticket, member)
+        member.lease(ticket, context.now)
         if not ticket.batch:
-            pool.target.note_start(late=ticket.late, harm=quote.harm)
-        self._leases[ticket.id] = _Lease(member, ticket, now + LEASE_LIFETIME_S)
-        lease = Lease(
-            id=ticket.id,
-            replica_id=info.id,
-            incarnation=info.incarnation,
-            address=info.address,
-            cached_tokens=quote.cached_tokens - quote.cached_tokens % member.block_tokens,
-        )
-        return Assignment(id=ticket.id, lease=lease)
+            pool.target.note_start(late=ticket.late, harm=quote.harm or 0)
+        self._leases[ticket.id] = member, ticket
+        assignment = Assignment()
+        assignment.CopyFrom(member.blank_assignment)  # a third of the cost of setting each field
+        lease = assignment.lease
+        assignment.id = lease.id = ticket.id
+        lease.cached_tokens = quote.cached_tokens - quote.cached_tokens % member.block_tokens
+        return assignment
 
-    def _cancel(self, lease: _Lease) -> None:
-        lease.member.cancel(lease.ticket)
-        self.roster.offer(lease.member)
+    def _cancel(self, member: Member, ticket: Ticket, now: float) -> None:
+        member.cancel(ticket, now)
+        self.roster.offer(member)
 
-    def _refuse(self, ticket: Ticket, error: errors.Error) -> Assignment:
+    def _refuse(self, ticket: Ticket, error: errors.Error, now: float) -> Assignment:
         self._dequeue(ticket)
-        return Assignment(id=ticket.id, error=error)
+        return _refusal(ticket, error, now)
 
     def _dequeue(self, ticket: Ticket, *, served: bool = False) -> None:
         del self._waiting[ticket.id]
@@ -222,3 +235,17 @@ class Core:
         queue.remove(ticket, served=served)
         if not queue:
             del self.queues[ticket.model]
+
+
+def _refusal(ticket: Ticket, error: errors.Error, now: float) -> Assignment:
+    ticket.refusal = error.reason
+    _abandon(ticket, now)
+    return Assignment(id=ticket.id, error=error)
+
+
+def _abandon(ticket: Ticket, now: float) -> None:
+    """For one that never got a replica."""
+    if ticket.leaf:
+        ticket.leaf.unpin()
+    ticket.answered_at = now
+    ticket.close(now)

@@ -32,7 +32,7 @@ def next_placement(
     news: Member | None,
     *,
     thorough: bool,
-) -> tuple[Ticket, Quote] | None:
+) -> tuple[Ticket, Quote, Context] | None:
     """Unless `thorough`, a request is priced again only if its review is due or `news` could take it."""
     claims: dict[str, float] = {}
     for queue, pool in sorted(queues, key=lambda pair: _urgency(pair[0])):
@@ -43,7 +43,7 @@ def next_placement(
             if thorough or now >= ticket.review_at or (news and could_take(ticket, news, pool, now)):
                 # A batch request does not wait for its cache while thousands wait behind it.
                 choosy = not ticket.batch or position < FRONT - 1
-                offer = policy(ticket, Context(pool, now, claims, news, choosy))
+                offer = policy(ticket, context := Context(pool, now, claims, news, choosy))
                 if not offer.in_time:
                     _mark_late(ticket, queue, pool)
                     front = [
@@ -52,7 +52,7 @@ def next_placement(
                     ]
                     continue
                 if offer.go:
-                    return ticket, offer
+                    return ticket, offer, context
                 _hold(ticket, offer, pool, now)
             queue.review_at = min(queue.review_at, ticket.review_at)
             claim_s = math.inf if ticket.overdue(now) else ticket.claim_s

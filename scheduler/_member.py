@@ -1,13 +1,16 @@
 """One replica in the scheduler's books: its last heartbeat, and the requests that it has been given."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dpmesh.scheduler._outlook import Outlook
-from dpmesh.scheduler._prefixes import PrefixIndex
+from dpmesh.scheduler._cache import Cache
+from dpmesh.scheduler._slots import AdapterSlots
 from dpmesh.scheduler._speed import Speed
 from dpmesh.scheduler._ticket import Ticket
 from dpmesh.v1 import fleet_pb2 as fleet
-from dpmesh.v1.scheduler_pb2 import FirstToken, HeartbeatRequest
+from dpmesh.v1.scheduler_pb2 import Assignment, FirstToken, HeartbeatRequest
 
 RESOURCES = (fleet.RESOURCE_SEQUENCES, fleet.RESOURCE_KV_CACHE, fleet.RESOURCE_PREFILL)
 _PACE_STEPS = 128
@@ -25,15 +28,17 @@ class Heard(NamedTuple):
 
 class Member:
     def __init__(self, info: fleet.ReplicaInfo) -> None:
+        self.adapters: AdapterSlots | None = None
         self.describe(info)
+        self.other_ranks: Sequence[Member] = ()  # of its expert-parallel group
         self.state = fleet.REPLICA_STATE_LOADING
         self.sequence = 0
         self.heard_at = 0.0
         self.last_turn = 0  # which assignment it got last; the oldest wins a tie
         self.reported = fleet.Load()
         self.speed = Speed()
-        self.prefixes = PrefixIndex()
-        self.outlook: Outlook | None = None  # worked out when needed, and dropped at each change
+        self.cache = Cache(info.id)
+        self.outlook: Outlook | None = None  # worked out when needed, and dropped at each heartbeat
         self.step_began_at = 0.0
         self.step_tokens = 0  # prompt tokens that were there when the step in progress began
         self.pace_s = 0.0  # its mean step lately
@@ -46,13 +51,18 @@ class Member:
         self._context_at_step_zero = self._decoding_sequences = 0
 
     def describe(self, info: fleet.ReplicaInfo) -> None:
-        self.info, self.id = info, info.id
+        self.info, self.id, self.models = info, info.id, tuple(dict.fromkeys(info.models))
         capacity = info.capacity
         self.max_sequences = capacity.max_num_seqs
         self.step_budget = max(1, capacity.max_num_batched_tokens)
         self.max_model_len = capacity.max_model_len
         self.kv_tokens = capacity.kv_tokens
         self.block_tokens = max(1, capacity.kv_tokens // max(1, capacity.total_blocks))
+        if info.adapters or self.adapters:
+            self.adapters = AdapterSlots(info.adapters, capacity.max_loras, self.adapters)
+        self.blank_assignment = Assignment(
+            lease={"replica_id": info.id, "incarnation": info.incarnation, "address": info.address}
+        )
 
     @property
     def ready(self) -> bool:
@@ -83,16 +93,33 @@ class Member:
         return max(known, self.kv_tokens - self.free_tokens)
 
     def lease(self, ticket: Ticket, now: float) -> None:
-        if not self.sequences:
-            self.step_began_at, self.step_tokens = now, ticket.tokens
+        if self.outlook is None or not self.outlook.sequences:
+            self.outlook = None
+            if not self.sequences:
+                self.step_began_at, self.step_tokens = now, ticket.tokens
         self.leased[ticket.id] = ticket
         self._count_lease(ticket, 1)
-        self.prefixes.add(ticket)
+        if self.outlook:
+            self.outlook.add(ticket)
+        if ticket.leaf:
+            self.cache.use(ticket, ticket.leaf)
+        if self.adapters:
+            self.adapters.take(ticket.model)
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, ticket: Ticket, now: float) -> None:
         """For a lease that the replica has not seen."""
         self._count_lease(self.leased.pop(ticket.id), -1)
-        self.prefixes.release(ticket, computed=False)
+        self.outlook = None
+        self._close(ticket, now, computed=False)
+
+    def forget(self, now: float) -> None:
+        """The replica has gone. Its leases are still cancelled one by one."""
+        for ticket in (*self.prefilling.values(), *self.decoding.values()):
+            self._close(ticket, now, computed=False)
+        self.prefilling.clear()
+        self.decoding.clear()
+        self.outlook = None
+        self.cache.shrink(-math.inf)
 
     def hear(self, heartbeat: HeartbeatRequest, now: float) -> Heard:
         self.sequence, self.heard_at, self.outlook = heartbeat.sequence, now, None
@@ -102,33 +129,34 @@ class Member:
             or load.free_blocks > before.free_blocks
             or load.seq_headroom > before.seq_headroom
         )
-        heard = Heard([], [], [], gained_room or bool(heartbeat.acknowledged or heartbeat.ended))
-        for key in heartbeat.acknowledged:
+        acknowledged, ended = heartbeat.acknowledged[:], heartbeat.ended[:]
+        heard = Heard([], [], [], gained_room or bool(acknowledged or ended))
+        for key in acknowledged:
             if ticket := self.leased.pop(key, None):
                 self._count_lease(ticket, -1)
-                self._end(key, heard)  # an id that is used again
+                if key in self.prefilling or key in self.decoding:  # an id that is used again
+                    self._end(key, heard)
                 self.prefilling[key] = ticket
                 heard.acknowledged.append(key)
         stepped = load.steps > before.steps
         if stepped and self.ready:
             self._learn_speed(before, load)
         self.state, self.reported = heartbeat.state, load
-        for report in heartbeat.first_tokens:
+        for report in heartbeat.first_tokens[:]:  # upb iterates by catching IndexError, which is slow
             self._begin(report, heard)
-        for key in heartbeat.ended:
+        for key in ended:
             self._end(key, heard)
         sequences = load.running + load.waiting
         while len(self.decoding) + len(self.prefilling) > (sequences and sequences + _UNREPORTED_ENDS):
             self._end(next(iter(self.decoding or self.prefilling)), heard)
         if stepped or (sequences and not before.running + before.waiting):
             self.step_began_at, self.step_tokens = now, load.queued_tokens
-        self.prefixes.shrink(self.free_tokens)
+        self.cache.shrink(self.free_tokens)
         return heard
 
     def _count_lease(self, ticket: Ticket, sign: int) -> None:
         self._leased_tokens += sign * (ticket.tokens - ticket.cached_tokens)
         self._leased_sequences += sign * ticket.sequences
-        self.outlook = None
 
     def _learn_speed(self, before: fleet.Load, load: fleet.Load) -> None:
         """An engine prefills in order of arrival, which tells where in their prompts the new tokens lay."""
@@ -151,22 +179,32 @@ class Member:
         ticket = self.prefilling.pop(report.lease_id, None)
         if ticket is None:
             return
-        if ticket.sequences == 1 or ticket.hashes:
-            self.prefixes.correct(ticket, report.prompt_tokens, report.cached_tokens, self.block_tokens)
+        ticket.found_tokens = report.cached_tokens
+        if ticket.sequences == 1 or ticket.leaf:
+            ticket.tokens = report.prompt_tokens
+        if ticket.leaf:
+            ticket.leaf.spread(ticket.tokens, ticket.prompt_tokens, measured=True)
+            self.cache.check(ticket, ticket.found_tokens, self.block_tokens)
         ticket.first_token_at, ticket.first_token_step = self.heard_at, self.reported.steps
         self.decoding[ticket.id] = ticket
         self._count_decode(ticket, 1)
         heard.begun.append(ticket)
 
     def _end(self, key: int, heard: Heard) -> None:
-        if ticket := self.prefilling.pop(key, None):
-            self.prefixes.release(ticket, computed=False)
-        elif ticket := self.decoding.pop(key, None):
+        if ticket := self.decoding.pop(key, None):
             self._count_decode(ticket, -1)
-            output = ticket.output_tokens = max(1, self.reported.steps - ticket.first_token_step + 1)
+            ticket.output_tokens = max(1, self.reported.steps - ticket.first_token_step + 1)
             heard.finished.append(ticket)
-            unhashed = ticket.tokens - self.prefixes.match(ticket.hashes)[1].end
-            self.prefixes.release(ticket, computed=True, other_tokens=unhashed + output * ticket.sequences)
+            self._close(ticket, self.heard_at, computed=True)
+        elif ticket := self.prefilling.pop(key, None):
+            self._close(ticket, self.heard_at, computed=False)
+
+    def _close(self, ticket: Ticket, now: float, *, computed: bool) -> None:
+        if ticket.leaf:
+            self.cache.release(ticket, ticket.leaf, computed=computed)
+        if self.adapters:
+            self.adapters.give_back(ticket.model)
+        ticket.close(now)
 
     def _count_decode(self, ticket: Ticket, sign: int) -> None:
         self._context_at_step_zero += sign * (ticket.tokens - ticket.sequences * ticket.first_token_step)

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from dpmesh.scheduler._target import GRACE_TOKENS
+from dpmesh.scheduler._ticket import Ticket
 
 if TYPE_CHECKING:
     from dpmesh.scheduler._member import Member
@@ -20,54 +21,67 @@ _Exposed = tuple[float, float, int, int, Sequence[int], float]
 
 
 class Outlook:
-    """Holds until the replica's books next change."""
+    """Holds until the replica's next heartbeat."""
 
     def __init__(self, member: "Member", token_s: float, heartbeat_interval_s: float) -> None:
-        speed, context = member.speed, member.context_tokens
-        tokens = unheld = listed = 0
-        prefill_s = 0.0
-        for ticket in chain(member.prefilling.values(), member.leased.values()):
-            left = ticket.tokens - ticket.computed_tokens
+        self._member, self._token_s, self._heartbeat_interval_s = member, token_s, heartbeat_interval_s
+        self._tokens = self._unheld_tokens = listed = 0
+        self._context_tokens, self._prefill_s = member.context_tokens, 0.0
+        for ticket in member.prefilling.values():
+            self._count(ticket)
             started = ticket.computed_tokens > ticket.cached_tokens
-            if ticket.id in member.prefilling:
-                listed += left if started else ticket.tokens
-            tokens += left
-            unheld += left if started else ticket.unheld_tokens
-            prefill_s += speed.prefill_s(ticket.computed_tokens, ticket.tokens)
-            context += ticket.tokens
+            listed += ticket.tokens - ticket.computed_tokens if started else ticket.tokens
+        for ticket in member.leased.values():
+            self._count(ticket)
         # Requests from before the scheduler's start or without a lease, and errors in the estimates.
-        unlisted = max(0, member.reported.queued_tokens - listed)
-        tokens += unlisted
-        prefill_s += speed.prefill_s(0, min(unlisted, member.step_budget)) * max(
-            1, unlisted / member.step_budget
-        )
+        if (unlisted := member.reported.queued_tokens - listed) > 0:
+            self._tokens += unlisted
+            self._unheld_tokens += unlisted
+            steps = max(1, unlisted / member.step_budget)
+            self._prefill_s += steps * member.speed.prefill_s(0, unlisted / steps)
+        self.sequences, self.headroom = member.sequences, member.seq_headroom
+        self._free_tokens = member.free_tokens
+        self._conclude()
 
-        self.sequences = member.sequences
-        self.headroom = member.seq_headroom
-        self.free_tokens = member.free_tokens - unheld - unlisted - _GROWTH_TOKENS * self.sequences
-        self.step_s = speed.base_s + speed.decode_s(self.sequences, context)  # without prefill
-        unplanned = tokens - min(tokens, member.step_tokens, member.step_budget)
-        self.next_step_s = speed.prefill_s(0, unplanned % member.step_budget)  # prefill that more could join
-        self._steps = 1 + unplanned // member.step_budget
-        self.free_at = member.step_began_at + prefill_s + self._steps * self.step_s if self.sequences else 0.0
+    def add(self, ticket: Ticket) -> None:
+        """Takes in a new lease, so that a burst does not count the earlier ones again for each."""
+        self._count(ticket)
+        self.sequences += ticket.sequences
+        self.headroom = max(0, self.headroom - ticket.sequences)
+        self._conclude()
+
+    def _count(self, ticket: Ticket) -> None:
+        left = ticket.tokens - ticket.computed_tokens
+        self._tokens += left
+        self._unheld_tokens += left if ticket.computed_tokens > ticket.cached_tokens else ticket.unheld_tokens
+        self._prefill_s += self._member.speed.prefill_s(ticket.computed_tokens, ticket.tokens)
+        self._context_tokens += ticket.tokens
+
+    def _conclude(self) -> None:
+        member, sequences, token_s = self._member, self.sequences, self._token_s
+        speed, budget = member.speed, member.step_budget
+        self.free_tokens = self._free_tokens - self._unheld_tokens - _GROWTH_TOKENS * sequences
+        step_s = self.step_s = speed.base_s + speed.decode_s(sequences, self._context_tokens)  # no prefill
+        unplanned = self._tokens - min(self._tokens, member.step_tokens, budget)
+        self.next_step_s = speed.prefill_s(0, unplanned % budget)  # prefill that more could join
+        self._steps = 1 + unplanned // budget
+        self.free_at = member.step_began_at + self._prefill_s + self._steps * step_s if sequences else 0.0
         # It has work for the whole of its next step, and until it is next heard from.
-        self.fed = unplanned >= member.step_budget and (
-            not speed.samples or speed.prefill_s(0, 1) * unplanned >= heartbeat_interval_s
+        self.fed = unplanned >= budget and (
+            not speed.samples or speed.prefill_s(0, 1) * unplanned >= self._heartbeat_interval_s
         )
-        self.open = not self.sequences or (self.headroom > 0 and not self.fed)
-
-        self._member, self._token_s = member, token_s
-        self._pace_s = min(0.95 * token_s, self.step_s + _FUTURE_LOAD * (token_s - self.step_s))
+        self.open = not sequences or (self.headroom > 0 and not self.fed)
+        self._pace_s = min(0.95 * token_s, step_s + _FUTURE_LOAD * (token_s - step_s))
         self._exposed: list[_Exposed] | None = None
-        self._lost: dict[
-            int, int
-        ] = {}  # by position in _exposed: outputs that are too slow with no more stall
 
     def harm(self, prefill_s: float, tokens: int, now: float, enough: float) -> float:
         """How many more of its requests are expected to miss the pace, if this prefill holds them up."""
+        stall_s = prefill_s - (1 + tokens // self._member.step_budget) * (self._pace_s - self.step_s)
+        if stall_s <= 0:
+            return 0.0
         if self._exposed is None:
             self._exposed = self._expose(now)
-        stall_s = prefill_s - (1 + tokens // self._member.step_budget) * (self._pace_s - self.step_s)
+            self._lost: dict[int, int] = {}  # by position: outputs that are too slow with no more stall
         harm = 0.0
         for position, (bearable_s, behind_s, done, limit, outputs, weight) in enumerate(self._exposed):
             if stall_s <= bearable_s or harm > enough:

@@ -1,7 +1,7 @@
 """The replicas that answer to one model name, and which of them to consider for a request."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 
 from dpmesh.scheduler._history import History
@@ -12,8 +12,8 @@ from dpmesh.scheduler._target import Target
 from dpmesh.scheduler._ticket import Ticket
 
 MAX_CANDIDATES = 16  # so that an assignment costs the same in a fleet of any size
-MAX_HOMES = 1 << 20
-_HOMES_PER_PROMPT = 4
+_MAX_HOMES = 4
+_TOKENS_PER_HOME = 2048
 ALIKE = 1.25  # speeds or costs within this ratio may differ only by noise
 _SECOND_CHANCE_S = 10.0  # of idleness, after which a slow replica is measured afresh
 
@@ -25,19 +25,16 @@ class Pool:
         self.target = Target(speed)
         self.heartbeat_interval_s = 0.0
         self._eager_reviews = 16
-        self._ready: list[Member] | None = None
+        self.ready: list[Member] = []
+        self.last_leased = ""  # a replica
         self._open: OrderedDict[Member, None] = OrderedDict()  # may have room; considered in turn
-        self._homes: OrderedDict[int, str] = OrderedDict()  # the replica that a prefix was last sent to
-
-    @property
-    def ready(self) -> list[Member]:
-        if self._ready is None:
-            self._ready = [member for member in self.members.values() if member.ready]
-        return self._ready
 
     def changed(self, member: Member) -> None:
         """It has come, gone or changed its state."""
-        self._ready = None
+        if member in self.ready:
+            self.ready.remove(member)
+        if member.ready and self.members.get(member.id) is member:
+            self.ready.append(member)
         self._open.pop(member, None)
         self.offer(member)
 
@@ -72,36 +69,49 @@ class Pool:
         return self.target.speed.prefill_s(0, ticket.prompt_tokens * self.history.token_scale)
 
     def allowed(self, ticket: Ticket, members: Sequence[Member]) -> Sequence[Member]:
-        """Without those that have failed it, unless no other is ready."""
-        if not ticket.avoid:
+        """Those with its weights that have not failed it, if there are any, here or else among the ready."""
+        if not (ticket.avoid or ticket.weights):
             return members
-        for choices in (members, self.ready):
-            if others := [member for member in choices if member.info.incarnation not in ticket.avoid]:
-                return others
+        for avoid in (ticket.avoid, ()):
+            for choices in (members, self.ready):
+                suitable = (
+                    member
+                    for member in choices
+                    if member.info.incarnation not in avoid and ticket.weights in (0, member.info.weights)
+                )
+                if found := list(islice(suitable, MAX_CANDIDATES)):
+                    return found
         return members
 
-    def candidates(self, ticket: Ticket, also: Member | None) -> Sequence[Member]:
-        """In a large pool: those that have its prefix, and the next few that have room."""
-        if len(self.ready) <= MAX_CANDIDATES:
-            return self.allowed(ticket, self.ready)
-        homes = dict.fromkeys(map(self._homes.get, reversed(ticket.hashes)))
-        names = islice(filter(None, homes), _HOMES_PER_PROMPT)
-        found = dict.fromkeys(map(self.members.get, [also.id if also else "", ticket.waits_for, *names]))
+    def homes(self, ticket: Ticket, news: Member | None) -> list[Member]:
+        """In a large pool: the latest to be given its prefix or its adapter, and those that it waits on."""
+        names = [news.id] if news else []
+        if ticket.waits_for:
+            names.append(ticket.waits_for)
+        if home := ticket.home:
+            count = min(_MAX_HOMES, (home.end > ticket.common_tokens) + home.end // _TOKENS_PER_HOME)
+            for cache in islice(reversed(home.holders), count):
+                names.append(cache.replica_id)
+        if self.ready[0].adapters:
+            names.append(self.last_leased)
+        found: list[Member] = []
+        for name in names:
+            if (member := self.members.get(name)) and member.ready and member not in found:
+                found.append(member)
+        return found
+
+    def next_open(self, count: int, besides: Collection[Member]) -> list[Member]:
+        """In a large pool: the next few, in turn, that have room."""
+        found: list[Member] = []
         for _ in range(len(self._open)):
-            if len(found) > MAX_CANDIDATES:
+            if len(found) >= count:
                 break
             member, _ = self._open.popitem(last=False)
-            if self.outlook(member).open:
-                self._open[member] = found[member] = None
-        return self.allowed(ticket, [member for member in found if member and member.ready] or self.ready[:1])
-
-    def note_lease(self, ticket: Ticket, member: Member) -> None:
-        if len(self.ready) > MAX_CANDIDATES:
-            for key in ticket.hashes:
-                self._homes[key] = member.id
-                self._homes.move_to_end(key)
-            while len(self._homes) > MAX_HOMES:
-                self._homes.popitem(last=False)
+            if (member.outlook or self.outlook(member)).open:
+                self._open[member] = None
+                if member not in besides:
+                    found.append(member)
+        return found
 
     def note_first_token(self, ticket: Ticket, now: float) -> None:
         if self._eager_reviews:  # so that replicas yet to be tried do not look slower than the first

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 
+from dpmesh.scheduler import _cache
 from dpmesh.scheduler._member import Member
 from dpmesh.scheduler._pool import Pool
 from dpmesh.scheduler._speed import Speed
@@ -45,26 +46,27 @@ class Roster:
 
     def add(self, member: Member) -> None:
         self.members[member.info.id] = member
-        if (own := self._pools.get(member.info.models[0])) and not member.speed.samples:
+        if (own := self._pools.get(member.models[0])) and not member.speed.samples:
             member.speed = Speed(like=own.target.speed)
-        for model in member.info.models:
+        for model in member.models:
             if model not in self._pools:
                 self._pools[model] = Pool(member.speed)
             self._pools[model].members[member.id] = member
+        self._link_ranks(member)
 
     def changed(self, member: Member) -> None:
-        for model in member.info.models:
+        for model in member.models:
             self._pools[model].changed(member)
 
     def offer(self, member: Member) -> None:
         """It may have gained room."""
-        for model in member.info.models:
+        for model in member.models:
             if pool := self._pools.get(model):
                 pool.offer(member)
 
     def remove(self, member: Member) -> None:
         del self.members[member.info.id]
-        for model in set(member.info.models):
+        for model in set(member.models):
             del self._pools[model].members[member.id]
             self._pools[model].changed(member)
             if not self._pools[model].members:
@@ -73,6 +75,13 @@ class Roster:
                 self._once_served[model] = None
         while len(self._once_served) > MAX_REMEMBERED_MODELS:
             del self._once_served[next(iter(self._once_served))]
+        self._link_ranks(member)
+
+    def _link_ranks(self, member: Member) -> None:
+        if group := member.info.rank.group:
+            ranks = [other for other in self.members.values() if other.info.rank.group == group]
+            for index, rank in enumerate(ranks):
+                rank.other_ranks = ranks[index + 1 :] + ranks[:index]
 
     def forget(self, adapters: Collection[str]) -> None:
         """They have been removed, rather than lost."""
@@ -84,6 +93,7 @@ class Roster:
 
     def expire(self, now: float) -> None:
         for member in self.members.values():
+            member.cache.limit_bytes = _cache.INDEX_BYTES // len(self.members)
             if now - member.heard_at > SILENCE_LIMIT_S:
                 member.state = fleet.REPLICA_STATE_UNRESPONSIVE
                 self.changed(member)
@@ -113,8 +123,12 @@ class Roster:
         names |= self.wanted.keys() & self.awaited
         return names.pop() if len(names) == 1 else ""
 
-    def refusal(self, model: str) -> errors.Error | None:
+    def refusal(self, model: str, weights: int = 0) -> errors.Error | None:
         """Why a request for `model` should not wait, or None if a replica may yet take it."""
+        ready = self.pool(model).ready
+        if weights and ready and all(member.info.weights != weights for member in ready):
+            message = f"the stream's replica was lost, and no other has the same weights of {model!r}"
+            return errors.Error(reason=errors.NO_REPLICA, message=message)
         if any(member.state in _MAY_SERVE_SOON for member in self.pool(model).members.values()):
             return None
         if model in self.unloadable:

@@ -10,7 +10,7 @@ from dpmesh.scheduler._ticket import Ticket
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from dpmesh.v1.scheduler_pb2 import StatusResponse
 
-_SMALLEST_REQUEST = Ticket(prompt_tokens=1, like_outputs=[1])
+_SMALLEST_REQUEST = Ticket(prompt_tokens=1, tokens=1, like_outputs=[1])
 
 
 def mesh_status(core: Core) -> StatusResponse:

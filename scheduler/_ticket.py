@@ -1,34 +1,46 @@
 """One request, from its place in the queue to its last token."""
 
 import math
-from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
 from dpmesh._limits import MAX_PREFIX_HASHES, MAX_SEQUENCES
-from dpmesh.v1 import error_pb2 as errors
+from dpmesh.scheduler._tree import Node
+from dpmesh.v1.error_pb2 import ERROR_REASON_UNSPECIFIED, ErrorReason
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
 MAX_TENANT_CHARS = 256
+MAX_REQUEST_ID_CHARS = 128
+MAX_MODEL_NAME_CHARS = 1025  # one over the clients' limit, so that a longer name matches none
+_COMMON_FORKS = 5  # a prefix that so many prompts branch from is worth having on every replica
+
+# A replica that was priced: its id, cost, harm, cached tokens, queued and own prefill, and sequences.
+Choice = tuple[str, float, float | None, int, float, float, int]
 
 
 @dataclass(slots=True, eq=False)
 class Ticket:
     id: int = 0
+    request_id: str = ""
     model: str = ""
-    prompt_tokens: int = 1  # the caller's estimate, as `ends` are
+    prompt_tokens: int = 1  # the caller's estimate
     sequences: int = 1
     max_output_tokens: int = 0
-    hashes: Sequence[int] = ()
-    ends: Sequence[int] = ()
     batch: bool = False
     tenant: str = ""
-    avoid: frozenset[int] = frozenset()
     arrived_at: float = 0.0
     deadline: float = math.inf
     retry: bool = False
+    avoid: Sequence[int] = ()
+    weights: int = 0
     like_outputs: Sequence[int] = ()  # the sorted output lengths of recent requests like it
+
+    # Its prompt in the tree. `survey` sets the last two, and `tokens`.
+    leaf: Node | None = None
+    pieces: int = 0
+    home: Node | None = None  # the longest prefix that any replica has
+    common_tokens: int = 0  # the part of that which belongs to everyone, as a system prompt does
 
     # While it waits.
     due_at: float = 0.0  # its rank in the queue
@@ -45,29 +57,38 @@ class Ticket:
     cached_tokens: int = 0
     computed_tokens: int = 0  # includes the cached ones
     unheld_tokens: int = 0  # KV room that it has yet to take
-    known_pieces: int = 0  # those that the replica's index had already
+    known_tokens: int = 0  # those that the index gave the replica, whatever the trust in it
     first_token_at: float = 0.0
     first_token_step: int = 0
     output_tokens: int = 0  # known at its end
 
+    # For the record.
+    answered_at: float = math.inf  # with a lease or a refusal
+    ended_at: float = math.inf
+    choices: list[Choice] = field(default_factory=list)  # the chosen one first
+    found_tokens: int | None = None  # in the engine's cache, once it has the first token
+    refusal: ErrorReason.ValueType = ERROR_REASON_UNSPECIFIED
+
     @classmethod
     def of(cls, request: AssignRequest, model: str, now: float) -> "Ticket":
-        demand, timed = request.demand, request.HasField("timeout_s") and not math.isnan(request.timeout_s)
-        return cls(
-            id=request.id,
-            model=model,
-            prompt_tokens=demand.prompt_tokens,
-            sequences=demand.sequences if demand.HasField("sequences") else 1,
-            max_output_tokens=demand.max_output_tokens,
-            hashes=array("Q", demand.prefix_hashes[:MAX_PREFIX_HASHES]),
-            ends=array("I", demand.prefix_ends[:MAX_PREFIX_HASHES]),
-            batch=request.priority == PRIORITY_BATCH,
-            tenant=request.tenant,
-            avoid=frozenset(request.avoid),
-            arrived_at=now - (min(request.waited_s, 1e6) if request.waited_s > 0 else 0),
-            deadline=now + request.timeout_s if timed else math.inf,
-            retry=request.waited_s > 0,
+        demand = request.demand
+        ticket = cls(
+            request.id,
+            request.request_id[:MAX_REQUEST_ID_CHARS],
+            model[:MAX_MODEL_NAME_CHARS],
+            demand.prompt_tokens,
+            demand.sequences or int(not demand.HasField("sequences")),
+            demand.max_output_tokens,
+            request.priority == PRIORITY_BATCH,
+            request.tenant,
+            now,
         )
+        ticket.weights, ticket.avoid = request.weights, request.avoid[:] or ()
+        if request.waited_s > 0:
+            ticket.arrived_at, ticket.retry = now - min(request.waited_s, 1e6), True
+        if request.HasField("timeout_s") and not math.isnan(request.timeout_s):
+            ticket.deadline = now + request.timeout_s
+        return ticket
 
     def __lt__(self, other: "Ticket") -> bool:
         return (self.due_at, self.serial) < (other.due_at, other.serial)
@@ -81,14 +102,39 @@ class Ticket:
         """It has let others pass for long enough, and goes as soon as there is room."""
         return self.late and now >= self.due_at
 
-    def fault(self) -> errors.Error | None:
-        ends = [*self.ends, self.prompt_tokens]
-        if len(self.hashes) != len(self.ends) or ends != sorted(ends):
-            message = "prefix_ends must have one entry for each hash, rising to at most prompt_tokens"
-        elif len(self.tenant) > MAX_TENANT_CHARS:
-            message = f"the tenant's name is over the limit of {MAX_TENANT_CHARS} characters"
-        elif self.sequences > MAX_SEQUENCES:
-            message = f"sequences is over the limit of {MAX_SEQUENCES}"
+    def enter(self, request: AssignRequest, root: Node) -> str | None:
+        """Puts its prompt in the tree, or says what is wrong with the request."""
+        demand = request.demand
+        hashes, ends = demand.prefix_hashes, demand.prefix_ends[:MAX_PREFIX_HASHES]
+        if len(self.tenant) > MAX_TENANT_CHARS:
+            self.tenant = ""
+            return f"the tenant's name is over the limit of {MAX_TENANT_CHARS} characters"
+        if self.sequences > MAX_SEQUENCES:
+            return f"sequences is over the limit of {MAX_SEQUENCES}"
+        if min(len(hashes), MAX_PREFIX_HASHES) != len(ends) or (
+            ends and (ends[-1] > self.prompt_tokens or ends != sorted(ends))
+        ):
+            return "prefix_ends must have one entry for each hash, rising to at most prompt_tokens"
+        if ends:
+            self.leaf, self.pieces = root.pin(hashes, ends), len(ends)
+        return None
+
+    def survey(self, token_scale: float) -> None:
+        """Reads what the tree now says of its prompt, before it is priced."""
+        node, home, common_tokens = self.leaf, None, 0
+        while node and node.parent:
+            if node.holders:
+                home = home or node
+                if node.forks >= _COMMON_FORKS:
+                    common_tokens = node.end
+                    break
+            node = node.parent
+        self.home, self.common_tokens = home, common_tokens
+        if home and home.estimate <= self.prompt_tokens:
+            self.tokens = home.end + round((self.prompt_tokens - home.estimate) * token_scale)
         else:
-            return None
-        return errors.Error(reason=errors.INVALID_REQUEST, message=message)
+            self.tokens = round(self.prompt_tokens * token_scale)
+
+    def close(self, now: float) -> None:
+        """It stays only as a record, and must not keep its prompt's nodes alive."""
+        self.ended_at, self.leaf, self.home = now, None, None
