@@ -90,7 +90,7 @@ class SchedulerService:
                 async for frame in frames:
                     if caller.outbox.unsent_bytes > _UNREAD_LIMIT_BYTES:
                         return
-                    for request in frame.requests:
+                    for request in frame.requests[:]:
                         self._ask(caller, request, request.trace_context)
                     for request_id in frame.releases:
                         self._release(request_id)
@@ -105,7 +105,8 @@ class SchedulerService:
                 await context.write(frame)
 
     def _ask(self, caller: _Caller, request: pb.AssignRequest, parent: Mapping[str, str]) -> None:
-        self._release(request.id)
+        if self._core.knows(request.id):
+            self._release(request.id)
         if caller.key:
             if self._queued[caller.key.digest] >= caller.key.max_requests:
                 refusal = _errors.to_proto(too_many_requests(caller.key))

@@ -100,3 +100,10 @@ class Fleet:
 
     def load(self, name):
         return next(status.load for status in self.core.roster.statuses() if status.info.id == name)
+
+    def nodes(self):
+        """All of the prompts' tree but its root."""
+        found = [self.core._prompts]
+        for node in found:
+            found += (node.children or {}).values()
+        return found[1:]

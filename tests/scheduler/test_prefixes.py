@@ -1,6 +1,6 @@
 import pytest
 
-from dpmesh.scheduler import _prefixes
+from dpmesh.scheduler import _cache
 from tests.scheduler.fleet import Fleet
 
 
@@ -42,21 +42,21 @@ def test_the_index_keeps_only_what_fits_in_the_replicas_free_blocks():
     fleet.join("a", blocks=320)
     for prefix in range(3):
         fleet.serve(fleet.ask(tokens=2048, prefix=prefix), 2048)
-    assert [expected(fleet, tokens=3000, prefix=prefix) for prefix in range(3)] == [896, 2048, 2048]
+    assert [expected(fleet, tokens=3000, prefix=prefix) for prefix in range(3)] == [0, 2048, 2048]
     fleet.beat("a", running=1, free_blocks=0)
-    assert len(fleet.core.roster.members["a"].prefixes) == 0
+    assert not fleet.nodes()
 
 
-def test_the_index_is_bounded_in_pieces_too(monkeypatch):
-    monkeypatch.setattr(_prefixes, "MAX_PIECES", 20)
+def test_the_index_is_bounded_in_bytes_too_and_the_replicas_share_that(monkeypatch):
+    monkeypatch.setattr(_cache, "INDEX_BYTES", 10_000)
     fleet = Fleet()
-    fleet.join("a")
-    requests = [fleet.ask(tokens=1024, prefix=prefix) for prefix in range(6)]
-    index = fleet.core.roster.members["a"].prefixes
-    assert len(index) == 20
-    for request in requests:
-        fleet.serve(request, 1024)
-    assert 0 < len(index) <= 20
+    for name in "ab":
+        fleet.join(name)
+    fleet.wait(1)
+    for prefix in range(40):
+        fleet.serve(fleet.ask(tokens=1024, prefix=prefix), 1024)
+    assert len(fleet.nodes()) == 10
+    assert [expected(fleet, tokens=1100, prefix=prefix) for prefix in (0, 39)] == [0, 1024]
 
 
 def test_a_lease_that_is_not_used_leaves_no_prefix():

@@ -1,11 +1,13 @@
 """In any order of events, each lease is counted once and nothing waits that could be placed."""
 
 import copy
+from collections import Counter
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
+from dpmesh.scheduler._cache import IN_USE
 from dpmesh.scheduler._core import LEASE_LIFETIME_S
 from dpmesh.scheduler._policy import POLICIES, Context
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, PRIORITY_INTERACTIVE
@@ -45,7 +47,7 @@ class RandomEvents(RuleBasedStateMachine):
     def start(self, name):
         self.forget(self.leases_on(name))
         self.running[name] = []
-        self.fleet.join(name, slots=SLOTS)
+        self.fleet.join(name, slots=SLOTS, blocks=4000)
 
     @rule(name=NAMES)
     def die(self, name):
@@ -55,7 +57,7 @@ class RandomEvents(RuleBasedStateMachine):
 
     @rule(
         count=st.integers(1, 4),
-        tokens=st.sampled_from([10, 600, 30_000]),
+        tokens=st.sampled_from([10, 600, 2000, 30_000]),
         prefix=st.sampled_from([None, 1, 2]),
         tenant=st.sampled_from("xy"),
         priority=st.sampled_from([PRIORITY_INTERACTIVE, PRIORITY_BATCH]),
@@ -110,9 +112,24 @@ class RandomEvents(RuleBasedStateMachine):
             assert sorted(member.decoding) == sorted(running)
             assert load.waiting == len(member.leased) <= SLOTS - len(running)
             assert bool(load.queued_tokens) == bool(member.leased)
-            pieces = member.prefixes._pieces.values()
-            tickets = [*member.leased.values(), *member.decoding.values()]
-            assert sum(piece.users for piece in pieces) == sum(len(ticket.hashes) for ticket in tickets)
+
+    @invariant()
+    def the_tree_holds_exactly_what_is_open_or_cached(self):
+        core, nodes = self.fleet.core, self.fleet.nodes()
+        pins, counts = Counter(ticket.leaf for ticket in core._waiting.values()), Counter()
+        members = {*core.roster.members.values(), *(member for member, _ in core._leases.values())}
+        for member in members:
+            tickets, cache = [*member.leased.values(), *member.decoding.values()], member.cache
+            prompts = [(t.leaf, IN_USE) for t in tickets] + [(leaf, 1) for leaf, _, _ in cache._finished]
+            for node, count in prompts:
+                pins[node] += 1
+                while node and node.parent:
+                    counts[node, cache] += count
+                    node = node.parent
+            unused = sum(node.end - node.parent.end for node in nodes if 0 < counts[node, cache] < IN_USE)
+            assert cache._unused_tokens == unused + sum(tail for _, tail, _ in cache._finished)
+        assert {(node, cache): n for node in nodes for cache, n in node.holders.items()} == counts
+        assert all(node.pins == pins[node] and (node.pins or node.children) for node in nodes)
 
     @invariant()
     def nothing_waits_that_the_policy_would_admit(self):
