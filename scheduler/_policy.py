@@ -64,7 +64,7 @@ def least_loaded(ticket: Ticket, context: Context) -> Quote:
         if best.go and best.cost + (best.harm or 0) <= _moving_cost(ticket, best.cached_tokens, 0):
             return best  # no replica without the conversation could be cheaper
     for count in (2 + (ticket.tokens - ticket.common_tokens) // _TOKENS_PER_CANDIDATE, MAX_CANDIDATES):
-        more = pool.next_open(min(count, MAX_CANDIDATES) - len(members) // 2, members)
+        more = pool.next_open(min(count, MAX_CANDIDATES - len(members)), members)
         members += more
         quotes += _quotes(ticket, more if members else pool.ready[:1], context)
         best = _cheapest(ticket, quotes, context)

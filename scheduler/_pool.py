@@ -88,7 +88,7 @@ class Pool:
         names = [news.id] if news else []
         if ticket.waits_for:
             names.append(ticket.waits_for)
-        if home := ticket.home:
+        if (home := ticket.home) and 2 * len(home.holders) < len(self.ready):  # or any few will include one
             count = min(_MAX_HOMES, (home.end > ticket.common_tokens) + home.end // _TOKENS_PER_HOME)
             for cache in islice(reversed(home.holders), count):
                 names.append(cache.replica_id)

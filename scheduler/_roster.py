@@ -41,8 +41,8 @@ class Roster:
 
     @property
     def heartbeat_interval_s(self) -> float:
-        """Near every step for a small fleet, and four a second for a large one."""
-        return min(0.25, 0.01 * (1 + len(self.members) // 20))
+        """Near every step for a small fleet, then a thousand a second in all, but five in two seconds each."""
+        return min(0.4, 0.01 * (1 + len(self.members) // 10))
 
     def add(self, member: Member) -> None:
         self.members[member.info.id] = member
