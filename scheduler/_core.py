@@ -11,12 +11,12 @@ from dpmesh.scheduler._member import Member
 from dpmesh.scheduler._policy import POLICIES, Context
 from dpmesh.scheduler._queue import ModelQueue
 from dpmesh.scheduler._quote import Quote
+from dpmesh.scheduler._record import Record
 from dpmesh.scheduler._roster import Roster
 from dpmesh.scheduler._settings import Settings
 from dpmesh.scheduler._ticket import Ticket
-from dpmesh.v1 import error_pb2 as errors
-from dpmesh.scheduler._record import Record
 from dpmesh.scheduler._tree import Node
+from dpmesh.v1 import error_pb2 as errors
 from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
@@ -51,9 +51,14 @@ class Core:
         assignments = self.release(ticket.id, now) if self.knows(ticket.id) else []
         self.record.add(ticket)
         if fault := ticket.enter(request, self._prompts):
-            return [*assignments, _refusal(ticket, errors.Error(reason=errors.INVALID_REQUEST, message=fault), now)]
+            return [
+                *assignments,
+                _refusal(ticket, errors.Error(reason=errors.INVALID_REQUEST, message=fault), now),
+            ]
         pool = self.roster.pool(ticket.model)
-        if (not pool.ready or ticket.weights) and (error := self.roster.refusal(ticket.model, ticket.weights)):
+        if (not pool.ready or ticket.weights) and (
+            error := self.roster.refusal(ticket.model, ticket.weights)
+        ):
             return [*assignments, _refusal(ticket, error, now)]
         ticket.like_outputs = pool.history.outputs(ticket.prompt_tokens)
         names = pool.ready[0].models if pool.ready and self.queues else ()
@@ -78,7 +83,9 @@ class Core:
                 f"the queue for {ticket.model!r} is full (its limits are {limits[0]} requests "
                 f"and {limits[1]} prompt tokens); retry shortly"
             )
-            assignments.append(self._refuse(victim, errors.Error(reason=errors.QUEUE_FULL, message=message), now))
+            assignments.append(
+                self._refuse(victim, errors.Error(reason=errors.QUEUE_FULL, message=message), now)
+            )
         return assignments + self.wake(now)
 
     def knows(self, request_id: int) -> bool:
@@ -130,9 +137,7 @@ class Core:
             return self._dispatch(member.models, now, member, thorough=False) if self.queues else []
         if self.queues:
             due = [
-                name
-                for name in member.models
-                if name in self.queues and now >= self.queues[name].review_at
+                name for name in member.models if name in self.queues and now >= self.queues[name].review_at
             ]
             return self._dispatch(due, now, thorough=False)
         return []

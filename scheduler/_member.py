@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dpmesh.scheduler._outlook import Outlook
 from dpmesh.scheduler._cache import Cache
+from dpmesh.scheduler._outlook import Outlook
 from dpmesh.scheduler._slots import AdapterSlots
 from dpmesh.scheduler._speed import Speed
 from dpmesh.scheduler._ticket import Ticket

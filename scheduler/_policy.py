@@ -168,7 +168,9 @@ def _price(ticket: Ticket, quotes: list[Quote], context: Context) -> None:
         own_s = each.prefill_s
         if cached < common < each.tokens:  # computing a common prefix pays for itself later
             own_s = member.speed.prefill_s(common, each.tokens)
-        delay_s = _WAIT_COST * (queued_s + each.full_s) + (_PREFILL_COST + _STALL_COST * ahead.sequences) * own_s
+        delay_s = (
+            _WAIT_COST * (queued_s + each.full_s) + (_PREFILL_COST + _STALL_COST * ahead.sequences) * own_s
+        )
         if ahead.next_step_s:
             delay_s += _SHARING_COST * min(ahead.next_step_s, each.queued_s) * min(1, own_s / (2 * token_s))
         misses = delay_s / span_s + (not each.in_time)

@@ -15,7 +15,18 @@ if TYPE_CHECKING:
 class Node:
     """Sizes are from the start of the prompt: `end` in the engine's tokens, the others as callers estimate."""
 
-    __slots__ = ("children", "end", "ends", "estimate", "forks", "hashes", "holders", "measured", "parent", "pins")
+    __slots__ = (
+        "children",
+        "end",
+        "ends",
+        "estimate",
+        "forks",
+        "hashes",
+        "holders",
+        "measured",
+        "parent",
+        "pins",
+    )
 
     def __init__(self, parent: "Node | None", hashes: "array[int]", ends: "array[int]") -> None:
         self.parent = parent
@@ -45,7 +56,9 @@ class Node:
                 break
             # A hash covers all before it, so the last of a run vouches for the run.
             last = at + len(child.hashes) - 1
-            node = child if last < size and hashes[last] == child.hashes[-1] else child._split(hashes[at:size])
+            node = (
+                child if last < size and hashes[last] == child.hashes[-1] else child._split(hashes[at:size])
+            )
             at += len(node.hashes)
         node.pins += 1
         return node
@@ -83,7 +96,11 @@ class Node:
         upper = Node(parent, run[:shared], self.ends[:shared])
         share = max(0, upper.estimate - parent.estimate) / max(1, self.estimate - parent.estimate)
         upper.end = parent.end + int(share * (self.end - parent.end))
-        upper.measured, upper.holders, upper.children = self.measured, self.holders.copy(), {run[shared]: self}
+        upper.measured, upper.holders, upper.children = (
+            self.measured,
+            self.holders.copy(),
+            {run[shared]: self},
+        )
         self.parent, self.hashes, self.ends = upper, run[shared:], self.ends[shared:]
         return upper
 
@@ -94,5 +111,9 @@ class Node:
         assert self.parent.children
         (child,) = self.children.values()
         if child.measured == self.measured:
-            child.parent, child.hashes, child.ends = self.parent, self.hashes + child.hashes, self.ends + child.ends
+            child.parent, child.hashes, child.ends = (
+                self.parent,
+                self.hashes + child.hashes,
+                self.ends + child.ends,
+            )
             self.parent.children[self.hashes[0]] = child

@@ -42,7 +42,9 @@ CASES = {
     "10,000 queued": Case(64, 64 * 48 + 10_000, 32, Hardware(max_num_seqs=48, step_time=_QUICK)),
     "1,024 replicas": Case(1024, 1024 * 24, 48, Hardware(speed=1 / 10, step_time=_QUICK)),
     "64 replicas, heartbeats alone": Case(64, 64 * 48, 50_000, Hardware(kv_tokens=10**7)),
-    "1,024 replicas, heartbeats alone": Case(1024, 1024 * 24, 50_000, Hardware(speed=1 / 10, kv_tokens=10**7)),
+    "1,024 replicas, heartbeats alone": Case(
+        1024, 1024 * 24, 50_000, Hardware(speed=1 / 10, kv_tokens=10**7)
+    ),
 }
 
 
@@ -96,7 +98,9 @@ async def schedule(case: Case, seconds: float) -> dict[str, float]:
     flags = ["--listen=127.0.0.1:0", "--max-queue=100000", f"--max-queue-tokens={10**9}"]
     with server("dpmesh.client._dpctl", "scheduler", *flags) as (process, address):
         async with joined(crowd, address, _CREDENTIALS) as stub:
-            while sum(m.ready_replicas for m in (await stub.GetStatus(StatusRequest())).models) < case.replicas:  # noqa: ASYNC110
+            while (
+                sum(m.ready_replicas for m in (await stub.GetStatus(StatusRequest())).models) < case.replicas
+            ):
                 await asyncio.sleep(0.5)
             for user in range(case.users):
                 crowd.add_user(case.output_tokens)
@@ -105,7 +109,12 @@ async def schedule(case: Case, seconds: float) -> dict[str, float]:
             while crowd.assigned < warm:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
             await asyncio.sleep(1)
-            names = {"done": "assigned", "heartbeats": "heartbeats", "prompt": "prompt_tokens", "cached": "cached_tokens"}
+            names = {
+                "done": "assigned",
+                "heartbeats": "heartbeats",
+                "prompt": "prompt_tokens",
+                "cached": "cached_tokens",
+            }
             rates = await watch(process, seconds, lambda: {key: getattr(crowd, names[key]) for key in names})
             return rates | {"queued": crowd.queued, "mb": process.memory_info().rss / 1e6}
 

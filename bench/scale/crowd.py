@@ -28,7 +28,9 @@ class Crowd:
         self.assigned = self.heartbeats = self.prompt_tokens = self.cached_tokens = 0
         self.asks = Outbox(AssignFrame)
         self.outboxes = {str(index): Outbox(HeartbeatRequest) for index in range(replicas)}
-        self._replicas = {name: Replica(self, name, Engine(self.clock, hardware, False)) for name in self.outboxes}
+        self._replicas = {
+            name: Replica(self, name, Engine(self.clock, hardware, False)) for name in self.outboxes
+        }
         self._users: dict[int, tuple[Job, Iterator[tuple[Job, AssignRequest]]]] = {}
         self.queued = 0
 
