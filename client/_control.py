@@ -10,6 +10,7 @@ import grpc
 from dpmesh import _errors, _transport
 from dpmesh._credentials import Credentials
 from dpmesh.v1 import scheduler_pb2 as pb
+from dpmesh.v1.explain_pb2 import Attempt, ExplainRequest
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from dpmesh.v1.monitor_pb2 import Overview, OverviewRequest
 from dpmesh.v1.monitor_pb2_grpc import MonitorStub
@@ -67,6 +68,12 @@ class Control:
         """The models and replicas with their recent rates, five minutes of history, and recent events."""
         with self._scheduler():
             return await MonitorStub(self._channel).GetOverview(OverviewRequest(), timeout=_CONTROL_TIMEOUT_S)
+
+    async def explain(self, request_id: str) -> list[Attempt]:
+        """What became of a recent request, an attempt at a time. Empty if the scheduler has forgotten it."""
+        with self._scheduler() as stub:
+            request = ExplainRequest(request_id=request_id)
+            return list((await stub.Explain(request, timeout=_CONTROL_TIMEOUT_S)).attempts)
 
     async def drain(self, replica_id: str, *, undo: bool = False) -> ReplicaStatus:
         """Makes a replica finish its requests and take no more, or with `undo` take them again."""

@@ -55,7 +55,7 @@ class Cache:
             leaf.unpin()
 
     def shrink(self, free_tokens: float) -> None:
-        """An engine keeps finished prompts only in its free blocks. One that is over half there still counts."""
+        """An engine keeps finished prompts only in its free blocks. One that is half there counts."""
         finished = self._finished
         while finished and (self._unused_tokens > free_tokens or self._bytes > self.limit_bytes):
             leaf, tail_tokens, size_bytes = finished[0]

@@ -149,8 +149,7 @@ class Core:
         return self._review(now)
 
     def supervisor_report(self, report: SupervisorReport, now: float) -> list[Assignment]:
-        self.roster.report(report, now)
-        return self._review(now)
+        return self._review(now) if self.roster.report(report, now) else []
 
     def wake(self, now: float) -> list[Assignment]:
         """Refuses the requests whose deadlines have passed."""

@@ -114,7 +114,10 @@ class Member:
 
     def forget(self, now: float) -> None:
         """The replica has gone. Its leases are still cancelled one by one."""
+        for ticket in self.leased.values():
+            ticket.lost = True
         for ticket in (*self.prefilling.values(), *self.decoding.values()):
+            ticket.lost = True
             self._close(ticket, now, computed=False)
         self.prefilling.clear()
         self.decoding.clear()

@@ -79,7 +79,7 @@ def _quotes(ticket: Ticket, members: Iterable[Member], context: Context) -> list
 
 def _cheapest(ticket: Ticket, quotes: list[Quote], context: Context) -> Quote:
     pool, now = context.pool, context.now
-    if context.claims or not all([each.fits for each in quotes]):
+    if context.claims or not all(each.fits for each in quotes):
         quotes = _worth_considering(quotes, context)
     _price(ticket, quotes, context)
 

@@ -41,7 +41,7 @@ class Roster:
 
     @property
     def heartbeat_interval_s(self) -> float:
-        """Near every step for a small fleet, then a thousand a second in all, but five in two seconds each."""
+        """Near every step in a small fleet. A larger one sends 1,000 a second, or 2.5 a replica."""
         return min(0.4, 0.01 * (1 + len(self.members) // 10))
 
     def add(self, member: Member) -> None:
@@ -88,8 +88,11 @@ class Roster:
         for name in adapters:
             self._once_served.pop(name, None)
 
-    def report(self, report: SupervisorReport, now: float) -> None:
+    def report(self, report: SupervisorReport, now: float) -> bool:
+        """Returns whether it says anything new."""
+        _, before = self._reports.get(report.supervisor_id, (0, None))
         self._reports[report.supervisor_id] = (now, report)
+        return report != before
 
     def expire(self, now: float) -> None:
         for member in self.members.values():

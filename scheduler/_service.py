@@ -21,12 +21,14 @@ from dpmesh.scheduler._status import mesh_status
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import scheduler_pb2 as pb
+from dpmesh.v1.explain_pb2 import ExplainRequest, Explanation
 from dpmesh.v1.lease_pb2 import Lease
 from dpmesh.v1.operations_pb2 import ApiKey, SupervisorReport
 
 _log = logging.getLogger(__name__)
 _ASSIGN = "dpmesh.v1.Scheduler/Assign"
-_WATCH_INTERVAL_S = 0.1
+_WATCH_INTERVAL_S, _LONGEST_WATCH_INTERVAL_S = 0.1, 1.0
+_WATCH_SHARE = 0.02  # of the time, for each watcher; listing 1,024 replicas takes about 10 ms
 _UNREAD_LIMIT_BYTES = 64 << 20  # a million assignments
 _DRAIN_CONFIRM_LIMIT_S = 5.0
 _DRAIN_STATES = (fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
@@ -207,11 +209,17 @@ class SchedulerService:
     async def _watch(self, look: Callable[[], object], context: Context) -> None:
         sent = None
         while True:
-            if (seen := look()) != sent:
+            began = time.monotonic()
+            changed = (seen := look()) != sent
+            pause_s = max(_WATCH_INTERVAL_S, (time.monotonic() - began) / _WATCH_SHARE)
+            if changed:
                 await context.write(sent := seen)
             elif self._stopping.is_set():
                 return
-            await wait_up_to(self._stopping, _WATCH_INTERVAL_S)
+            await wait_up_to(self._stopping, min(pause_s, _LONGEST_WATCH_INTERVAL_S))
+
+    async def Explain(self, request: ExplainRequest, context: Context) -> Explanation:
+        return self._core.record.explain(request.request_id, time.monotonic())
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> fleet.ReplicaStatus:
         replica_id = request.replica_id

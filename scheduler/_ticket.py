@@ -13,6 +13,7 @@ from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 MAX_TENANT_CHARS = 256
 MAX_REQUEST_ID_CHARS = 128
 MAX_MODEL_NAME_CHARS = 1025  # one over the clients' limit, so that a longer name matches none
+_MAX_AVOIDED = 256
 _COMMON_FORKS = 5  # a prefix that so many prompts branch from is worth having on every replica
 
 # A replica that was priced: its id, cost, harm, cached tokens, queued and own prefill, and sequences.
@@ -63,10 +64,12 @@ class Ticket:
     output_tokens: int = 0  # known at its end
 
     # For the record.
+    asked_at: float = 0.0  # later than `arrived_at` for a retry
     answered_at: float = math.inf  # with a lease or a refusal
     ended_at: float = math.inf
     choices: list[Choice] = field(default_factory=list)  # the chosen one first
     found_tokens: int | None = None  # in the engine's cache, once it has the first token
+    lost: bool = False  # with its replica
     refusal: ErrorReason.ValueType = ERROR_REASON_UNSPECIFIED
 
     @classmethod
@@ -83,7 +86,11 @@ class Ticket:
             request.tenant,
             now,
         )
-        ticket.weights, ticket.avoid = request.weights, request.avoid[:] or ()
+        ticket.asked_at, ticket.weights, ticket.avoid = (
+            now,
+            request.weights,
+            request.avoid[:_MAX_AVOIDED] or (),
+        )
         if request.waited_s > 0:
             ticket.arrived_at, ticket.retry = now - min(request.waited_s, 1e6), True
         if request.HasField("timeout_s") and not math.isnan(request.timeout_s):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Node:
-    """Sizes are from the start of the prompt: `end` in the engine's tokens, the others as callers estimate."""
+    """Sizes count from the prompt's start: `end` in the engine's tokens, the others as callers estimate."""
 
     __slots__ = (
         "children",

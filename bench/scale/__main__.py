@@ -25,7 +25,7 @@ from dpmesh.v1.scheduler_pb2 import StatusRequest
 
 _CREDENTIALS = Credentials("the-benchmark-token")
 _ECHOES_AT_ONCE = 64
-# Prefill is six times as quick as on an H100 with an 8B model, so that 64 replicas can keep the scheduler busy.
+# Prefill is six times as quick as an 8B model's on an H100, so that 64 replicas keep the scheduler busy.
 _QUICK = StepTime(prefill_token_us=3, decode_context_us=0.01)
 
 
@@ -98,10 +98,10 @@ async def schedule(case: Case, seconds: float) -> dict[str, float]:
     flags = ["--listen=127.0.0.1:0", "--max-queue=100000", f"--max-queue-tokens={10**9}"]
     with server("dpmesh.client._dpctl", "scheduler", *flags) as (process, address):
         async with joined(crowd, address, _CREDENTIALS) as stub:
-            while (
-                sum(m.ready_replicas for m in (await stub.GetStatus(StatusRequest())).models) < case.replicas
-            ):
-                await asyncio.sleep(0.5)
+            async for status in (watching := stub.WatchStatus(StatusRequest())):
+                if sum(model.ready_replicas for model in status.models) == case.replicas:
+                    break
+            watching.cancel()
             for user in range(case.users):
                 crowd.add_user(case.output_tokens)
                 await asyncio.sleep(0.02 * (user % 100 == 0))

@@ -22,16 +22,17 @@ class Fleet:
             assert assignment.id not in self.answers, "a request was answered twice"
             self.answers[assignment.id] = assignment
 
-    def join(self, name, *, models=("m",), slots=256, blocks=10_000, **load):
+    def join(self, name, *, models=("m",), slots=256, blocks=10_000, max_loras=0, about=None, **load):
         capacity = pb.Capacity(
             max_num_seqs=slots,
             max_num_batched_tokens=8192,
             total_blocks=blocks,
             kv_tokens=16 * blocks,
             max_model_len=32_768,
+            max_loras=max_loras,
         )
         self._infos[name] = pb.ReplicaInfo(
-            id=name, incarnation=next(self._ids), models=models, capacity=capacity
+            id=name, incarnation=next(self._ids), models=models, capacity=capacity, **about or {}
         )
         self.beat(name, info=self._infos[name], **load)
         return self._infos[name]

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from dpmesh.v1 import explain_pb2 as dpmesh_dot_v1_dot_explain__pb2
 from dpmesh.v1 import fleet_pb2 as dpmesh_dot_v1_dot_fleet__pb2
 from dpmesh.v1 import lease_pb2 as dpmesh_dot_v1_dot_lease__pb2
 from dpmesh.v1 import scheduler_pb2 as dpmesh_dot_v1_dot_scheduler__pb2
@@ -77,6 +78,11 @@ class SchedulerStub(object):
                 request_serializer=dpmesh_dot_v1_dot_scheduler__pb2.DrainRequest.SerializeToString,
                 response_deserializer=dpmesh_dot_v1_dot_fleet__pb2.ReplicaStatus.FromString,
                 _registered_method=True)
+        self.Explain = channel.unary_unary(
+                '/dpmesh.v1.Scheduler/Explain',
+                request_serializer=dpmesh_dot_v1_dot_explain__pb2.ExplainRequest.SerializeToString,
+                response_deserializer=dpmesh_dot_v1_dot_explain__pb2.Explanation.FromString,
+                _registered_method=True)
 
 
 class SchedulerServicer(object):
@@ -142,6 +148,14 @@ class SchedulerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Explain(self, request, context):
+        """What became of a request. The scheduler remembers the latest 10,000, and 10,000 older ones that were
+        retried, refused or slow to start.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -184,6 +198,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=dpmesh_dot_v1_dot_scheduler__pb2.DrainRequest.FromString,
                     response_serializer=dpmesh_dot_v1_dot_fleet__pb2.ReplicaStatus.SerializeToString,
+            ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=dpmesh_dot_v1_dot_explain__pb2.ExplainRequest.FromString,
+                    response_serializer=dpmesh_dot_v1_dot_explain__pb2.Explanation.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -403,6 +422,33 @@ class Scheduler(object):
             '/dpmesh.v1.Scheduler/Drain',
             dpmesh_dot_v1_dot_scheduler__pb2.DrainRequest.SerializeToString,
             dpmesh_dot_v1_dot_fleet__pb2.ReplicaStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/dpmesh.v1.Scheduler/Explain',
+            dpmesh_dot_v1_dot_explain__pb2.ExplainRequest.SerializeToString,
+            dpmesh_dot_v1_dot_explain__pb2.Explanation.FromString,
             options,
             channel_credentials,
             insecure,

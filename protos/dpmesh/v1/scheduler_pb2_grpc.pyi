@@ -4,6 +4,7 @@ isort:skip_file
 Assignment of requests to replicas, and the state of the fleet."""
 
 from collections import abc as _abc
+from dpmesh.v1 import explain_pb2 as _explain_pb2
 from dpmesh.v1 import fleet_pb2 as _fleet_pb2
 from dpmesh.v1 import lease_pb2 as _lease_pb2
 from dpmesh.v1 import scheduler_pb2 as _scheduler_pb2
@@ -56,6 +57,10 @@ class SchedulerStub:
     """Makes a replica finish its requests and take no more. Returns once the replica has confirmed, which
     may be before it is empty. Fails with REPLICA_NOT_FOUND, or REPLICA_LOST if it is not running.
     """
+    Explain: _grpc.UnaryUnaryMultiCallable[_explain_pb2.ExplainRequest, _explain_pb2.Explanation]
+    """What became of a request. The scheduler remembers the latest 10,000, and 10,000 older ones that were
+    retried, refused or slow to start.
+    """
 
 @_typing.type_check_only
 class SchedulerAsyncStub(SchedulerStub):
@@ -82,6 +87,10 @@ class SchedulerAsyncStub(SchedulerStub):
     Drain: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.DrainRequest, _fleet_pb2.ReplicaStatus]  # type: ignore[assignment]
     """Makes a replica finish its requests and take no more. Returns once the replica has confirmed, which
     may be before it is empty. Fails with REPLICA_NOT_FOUND, or REPLICA_LOST if it is not running.
+    """
+    Explain: _aio.UnaryUnaryMultiCallable[_explain_pb2.ExplainRequest, _explain_pb2.Explanation]  # type: ignore[assignment]
+    """What became of a request. The scheduler remembers the latest 10,000, and 10,000 older ones that were
+    retried, refused or slow to start.
     """
 
 class SchedulerServicer(metaclass=_abc_1.ABCMeta):
@@ -154,6 +163,16 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_fleet_pb2.ReplicaStatus, _abc.Awaitable[_fleet_pb2.ReplicaStatus]]:
         """Makes a replica finish its requests and take no more. Returns once the replica has confirmed, which
         may be before it is empty. Fails with REPLICA_NOT_FOUND, or REPLICA_LOST if it is not running.
+        """
+
+    @_abc_1.abstractmethod
+    def Explain(
+        self,
+        request: _explain_pb2.ExplainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_explain_pb2.Explanation, _abc.Awaitable[_explain_pb2.Explanation]]:
+        """What became of a request. The scheduler remembers the latest 10,000, and 10,000 older ones that were
+        retried, refused or slow to start.
         """
 
 def add_SchedulerServicer_to_server(servicer: SchedulerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
