@@ -1,11 +1,11 @@
 """One stream's journal: what an earlier replica generated, and what is new since the last event."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import islice
 
 from dpmesh._errors import MeshError
 from dpmesh.v1 import replica_pb2 as pb
-from dpmesh.v1.error_pb2 import INTERNAL, REPLICA_REFUSED
+from dpmesh.v1.error_pb2 import INTERNAL, NO_REPLICA, REPLICA_REFUSED
 
 
 class Journal:
@@ -18,11 +18,20 @@ class Journal:
         self._delta_sizes: list[int] = []
         self._news: dict[str, int] = {}
 
-    def bind(self, weights: int) -> None:
+    def bind(self, weights: int, adapters: Container[int]) -> None:
         """Ties the stream to the weights that begin it."""
         if self.earlier.weights not in (0, weights):
             raise MeshError(REPLICA_REFUSED, "the stream's replica was lost, and no other has its weights")
+        if self.earlier.adapter and self.earlier.adapter not in adapters:  # so no other will have it either
+            raise MeshError(NO_REPLICA, "the stream's replica was lost, and its adapter has been replaced")
         self.note(weights=weights)
+
+    def bind_adapter(self, version: int) -> None:
+        """The engine calls this with the version of the LoRA adapter that it will use, or zero."""
+        if self.earlier.delivered and self.earlier.adapter != version:
+            raise cannot_continue("its adapter has been replaced")
+        if version:
+            self.note(adapter=version)
 
     def begin(self, *, faithful: bool) -> bool:
         """The engine says whether prompt and tokens are all its state. Returns whether to record them."""

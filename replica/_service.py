@@ -113,7 +113,7 @@ class ReplicaService:
             if path == _requests.METRICS_ROUTE and (engine := self._ledger.engine):
                 return await engine.http(start.http, Work(start.request_id, {}), reply)
             with self._job("dpmesh.v1.Replica/Exchange", start, reply.journal) as job:
-                reply.journal.bind(self._ledger.info.weights)
+                reply.journal.bind(self._ledger.info.weights, job.engine.adapters.values())
                 if start.HasField("generate"):
                     async with aclosing(self._generate(start.generate, job)) as responses:
                         async for response in responses:

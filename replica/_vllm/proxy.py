@@ -21,6 +21,7 @@ class EngineProxy:
         self._attempts = count()
         self._prefilling: dict[str, Work] = {}
         self._core_aborts = False
+        self.adapter_versions: dict[int, int] = {}  # by vLLM's id
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._llm, name)
@@ -33,6 +34,8 @@ class EngineProxy:
     def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> Outputs:
         work = current_work.get()
         journal = work.journal
+        if lora := options.get("lora_request"):
+            journal.bind_adapter(self.adapter_versions.get(lora.lora_int_id, 0))
         records = journal.begin(faithful=can_continue(prompt, sampling_params))
 
         def submit(prompt: Any, params: Any, records: bool = False) -> Outputs:

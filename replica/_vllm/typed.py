@@ -34,13 +34,14 @@ async def generate(
     state: Any, request: pb.GenerateRequest, work: Work
 ) -> AsyncGenerator[pb.GenerateResponse, None]:
     engine = state.engine_client
+    lora = state.openai_serving_models.lora_requests.get(request.model)  # now: it may be removed meanwhile
     try:
         prompt, params = await _prepare(state, request)
         outputs = engine.generate(
             prompt,
             params,
             work.request_id,
-            lora_request=state.openai_serving_models.lora_requests.get(request.model),
+            lora_request=lora,
             trace_headers=work.trace_context if state.args.otlp_traces_endpoint else None,
         )
         completion_tokens = 0
