@@ -1,6 +1,7 @@
 """What the scheduler learns of a request: its size, and hashes of its prompt's prefixes."""
 
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 from typing import Any
@@ -14,6 +15,13 @@ from dpmesh.v1.lease_pb2 import Demand
 
 _SHORTEST_PIECE_BYTES = 256
 _PIECES_PER_DOUBLING = 64  # pieces grow along the prompt, so that a long one costs few more hashes
+_CUTS = sorted(
+    {
+        _SHORTEST_PIECE_BYTES * n << doubling
+        for doubling in range(16)
+        for n in range(1, 2 * _PIECES_PER_DOUBLING)
+    }
+)
 _TURN_MARKUP = bytes(8)  # stands for a chat template's tokens around a message
 _PREAMBLE_FIELDS = ("tools", "system", "instructions")  # templates put these first
 _OUTPUT_LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
@@ -44,17 +52,20 @@ class _Prefix:
         """Media changes the hashes, and not the size."""
         for item in media:
             self._digest.update(item)
-        demand, view, at = self._demand, memoryview(part), 0
-        while at < len(part) and len(demand.prefix_hashes) < MAX_PREFIX_HASHES:
-            offset = self._size + at
-            piece = max(_SHORTEST_PIECE_BYTES, (1 << offset.bit_length()) // (2 * _PIECES_PER_DOUBLING))
-            end = min(len(part), at + piece - offset % piece)
-            self._digest.update(view[at:end])
-            demand.prefix_hashes.append(int.from_bytes(self._digest.digest()[:8]))
-            demand.prefix_ends.append(_requests.estimate_tokens(self._size + end))
-            at = end
+        demand, digest, view, start = self._demand, self._digest, memoryview(part), self._size
         self._size += len(part)
         demand.prompt_tokens = _requests.estimate_tokens(self._size)
+        if not part:
+            return
+        # The loop is kept bare: at 100 kB, all else in it would cost more than the hashing.
+        cuts = _CUTS[bisect_right(_CUTS, start) : bisect_left(_CUTS, self._size)]
+        ends = [*cuts, self._size][: MAX_PREFIX_HASHES - len(demand.prefix_hashes)]
+        digests, at = [], 0
+        for end in ends:
+            digest.update(view[at : (at := end - start)])
+            digests.append(digest.digest())
+        demand.prefix_hashes.extend(array("Q", b"".join(digests))[::4])
+        demand.prefix_ends.extend(map(_requests.estimate_tokens, ends))
 
     def add_turn(self, turn: object) -> None:
         media: list[bytes] = []

@@ -123,7 +123,6 @@ class Router:
             if not self.may_find(ask.model, error) or not (known := self._next_known(ask)):
                 raise
             lease = known
-        self.check_usable()
         start.lease.CopyFrom(lease)
         size_bytes = start.ByteSize()
         return self.link(lease.address, bulk=size_bytes > _BULK_BYTES).start(start, size_bytes)

@@ -23,14 +23,18 @@ def generate_start(request: GenerateRequest, trace_context: Mapping[str, str]) -
 
 
 def http_start(
-    path: str, body: bytes, trace_context: Mapping[str, str], content_type: str = "application/json"
+    path: str,
+    body: bytes,
+    trace_context: Mapping[str, str],
+    content_type: str = "application/json",
+    request_id: str = "",
 ) -> tuple[str, Start]:
     """With the model that the body names."""
     if len(body) > MAX_REQUEST_BYTES:
         raise too_large(MAX_REQUEST_BYTES)
     model, demand = _demand.of_http(path, body)
     return model, Start(
-        request_id=_requests.new_request_id(),
+        request_id=request_id or _requests.new_request_id(),
         demand=demand,
         trace_context=trace_context,
         http=HttpRequest(path=path, content_type=content_type, body=body),

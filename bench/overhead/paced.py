@@ -44,7 +44,7 @@ class PacedEngine:
     """Each step gives every stream one token, and ends every unstreamed request."""
 
     def __init__(self, step_s: float, phase: float) -> None:
-        self.models, self.adapters, self.weights, self.rank = ["m"], [], 1, None
+        self.models, self.adapters, self.weights = ["m"], {}, 1
         self.capacity = Capacity(max_num_seqs=4096, max_num_batched_tokens=1 << 20, max_model_len=1 << 20)
         self._step_s, self._phase = step_s, phase
         self._stepping: dict = {}  # a function for each request that says if it is over, and its future

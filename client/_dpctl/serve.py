@@ -69,7 +69,6 @@ async def shim(args: Namespace) -> None:
         async with AsyncExitStack() as pulsing, _one_shim(args, credentials, listen, crew):
             await pulsing.enter_async_context(background(post.pulse(crew)))  # it goes on through the drain
             await asyncio.Future()
-    args.workers = vars(args).get("workers", 1)
     words = ["-P", "-m", __name__.rpartition(".")[0], *sys.argv[1:]]
     serving = (
         workers.running(args.workers, listen, words)

@@ -74,8 +74,7 @@ class Routes:
                 body = await _read(request, visit, self._door.max_request_bytes)
                 content_type = _header_text(request.headers.get("content-type", ""))
                 trace_context = _telemetry.trace_context(visit.observed.span)
-                model, start = http_start(request.path, body, trace_context, content_type)
-                start.request_id = request_id
+                model, start = http_start(request.path, body, trace_context, content_type, request_id)
                 del body
                 async with visit.call(model, start, headers["x-request-id"]) as call:
                     headers["x-dpmesh-replica"] = _header_text(call.replica_id)
@@ -152,6 +151,10 @@ async def _read(request: web.Request, visit: Visit, limit_bytes: int) -> bytes:
         raise too_large(limit_bytes)
     body = bytearray()
     try:
+        if request.content.is_eof():  # it came with its headers, as most do, and needs no timer
+            whole = request.content.read_nowait()
+            visit.hold(len(whole))
+            return whole
         async with asyncio.timeout(BODY_GRACE_S) as limit:
             async for chunk in request.content.iter_any():
                 body += chunk

@@ -9,12 +9,12 @@ from dpmesh.v1.error_pb2 import INVALID_REQUEST, TOO_LARGE
 MAX_DEPTH = 128
 MAX_PARTS = 500_000  # strings, objects and arrays; each costs the event loop about 2 microseconds
 MAX_COMMAS = 8_000_000  # which bounds the numbers
+_TOO_DEEP = f"the body's JSON is nested too deeply: the limit is {MAX_DEPTH}"
 # These tell an engine to connect to an address of the caller's choosing.
 _REFUSED_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 
 
 def parse(body: bytes) -> dict[str, Any]:
-    too_deep = MeshError(INVALID_REQUEST, f"the body's JSON is nested too deeply: the limit is {MAX_DEPTH}")
     brackets = body.count(b"{") + body.count(b"[")
     if len(body) > MAX_PARTS and (
         brackets + (body.count(b'"') - body.replace(b"\\\\", b"").count(b'\\"')) // 2 > MAX_PARTS
@@ -25,13 +25,13 @@ def parse(body: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(body)
     except RecursionError:
-        raise too_deep from None
+        raise MeshError(INVALID_REQUEST, _TOO_DEEP) from None
     except ValueError as error:
         raise MeshError(INVALID_REQUEST, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise MeshError(INVALID_REQUEST, "the body must be a JSON object")
     if brackets > MAX_DEPTH and _is_too_deep(fields):
-        raise too_deep
+        raise MeshError(INVALID_REQUEST, _TOO_DEEP)
     extra = fields.get("vllm_xargs")  # vLLM hands it to the engine in the same place
     for name in _REFUSED_FIELDS:
         if fields.get(name) or (isinstance(extra, dict) and name in extra):
