@@ -1,6 +1,6 @@
 """The calls that ask the scheduler about the mesh, or act on it. They need no connection to a replica."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -14,9 +14,18 @@ from dpmesh.v1.explain_pb2 import Attempt, ExplainRequest
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from dpmesh.v1.monitor_pb2 import Overview, OverviewRequest
 from dpmesh.v1.monitor_pb2_grpc import MonitorStub
-from dpmesh.v1.operations_pb2 import LogRequest, LogResponse, RestartRequest
+from dpmesh.v1.operations_pb2 import (
+    LogRequest,
+    LogResponse,
+    ModelProgress,
+    ModelRequest,
+    RestartRequest,
+    RolloutRequest,
+    ScaleRequest,
+)
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
+from dpmesh.v1.spec_pb2 import Revision
 
 if TYPE_CHECKING:
     from dpmesh.v1.scheduler_pb2_grpc import SchedulerAsyncStub
@@ -93,6 +102,66 @@ class Control:
         with self._scheduler():
             request = LogRequest(replica_id=replica_id, offset=offset)
             return await OperationsStub(self._channel).ReadLog(request, timeout=_CONTROL_TIMEOUT_S)
+
+    async def scale(
+        self,
+        model: str,
+        replicas: int | None = None,
+        *,
+        min_replicas: int | None = None,
+        max_replicas: int | None = None,
+        scale_down_after_s: float | None = None,
+        reset: bool = False,
+    ) -> ModelProgress:
+        """Sets a fixed count, or bounds within which the load decides. Returns when that has begun.
+
+        A bound that is not given stays as it is. `reset` goes back to the supervisors' own counts.
+        """
+        if replicas is not None:
+            if (min_replicas, max_replicas) != (None, None):
+                raise ValueError("give either replicas, or min_replicas and max_replicas")
+            min_replicas = max_replicas = replicas
+        request = ScaleRequest(
+            model=model,
+            min_replicas=min_replicas,
+            max_replicas=max_replicas,
+            scale_down_after_s=scale_down_after_s,
+            reset=reset,
+        )
+        with self._scheduler():
+            return await OperationsStub(self._channel).Scale(request, timeout=_CONTROL_TIMEOUT_S)
+
+    async def rollout(
+        self,
+        model: str,
+        *,
+        weights: str | None = None,
+        flags: Sequence[str] = (),
+        without: Sequence[str] = (),
+        ready_timeout_s: float | None = None,
+        reset: bool = False,
+    ) -> ModelProgress:
+        """Begins to replace the model's replicas, one at a time. Follow it with `progress`.
+
+        `flags` are words of the engine's command line, and `without` names flags to leave out. Both come on
+        top of earlier rollouts, unless `reset` is given.
+        """
+        changes = Revision(weights=weights, flags=flags, without=without, ready_timeout_s=ready_timeout_s)
+        request = RolloutRequest(model=model, changes=changes, reset=reset)
+        with self._scheduler():
+            return await OperationsStub(self._channel).Rollout(request, timeout=_CONTROL_TIMEOUT_S)
+
+    async def abort_rollout(self, model: str) -> ModelProgress:
+        """Begins to roll back the rollout that is under way."""
+        request = RolloutRequest(model=model, abort=True)
+        with self._scheduler():
+            return await OperationsStub(self._channel).Rollout(request, timeout=_CONTROL_TIMEOUT_S)
+
+    async def progress(self, model: str) -> ModelProgress:
+        """The model's wanted state, and how far scaling or a rollout has got."""
+        request = ModelRequest(model=model)
+        with self._scheduler():
+            return await OperationsStub(self._channel).GetModel(request, timeout=_CONTROL_TIMEOUT_S)
 
     def _check_usable(self) -> None:
         """Raises, in a subclass, if no more calls may be made."""

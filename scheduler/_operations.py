@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, field
 
 import grpc
@@ -13,16 +13,16 @@ from dpmesh._errors import MeshError
 from dpmesh._gate import Gate
 from dpmesh._outbox import Outbox
 from dpmesh._requests import QUARANTINE_S, new_id
-from dpmesh._tasks import background
+from dpmesh._tasks import background, first_of
 from dpmesh._transport import Context
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._roster import SILENCE_LIMIT_S
 from dpmesh.scheduler._service import SchedulerService
+from dpmesh.scheduler._steering import Steering
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
-from dpmesh.v1.operations_pb2_grpc import OperationsServicer
 
-SETTLING_S = 3.0  # replicas reconnect within half of this
+SETTLING_S = 3.0  # replicas and supervisors reconnect within half of this
 EVICTION_S = 10.0
 MAX_QUARANTINED = 10_000
 _PUBLISH_INTERVAL_S = 0.1
@@ -34,13 +34,16 @@ class _Supervisor:
     orders: Outbox[pb.SupervisorOrder] = field(default_factory=lambda: Outbox(pb.SupervisorOrder))
     replica_ids: frozenset[str] = frozenset()
 
+    def send(self, plan: pb.ModelPlan) -> None:
+        self.orders.alone().plan.CopyFrom(plan)
 
-class OperationsService(OperationsServicer):
+
+class OperationsService:
     def __init__(self, core: Core, gate: Gate, service: SchedulerService) -> None:
         self._roster = core.roster
         self._gate = gate
         self._on_report = service.take_report
-        self._started_at = time.monotonic()
+        self._steering = Steering(core, service.start_drain, SETTLING_S)
         self._quarantined: dict[int, float] = {}  # when each ends, soonest first
         self._silent: dict[str, float] = {}  # by address: seconds since it became unresponsive
         self._published: object = None
@@ -50,6 +53,9 @@ class OperationsService(OperationsServicer):
         self._answers: dict[int, asyncio.Future[pb.SupervisorAnswer]] = {}
 
     async def keep_publishing(self) -> None:
+        await first_of(self._keep_listing(), self._steering.keep_reviewing())
+
+    async def _keep_listing(self) -> None:
         while True:
             # Counted in turns of this loop, so that a pause of the scheduler evicts nobody.
             self._silent = {
@@ -65,7 +71,7 @@ class OperationsService(OperationsServicer):
         while quarantined and (len(quarantined) > MAX_QUARANTINED or next(iter(quarantined.values())) < now):
             del quarantined[next(iter(quarantined))]
         infos = [member.info for member in self._roster.members.values() if member.ready]
-        settling = now - self._started_at < SETTLING_S
+        settling = self._steering.settling
         evicted = [address for address, silent_s in self._silent.items() if silent_s > EVICTION_S]
         if (seen := (infos, settling, list(quarantined), evicted)) != self._published:
             self._published = seen
@@ -108,15 +114,12 @@ class OperationsService(OperationsServicer):
         supervisor = _Supervisor()
 
         async def read() -> None:
-            first = True
             try:
                 async for message in messages:
                     if message.HasField("report"):
                         supervisor.replica_ids = frozenset(r.info.id for r in message.report.replicas)
+                        self._steering.hear(message.report, supervisor.send)
                         self._on_report(message.report)
-                        for model in message.report.models if first else ():
-                            supervisor.orders.alone().plan.CopyFrom(model.plan)
-                        first = False
                     elif (answer := self._answers.get(message.answer.id)) and not answer.done():
                         answer.set_result(message.answer)
             finally:
@@ -140,6 +143,15 @@ class OperationsService(OperationsServicer):
     async def ReadLog(self, request: pb.LogRequest, context: Context) -> pb.LogResponse:
         return (await self._order(request.replica_id, pb.SupervisorOrder(read_log=request), context)).log
 
+    async def GetModel(self, request: pb.ModelRequest, context: Context) -> pb.ModelProgress:
+        return await _answer(self._steering.progress(request.model), context)
+
+    async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.ModelProgress:
+        return await _answer(self._steering.scale(request), context)
+
+    async def Rollout(self, request: pb.RolloutRequest, context: Context) -> pb.ModelProgress:
+        return await _answer(self._steering.rollout(request), context)
+
     async def _order(
         self, replica_id: str, order: pb.SupervisorOrder, context: Context
     ) -> pb.SupervisorAnswer:
@@ -159,3 +171,10 @@ class OperationsService(OperationsServicer):
             await _errors.abort(context, MeshError(reasons.REPLICA_LOST, message))
         finally:
             del self._answers[order.id]
+
+
+async def _answer(progress: Awaitable[pb.ModelProgress], context: Context) -> pb.ModelProgress:
+    try:
+        return await progress
+    except MeshError as error:
+        await _errors.abort(context, error)

@@ -14,14 +14,16 @@ _SMALLEST_REQUEST = Ticket(prompt_tokens=1, tokens=1, like_outputs=[1])
 
 
 def mesh_status(core: Core) -> StatusResponse:
-    by_model = defaultdict(list)
+    by_model = defaultdict[str, list[ReplicaStatus]](list, {model: [] for model in core.roster.wanted})
     for replica in core.roster.statuses():
         by_model[replica.info.models[0]].append(replica)
     return StatusResponse(models=[_model_status(core, model, by_model[model]) for model in sorted(by_model)])
 
 
 def _model_status(core: Core, model: str, replicas: list[ReplicaStatus]) -> ModelStatus:
-    aliases = sorted({name for replica in replicas for name in replica.info.models} - {model})
+    wanted = core.roster.wanted.get(model) or ModelStatus()
+    names = {name for replica in replicas for name in replica.info.models}
+    aliases = sorted(names.union(() if core.roster.pool(model).ready else wanted.aliases) - {model})
     queues = [core.queues[name] for name in (model, *aliases) if name in core.queues]
     pool = core.roster.pool(model)
     ready = pool.ready
@@ -30,6 +32,9 @@ def _model_status(core: Core, model: str, replicas: list[ReplicaStatus]) -> Mode
         aliases=aliases,
         replicas=len(replicas),
         ready_replicas=len(ready),
+        wanted_replicas=wanted.wanted_replicas,
+        min_replicas=wanted.min_replicas,
+        max_replicas=wanted.max_replicas,
         full=bool(queues)
         or not any(quote(_SMALLEST_REQUEST, member, pool, member.heard_at).fits for member in ready),
         queued_requests=sum(map(len, queues)),

@@ -115,7 +115,8 @@ class Progress:
         base = f"{'https' if self.credentials.tls else 'http'}://{http}/v1"
         url = shlex.quote(f"{base}/chat/completions")
         key = ' -H "Authorization: Bearer $API_KEY"' if self.credentials.token else ""
-        say(f"  OpenAI API  {base}\n  gRPC        {grpc}\n  Scheduler   {scheduler}\n")
+        say(f"  OpenAI API  {base}\n  gRPC        {grpc}\n  Scheduler   {scheduler}")
+        say(f"  Dashboard   {base.removesuffix('/v1')}/dashboard\n")
         say(f"  curl {url}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}")
         say(f"  dpctl status{flag}\n")
 

@@ -65,7 +65,8 @@ async def _on_this_host(
 ) -> AsyncIterator[Sequence[Launcher]]:
     progress.checking([model.spec for model in models])
     async with local.launching(models, setup) as launchers:
-        if unused := local.unused_gpus(launchers):
+        fixed = all(each.replicas == each.scaling.max_replicas for each in launchers)
+        if fixed and (unused := local.unused_gpus(launchers)):
             progress.tell(f"Left unused: GPU {', '.join(unused)}")
         yield launchers
 

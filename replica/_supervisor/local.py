@@ -187,7 +187,7 @@ class _Job:
         if not self._seat:
             self._seat = await self._launcher.find_seat(self._recipe, self._index, waiting_for)
             self._settle(self._seat.placement)
-            waiting_for("")
+        waiting_for("")
         async with AsyncExitStack() as turn:
             await turn.enter_async_context(self._launcher.shares.turn_to_load(self._seat.placement.gpus))
             commands = [(self._command(replica_id), log) for replica_id, log in self.logs.items()]

@@ -33,7 +33,7 @@ class Unit:
 
 class Witness(Protocol):
     def unit_changed(self, model: "Reconciler", unit: Unit) -> None:
-        """It has come, changed its state or begun to leave. If it has gone, it is not in `model.units`."""
+        """It has changed its state or begun to leave. If it has gone, it is not in `model.units`."""
 
     def model_changed(self, model: "Reconciler", news: str) -> None: ...
 
@@ -112,7 +112,6 @@ class Reconciler:
         task = asyncio.create_task(self._keep(unit))
         self._tasks[task] = None
         task.add_done_callback(self._ended)
-        on_change(slot)
 
     def _retire(self, unit: Unit) -> None:
         if not unit.leaving.is_set():

@@ -20,6 +20,7 @@ from dpmesh.v1 import operations_pb2 as pb
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
 
 _INTERVAL_S = 1.0
+_GATHER_S = 0.01
 _FIRST_PLAN_LIMIT_S = 3.0
 _STATES = {
     State.PENDING: fleet.REPLICA_STATE_PENDING,
@@ -74,6 +75,7 @@ class Reporter:
 
     async def _report(self, outbox: Outbox[pb.SupervisorMessage]) -> None:
         while True:
+            await asyncio.sleep(_GATHER_S)  # in which a new unit finds out whether it has a place
             self.changed.clear()
             spares = {model: await model.launcher.spare() for model in self._models.values()}
             models = [_model_report(model, spare) for model, spare in spares.items()]

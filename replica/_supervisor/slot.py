@@ -109,7 +109,7 @@ class Slot:
                 self._enter(State.RESTARTING)  # so that requests wait for it, even while it drains
 
     def _wait_for(self, what: str) -> None:
-        if what != self.waiting_for:
+        if what != self.waiting_for or not what:
             self.waiting_for = what
             self._enter(State.PENDING if what else State.STARTING)
 

@@ -469,14 +469,17 @@ class ModelProgress(_message.Message):
     UNITS_FIELD_NUMBER: _builtins.int
     ROLLING_FIELD_NUMBER: _builtins.int
     SUPERVISORS_FIELD_NUMBER: _builtins.int
+    UNSUPERVISED_REPLICAS_FIELD_NUMBER: _builtins.int
     wanted_replicas: _builtins.int
-    """How many units the supervisors have been asked for."""
+    """ModelStatus.wanted_replicas."""
     room: _builtins.int
-    """How many they have room for now."""
+    """How many there is room for now."""
     rolling: _builtins.bool
     """Units are being replaced, forwards or back."""
     supervisors: _builtins.int
     """How many supervisors it has."""
+    unsupervised_replicas: _builtins.int
+    """Ready replicas with no supervisor. They count towards the bounds, and no rollout touches them."""
     @_builtins.property
     def spec(self) -> _spec_pb2.ModelSpec:
         """The highest version that the scheduler knows."""
@@ -499,10 +502,11 @@ class ModelProgress(_message.Message):
         units: _abc.Iterable[Global___Unit] | None = ...,
         rolling: _builtins.bool = ...,
         supervisors: _builtins.int = ...,
+        unsupervised_replicas: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["scaling", b"scaling", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rolling", b"rolling", "room", b"room", "scaling", b"scaling", "spec", b"spec", "supervisors", b"supervisors", "units", b"units", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rolling", b"rolling", "room", b"room", "scaling", b"scaling", "spec", b"spec", "supervisors", b"supervisors", "units", b"units", "unsupervised_replicas", b"unsupervised_replicas", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
