@@ -123,7 +123,7 @@ class Roster:
         """The name that an empty model name stands for, or "" if there is not exactly one."""
         names = {next(iter(pool.members.values())).info.models[0] for pool in self._pools.values()}
         names = names or {status.info.models[0] for status in self.statuses()}
-        names |= self.wanted.keys() & self.awaited
+        names |= self.wanted.keys() & self.awaited if names else self.wanted.keys()
         return names.pop() if len(names) == 1 else ""
 
     def refusal(self, model: str, weights: int = 0) -> errors.Error | None:
@@ -150,6 +150,9 @@ class Roster:
         }
         if states & _MAY_SERVE_SOON:
             return None
+        if model in self.wanted and not self.wanted[model].max_replicas:
+            message = f"model {model!r} is scaled to zero; give it replicas with `dpctl scale`"
+            return errors.Error(reason=errors.NO_REPLICA, message=message)
         if states or model in self._once_served or model in self.wanted:
             message = f"model {model!r} has no ready replica; see `dpctl replicas list`"
             return errors.Error(reason=errors.NO_REPLICA, message=message)
