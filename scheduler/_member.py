@@ -10,6 +10,7 @@ from dpmesh.scheduler._slots import AdapterSlots
 from dpmesh.scheduler._speed import Speed
 from dpmesh.scheduler._ticket import Ticket
 from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1.lease_pb2 import Lease
 from dpmesh.v1.scheduler_pb2 import Assignment, FirstToken, HeartbeatRequest
 
 RESOURCES = (fleet.RESOURCE_SEQUENCES, fleet.RESOURCE_KV_CACHE, fleet.RESOURCE_PREFILL)
@@ -61,7 +62,7 @@ class Member:
         if info.adapters or self.adapters:
             self.adapters = AdapterSlots(info.adapters, capacity.max_loras, self.adapters)
         self.blank_assignment = Assignment(
-            lease={"replica_id": info.id, "incarnation": info.incarnation, "address": info.address}
+            lease=Lease(replica_id=info.id, incarnation=info.incarnation, address=info.address)
         )
 
     @property

@@ -1,9 +1,7 @@
 """What the client tells the scheduler about a prompt, and where that sends it."""
 
-import asyncio
 import json
 import random
-from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -13,6 +11,7 @@ from hypothesis import strategies as st
 from dpmesh.client import _demand
 from dpmesh.v1 import inference_pb2 as pb
 from tests.support.caller import CHAT, COMPLETIONS
+from tests.support.local import FAST
 
 
 def demand(path=COMPLETIONS, **body):
@@ -104,15 +103,14 @@ DOORS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("door", DOORS)
-async def test_sessions_on_one_system_prompt_spread_out_and_still_return(mesh, door):
-    caller, rng = await mesh.start(replicas=4), random.Random(5)
-    system = words(rng, 8000)
-
-    async def session(texts):
-        return [await DOORS[door](caller, [system, *texts[:turn]]) for turn in (1, 2, 3)]
-
-    paths = await asyncio.gather(*(session([words(rng, 1000) for _ in range(3)]) for _ in range(64)))
-    load = Counter(replica for path in paths for replica in path)
-    returned = [before == after for path in paths for before, after in pairwise(path)]
-    assert max(load.values()) <= 1.5 * load.total() / 4
-    assert sum(returned) >= 0.9 * len(returned)
+async def test_each_turn_of_a_session_returns_to_its_replica_whatever_the_door(mesh, door):
+    """One at a time, so that no timing decides it. The scenarios in virtual time have the crowds."""
+    caller, rng = await mesh.start(*FAST, replicas=3), random.Random(5)
+    system, paths = words(rng, 2000), {}
+    sessions = [[words(rng, 500) for _ in range(3)] for _ in range(7)]
+    for turn in (1, 2, 3):
+        for number, texts in enumerate(sessions):
+            paths.setdefault(number, set()).add(await DOORS[door](caller, [system, *texts[:turn]]))
+            await caller.until_idle()
+    assert all(len(path) == 1 for path in paths.values())
+    assert len(set.union(*paths.values())) > 1

@@ -1,17 +1,20 @@
 """The scheduler's core at work on sim engines, in virtual time."""
 
+import json
 import random
 from collections import Counter
-from itertools import count
+from itertools import count, pairwise
 
 import pytest
 
+from dpmesh.client import _demand
 from dpmesh.client._dpctl.simulate.fleet import NEVER, Clock, Engine, Job
 from dpmesh.client._dpctl.simulate.mesh import Mesh
 from dpmesh.client._dpctl.simulate.traffic import Request, pieces
 from dpmesh.replica._sim.batcher import Hardware
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_LOADING, ReplicaInfo
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, HeartbeatRequest
+from tests.support.caller import CHAT, COMPLETIONS
 
 
 class Scene(Mesh):
@@ -23,6 +26,9 @@ class Scene(Mesh):
 
     def send(self, prompt_tokens, output_tokens, blocks=(), **fields):
         request = Request(self.clock.now, prompt_tokens, output_tokens, pieces(blocks, prompt_tokens, 128))
+        return self.send_request(request, **fields)
+
+    def send_request(self, request, **fields):
         job = Job.of(request, next(self._ids))
         self._fields[job.id] = fields
         self.arrive(job)
@@ -78,6 +84,33 @@ def test_sessions_that_keep_the_fleet_busy_still_return():
                 turns.append(scene.send(128 * len(blocks), 20, blocks))
         scene.run(0.003)
     assert sum(len(homes(turns)) == 1 for _, turns in sessions) >= 0.9 * 64
+
+
+@pytest.mark.parametrize("door", ["chat", "text", "token ids"])
+def test_sessions_spread_out_and_return_with_the_hashes_that_each_kind_of_prompt_gets(door):
+    def job(texts):
+        messages = [{"role": "user", "content": text} for text in texts]
+        prompt = "".join(texts) if door == "text" else list("".join(texts)[2::4].encode())
+        path, body = (CHAT, {"messages": messages}) if door == "chat" else (COMPLETIONS, {"prompt": prompt})
+        demand = _demand.of_http(path, json.dumps(body).encode())[1]
+        sizes = [end - start for start, end in pairwise([0, *demand.prefix_ends])]
+        parts = list(zip(demand.prefix_hashes, sizes, strict=True))
+        return scene.send_request(Request(scene.clock.now, demand.prompt_tokens, 20, parts))
+
+    def words(count):
+        return "".join(rng.choices([" sea", " sky", " sun", " fog"], k=count))
+
+    scene, rng = Scene(*[Hardware()] * 4), random.Random(5)
+    system = words(8000)
+    sessions, jobs = [[system] for _ in range(64)], []
+    for _ in range(3):
+        for texts in sessions:
+            texts.append(words(1000))
+        jobs += map(job, sessions)
+        scene.finish(jobs)
+    assert max(homes(jobs).values()) <= 1.5 * len(jobs) / 4
+    returned = [one.lease.replica_id == two.lease.replica_id for one, two in zip(jobs, jobs[64:], strict=False)]
+    assert sum(returned) >= 0.9 * len(returned)
 
 
 def test_a_new_replica_gets_nothing_until_warm_then_its_share_and_never_more_than_its_slots():
