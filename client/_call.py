@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from copy import copy
 from hashlib import sha256
 from typing import TYPE_CHECKING, Self
 
@@ -88,9 +89,11 @@ class Call:
                         return self._attempt
         except TimeoutError:
             raise self.timed_out() from None
+        finally:
+            error = None  # its traceback holds this frame, and the cycle would hold the body
 
     async def _recover(self, error: MeshError) -> None:
-        """Prepares the next attempt, or raises."""
+        """Prepares the next attempt, or raises: a copy of `error`, since the original would make a cycle."""
         start, router, setback = self._start, self._router, self._classify(error)
         if self._attempt:
             router.failed(self._attempt, start.lease)
@@ -99,7 +102,7 @@ class Call:
             if start.lease.incarnation not in self._ask.avoid:
                 self._ask.avoid.append(start.lease.incarnation)
         if setback is None:
-            raise error
+            raise copy(error)
         pause_s = self._retries.pause_after(setback)
         if self._retries.convicted:
             await router.quarantine(self._fingerprint())
@@ -108,7 +111,7 @@ class Call:
             raise MeshError(error.reason, f"{error}, and this kind of stream cannot be continued elsewhere")
         if pause_s is None:
             never_reached = setback is Setback.NOT_STARTED and self._attempt
-            raise MeshError(reasons.NO_REPLICA, error.message) if never_reached else error
+            raise MeshError(reasons.NO_REPLICA, error.message) if never_reached else copy(error)
         if not start.journal.delivered:
             start.journal.Clear()
         self._ask.weights = start.journal.weights

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from itertools import count
 
 import grpc
@@ -51,7 +52,7 @@ class Attempt:
             self._sink = sink
             while not self._parts and not self.complete:
                 if self._error:
-                    raise self._error
+                    raise copy(self._error)  # the original would make a cycle
                 self._arrival = asyncio.get_running_loop().create_future()
                 await self._arrival
         finally:

@@ -1,6 +1,6 @@
 """Over a million requests, with cancels, through `dpctl up --engine sim`. It is `make soak`.
 
-It fails if a process grows by more than 10% after the warm-up, if an answer is wrong, or if work is left over.
+It fails if a process grows by more than 10% after the warm-up, an answer is wrong, or work is left over.
 """
 
 import argparse

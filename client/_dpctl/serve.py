@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dpmesh.client._shim.crew import Crew
 
 _log = logging.getLogger("dpmesh")
-_GC_THRESHOLD = 50_000
+_SCHEDULER_GC_THRESHOLD = 50_000  # not for the shim, whose garbage can hold whole bodies
 
 
 def _become_server(args: Namespace, listen: Address) -> tuple[Lifeline, Credentials]:
@@ -33,12 +33,6 @@ def _become_server(args: Namespace, listen: Address) -> tuple[Lifeline, Credenti
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     return Lifeline(), credentials
-
-
-def _collect_rarely() -> None:
-    """Call it once started. By default, the collector walks the open requests every few requests."""
-    gc.freeze()
-    gc.set_threshold(_GC_THRESHOLD)
 
 
 async def scheduler(args: Namespace) -> None:
@@ -52,7 +46,8 @@ async def scheduler(args: Namespace) -> None:
     settings = Settings(args.policy, args.max_queue, args.max_queue_tokens)
     with _telemetry.tracing("dpmesh-scheduler") as tracer:
         async with serve_scheduler(args.listen, settings, tracer, gate) as address:
-            _collect_rarely()
+            gc.freeze()
+            gc.set_threshold(_SCHEDULER_GC_THRESHOLD)
             _log.info("scheduler listening on %s", address)
             lifeline.announce(str(address))
             await lifeline.pulse()
@@ -102,7 +97,7 @@ async def _one_shim(
             max_request_bytes=args.max_request_mib << 20,
             crew=crew,
         ) as bound:
-            _collect_rarely()
+            gc.freeze()
             yield [bound.http, bound.grpc]
 
 

@@ -1,6 +1,7 @@
 """Many streams at once through one shim, and readers that fall behind."""
 
 import asyncio
+import gc
 import resource
 import socket
 
@@ -10,6 +11,7 @@ import pytest
 from bench.overhead import wire
 from dpmesh._credentials import Credentials
 from dpmesh._gate import Gate, digest
+from dpmesh.client._call import Call
 from dpmesh.v1.operations_pb2 import ApiKey
 from tests.support.caller import COMPLETIONS
 from tests.support.processes import THIS_BIN, dpctl, running
@@ -152,3 +154,24 @@ async def test_a_reader_that_stalls_is_cut_off_at_the_limit_and_holds_up_nobody(
     whole, _, error = (await read()).partition(b"event: error")
     assert whole == b"".join(map(flood.event, range(1, whole.count(b"data") + 1)))
     assert b"reader_too_slow" in error
+
+
+async def test_a_failed_request_frees_its_body_without_the_collector(mesh):
+    def calls():
+        return sum(type(found) is Call for found in gc.get_objects())
+
+    caller = await mesh.start("--max-num-seqs", 1, max_queue=0)
+    gc.collect()
+    gc.disable()
+    try:
+        before, endless = calls(), {"prompt": "a", "max_tokens": 100_000, "stream": True}
+        async with caller.post(COMPLETIONS, **endless) as lost:
+            for body, status in [({"model": "none"}, 404), ({}, 429)]:
+                async with caller.post(COMPLETIONS, **endless, **body) as refused:
+                    assert refused.status == status
+            assert calls() == before + 1
+            await mesh.replicas[0].kill()
+            assert b"event: error" in await lost.read()
+        await until(lambda: calls() == before)
+    finally:
+        gc.enable()
