@@ -35,6 +35,8 @@ def show_replicas(replicas: Sequence[fleet.ReplicaStatus], output: str, *, watch
         "RESTARTS": "{restarts}",
         "ADDRESS": "{address}",
     }
+    if any(replica.waiting_for for replica in replicas):
+        columns["WAITING-FOR"] = "{waiting_for}"
     if any(replica.last_error for replica in replicas):
         columns["LAST-ERROR"] = "{last_error:.100}"
     show(list(map(replica_row, replicas)), columns, output, watching=watching, if_empty=_NO_REPLICA)
@@ -80,6 +82,7 @@ def replica_row(replica: fleet.ReplicaStatus) -> Row:
         "utilization": replica.utilization,
         "served": load.served,
         "restarts": replica.restarts,
+        "waiting_for": replica.waiting_for,
         "last_error": replica.last_error.partition("\n")[0],
     }
 
@@ -91,6 +94,9 @@ def _model_row(model: fleet.ModelStatus) -> Row:
         "aliases": list(model.aliases),
         "replicas": model.replicas,
         "ready_replicas": model.ready_replicas,
+        "wanted_replicas": model.wanted_replicas,
+        "min_replicas": model.min_replicas,
+        "max_replicas": model.max_replicas,
         "full": model.full,
         "utilization": model.utilization,
         "limiting_resource": resource if model.limiting_resource else None,

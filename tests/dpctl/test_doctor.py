@@ -132,8 +132,10 @@ async def test_replicas_that_have_failed_or_that_this_host_cannot_reach(nobody):
             info={"id": "b c"}, state=fleet.REPLICA_STATE_FAILED, last_error="no memory\nlog"
         ),
         fleet.ReplicaStatus(info={"id": "d"}, state=fleet.REPLICA_STATE_STARTING),
+        fleet.ReplicaStatus(info={"id": "e"}, state=fleet.REPLICA_STATE_PENDING, waiting_for="1 GPU"),
     ]
-    cut_off, failed = await checks.replicas(replicas, Credentials())
+    cut_off, failed, pending = await checks.replicas(replicas, Credentials())
+    assert (pending.result, pending.detail) == ("warn", "e is waiting for 1 GPU")
     assert (cut_off.detail, "--advertise" in cut_off.fix) == (f"this host cannot reach a at {nobody}", True)
     assert (failed.detail, "dpctl replicas logs 'b c'" in failed.fix) == ("b c is failed: no memory", True)
 

@@ -43,7 +43,8 @@ def _with_mesh_file(root: Parser, argv: Sequence[str]) -> Namespace:
     from dpmesh.client._dpctl import mesh_file
 
     args, rest = root.parse_known_args(argv)
-    given = [f"--{name}" for name in ("name", "replicas", "gpus") if getattr(args, name)]
+    own = ("name", "replicas", "gpus", "min_replicas", "max_replicas", "scale_down_after")
+    given = [f"--{name.replace('_', '-')}" for name in own if getattr(args, name, None) is not None]
     if stray := [*rest, *given, *filter(None, [args.model])]:
         args.parser.error(
             f"with -f, each model and its settings go in the file, so {stray[0]} cannot be given"

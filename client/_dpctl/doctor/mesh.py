@@ -81,6 +81,9 @@ async def replicas(found: Sequence[fleet.ReplicaStatus], credentials: Credential
 
 
 def _bad_state(replica: fleet.ReplicaStatus) -> Finding | None:
+    if replica.waiting_for:
+        detail = f"{replica.info.id} is waiting for {replica.waiting_for}"
+        return Finding("replicas", "warn", detail, "provide that, or ask for fewer with `dpctl scale`")
     if replica.state not in _FIXES:
         return None
     info, cause = replica.info, replica.last_error.partition("\n")[0]
