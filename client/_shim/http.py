@@ -121,7 +121,8 @@ class Routes:
 
     async def _health(self, request: web.Request) -> web.Response:
         self._door.check_open()
-        if not any(model.ready_replicas for model in await self._status()):
+        # A model that scales to zero is woken by a request, which a load balancer must therefore send.
+        if not any(m.ready_replicas or m.min_replicas == 0 < m.max_replicas for m in await self._status()):
             raise MeshError(reasons.NO_REPLICA, "no replica is ready")
         return web.json_response({"status": "ok"})
 
