@@ -63,7 +63,8 @@ async def shim(args: Namespace) -> None:
         crew, listen = post.crew(), [Address(post.host, port) for port in post.ports]
         async with AsyncExitStack() as pulsing, _one_shim(args, credentials, listen, crew):
             await pulsing.enter_async_context(background(post.pulse(crew)))  # it goes on through the drain
-            await asyncio.Future()
+            await workers.told_to_stop()
+        return
     words = ["-P", "-m", __name__.rpartition(".")[0], *sys.argv[1:]]
     serving = (
         workers.running(args.workers, listen, words)

@@ -54,6 +54,13 @@ class Post:
         signal.raise_signal(signal.SIGKILL)  # as a lone shim would be, which frees the ports
 
 
+async def told_to_stop() -> None:
+    """A second SIGTERM must not cut a worker's drain short: systemd sends one, and then the parent does."""
+    told = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
+    await told.wait()
+
+
 class _Worker:
     def __init__(self, command: Sequence[str], post: Post) -> None:
         self.is_up = asyncio.Event()

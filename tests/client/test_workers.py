@@ -109,7 +109,10 @@ async def test_limits_drains_and_metrics_cover_all_workers_and_survive_a_death(m
 
         shim.process.popen.terminate()
         await until(lambda: shim.workers() == [workers[1]])  # only the one with a stream is still draining
-        assert await streams[1].content.readany()
+        workers[1].terminate()
+        steps = mesh.replicas[0].engine.load().steps
+        await until(lambda: mesh.replicas[0].engine.load().steps > steps + 50)
+        assert b"error" not in await streams[1].content.readany()
         streams[1].close()
         await until(lambda: shim.process.popen.poll() is not None)
         assert shim.process.popen.returncode == 0
