@@ -10,6 +10,8 @@ import grpc
 from dpmesh import _errors, _transport
 from dpmesh._credentials import Credentials
 from dpmesh.v1 import scheduler_pb2 as pb
+from dpmesh.v1.adapters_pb2 import AdapterStatus, AddAdapterRequest, ListAdaptersRequest, RemoveAdapterRequest
+from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
 from dpmesh.v1.explain_pb2 import Attempt, ExplainRequest
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from dpmesh.v1.monitor_pb2 import Overview, OverviewRequest
@@ -162,6 +164,26 @@ class Control:
         request = ModelRequest(model=model)
         with self._scheduler():
             return await OperationsStub(self._channel).GetModel(request, timeout=_CONTROL_TIMEOUT_S)
+
+    async def add_adapter(self, name: str, source: str, *, model: str = "") -> AdapterStatus:
+        """Has every replica of a model serve a LoRA adapter, in place of any with that name.
+
+        `source` is an absolute path on the replicas' hosts, or a name on the Hugging Face Hub.
+        """
+        with self._scheduler():
+            request = AddAdapterRequest(model=model, name=name, source=source)
+            return await AdaptersStub(self._channel).AddAdapter(request)
+
+    async def remove_adapter(self, name: str) -> AdapterStatus:
+        """Requests that are open finish with it."""
+        with self._scheduler():
+            return await AdaptersStub(self._channel).RemoveAdapter(RemoveAdapterRequest(name=name))
+
+    async def adapters(self) -> list[AdapterStatus]:
+        """The LoRA adapters, and where each is served."""
+        with self._scheduler():
+            call = AdaptersStub(self._channel).ListAdapters(ListAdaptersRequest(), timeout=_CONTROL_TIMEOUT_S)
+            return list((await call).adapters)
 
     def _check_usable(self) -> None:
         """Raises, in a subclass, if no more calls may be made."""

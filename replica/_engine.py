@@ -62,13 +62,32 @@ class HttpReply(Protocol):
     def write(self, body: bytes, *, last: bool) -> None: ...
 
 
+class AdapterError(Exception):
+    """Says why a LoRA adapter does not load."""
+
+
+class LoadedAdapter(Protocol):
+    version: int  # Adapter.version
+
+    def serve(self) -> None:
+        """Adds it to the engine's models and adapters."""
+
+    def withdraw(self) -> None:
+        """Undoes that. Requests that have begun keep it."""
+
+    async def unload(self) -> None: ...
+
+
 class Engine(Protocol):
     """A loaded model. Cancelling `generate` or `http` aborts the work, and failures are MeshErrors."""
 
-    models: Sequence[str]  # its own name first, then aliases and adapters
     capacity: Capacity
     weights: int  # ReplicaInfo.weights
     adapters: Mapping[str, int]  # the version of each LoRA adapter, by its name
+
+    @property
+    def models(self) -> Sequence[str]:
+        """Its own name first, then aliases and adapters."""
 
     def load(self) -> Load:
         """Queued tokens, free blocks, running and waiting, over the requests submitted; and the counters."""
@@ -78,6 +97,9 @@ class Engine(Protocol):
 
     async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
         """Answers as `vllm serve` would, and writes nothing once the engine is dead."""
+
+    async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
+        """From an absolute path or a name on the Hub. Raises AdapterError."""
 
     async def wait_dead(self) -> str:
         """Returns the cause when the engine dies."""

@@ -3,8 +3,11 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from hashlib import blake2b
 from pathlib import Path
+
+from dpmesh.replica._engine import AdapterError
 
 _SUFFIXES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".gguf"),
@@ -23,23 +26,36 @@ def fingerprint(*parts: object) -> int:
 def identity(source: str, commit: str | None = None) -> object:
     """What a model's or an adapter's name stands for: a folder's contents, or a commit on the Hub."""
     if not os.path.exists(source):
-        return commit if is_commit(commit) else [source, commit]
+        return commit if _is_commit(commit) else [source, commit]
     path = Path(source).resolve()
-    if path.parent.name == "snapshots" and is_commit(path.name):
+    if path.parent.name == "snapshots" and _is_commit(path.name):
         return path.name  # the Hub's cache holds only the files that this host has needed
-    return {file.name: _digest(file) for file in model_files(path)} if path.is_dir() else _digest(path)
+    return _digests(path.iterdir()) if path.is_dir() else _digest(path)
 
 
-def is_commit(revision: str | None) -> bool:
+def adapter_version(name: str, folder: Path) -> int:
+    return fingerprint(name, _digests(adapter_files(folder)))
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    """Those that vLLM reads, without the rest of a training checkpoint."""
+    if not folder.is_dir():
+        raise AdapterError(f"there is no folder {folder}")
+    if not (folder / "adapter_config.json").is_file():
+        raise AdapterError(f"{folder} has no adapter_config.json")
+    return [file for file in folder.glob("adapter_*") if file.is_file()]
+
+
+def _is_commit(revision: str | None) -> bool:
     return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
 
 
-def model_files(folder: Path) -> list[Path]:
-    return [
-        file
-        for file in folder.iterdir()
+def _digests(files: Iterable[Path]) -> dict[str, str]:
+    return {
+        file.name: _digest(file)
+        for file in files
         if file.suffix in _SUFFIXES and not file.name.startswith(".") and file.is_file()
-    ]
+    }
 
 
 def _digest(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from dpmesh._errors import MeshError
@@ -37,8 +38,13 @@ class Ledger:
         self.suspects: int | None = None  # requests that were open when the engine died
         self._reachable: bool | None = None  # by the scheduler, once it has tried
         self._news = HeartbeatRequest()  # what has become of leases since the last heartbeat
-        self._draining = False
-        self._stopping = False
+        self.drains = 0  # operators' drains and their undoings
+        self.stopping = False
+        self.peers_empty = asyncio.Event()  # the other ranks of its group need this one no longer
+        self._peers_ready = not info.HasField("rank")
+        if self._peers_ready:
+            self.peers_empty.set()
+        self._has_been_whole = False
         self._open: set[Entry] = set()
         self._unsubmitted: set[Entry] = set()
         self._isolated: Entry | None = None
@@ -51,13 +57,25 @@ class Ledger:
     def state(self) -> fleet.ReplicaState.ValueType:
         if self.suspects is not None:
             return fleet.REPLICA_STATE_RESTARTING
-        if self._draining or self._stopping:
-            return fleet.REPLICA_STATE_DRAINING if self._open else fleet.REPLICA_STATE_DRAINED
+        if self.is_draining:
+            busy = self._open or not self.peers_empty.is_set()
+            return fleet.REPLICA_STATE_DRAINING if busy else fleet.REPLICA_STATE_DRAINED
         if self._reachable is False:
             return fleet.REPLICA_STATE_UNREACHABLE
         if self.engine is None or self._reachable is None:
             return fleet.REPLICA_STATE_LOADING
+        if not self._peers_ready:
+            return fleet.REPLICA_STATE_UNHEALTHY if self._has_been_whole else fleet.REPLICA_STATE_LOADING
         return fleet.REPLICA_STATE_UNHEALTHY if self.failing.is_set() else fleet.REPLICA_STATE_READY
+
+    @property
+    def is_draining(self) -> bool:
+        return self.stopping or self.drains % 2 == 1
+
+    @property
+    def is_fit(self) -> bool:
+        """Whether its own engine can take requests."""
+        return self.engine is not None and self.suspects is None and not self.failing.is_set()
 
     def loaded(self, engine: Engine) -> None:
         self.engine = engine
@@ -72,17 +90,28 @@ class Ledger:
         self.changed.set()
 
     def drain(self, draining: bool) -> None:
-        self._draining = draining
+        self.drains += draining != self.drains % 2
         self.changed.set()
 
     def stop(self) -> None:
         """A drain that cannot be undone."""
-        self._stopping = True
+        self.stopping = True
         self.changed.set()
 
-    def died(self) -> None:
+    def follow_group(self, drains: int, *, stopping: bool, ready: bool, empty: bool) -> None:
+        self.drains, self.stopping, self._peers_ready = drains, stopping, ready
+        self._has_been_whole |= ready and self.is_fit
+        self.peers_empty.set() if empty else self.peers_empty.clear()
+        self.changed.set()
+
+    def watch_open(self) -> Callable[[], bool]:
+        """Tells whether any request that is open now still is."""
+        entries = set(self._open)
+        return lambda: not entries.isdisjoint(self._open)
+
+    def died(self, *, blameless: bool = False) -> None:
         if self.suspects is None:
-            self.suspects, self._culprit = len(self._open), self._in_isolation()
+            self.suspects, self._culprit = (0, None) if blameless else (len(self._open), self._in_isolation())
             self.changed.set()
 
     def suspects_with(self, entry: Entry) -> int:
@@ -130,9 +159,9 @@ class Ledger:
     def _objection(self, lease: Lease, entry: Entry) -> str | None:
         if lease.id and lease.incarnation != self.info.incarnation:
             return "has restarted since the lease was given"
-        if self._draining or self._stopping:
+        if self.is_draining:
             return "is draining"
-        if self.engine is None or self.suspects is not None or self.failing.is_set():
+        if not (self.is_fit and self._peers_ready):
             return "is not ready"
         if self._in_isolation():
             return "is trying a request that may kill it"

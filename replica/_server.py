@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 from opentelemetry import trace
@@ -16,11 +16,14 @@ from dpmesh._directory import Directory
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._gate import Gate
 from dpmesh._requests import new_id
-from dpmesh._tasks import background, first_of, vital, wait_up_to
+from dpmesh._tasks import background, first_of, vital
 from dpmesh.replica import _health
+from dpmesh.replica._adapters import Keeper
 from dpmesh.replica._engine import STALL_TIMEOUT_S, Engine, EngineSpec, engine_module, new_replica_id
+from dpmesh.replica._group import Group, rank_of
 from dpmesh.replica._heartbeat import Heartbeat
 from dpmesh.replica._ledger import Ledger
+from dpmesh.replica._ranks import read_ranks
 from dpmesh.replica._service import ReplicaService
 from dpmesh.v1 import operations_pb2
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
@@ -53,7 +56,14 @@ class Replica:
 
     async def drain(self, limit_s: float) -> None:
         self.ledger.stop()
-        await first_of(wait_up_to(self.ledger.empty, limit_s), self.wait_dead())
+
+        async def emptied() -> None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(limit_s):
+                    await self.ledger.empty.wait()
+                    await self.ledger.peers_empty.wait()
+
+        await first_of(emptied(), self.wait_dead())
 
 
 @asynccontextmanager
@@ -71,12 +81,19 @@ async def serve_replica(
         models=[spec.name or spec.model],
         engine=spec.engine,
     )
+    if (ranks := read_ranks(spec.flags)) and ranks.is_one:
+        info.rank.CopyFrom(rank_of(ranks, info.models[0]))
     ledger, gate = Ledger(info), Gate(settings.credentials)
     service = ReplicaService(ledger, gate, tracer)
     services: dict[str, _transport.Service] = {
         "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
         "dpmesh.v1.Replica": (add_ReplicaServicer_to_server, service),
     }
+
+    async def load(spec: EngineSpec) -> Engine:
+        engine = await engine_stack.enter_async_context(open_engine(spec, ledger.changed.set))
+        await _warm_up(engine, spec)
+        return engine
 
     async def watch(engine: Engine) -> str:
         cause = await _health.watch(engine, ledger, settings.stall_timeout_s)
@@ -89,11 +106,18 @@ async def serve_replica(
         _transport.serve(settings.listen, services, gate, grace_s=1) as server,
     ):
         info.address = str(_advertised(server.address, settings))
-        async with _in_the_mesh(ledger, gate, settings, server):
-            engine = await engine_stack.enter_async_context(open_engine(spec, ledger.changed.set))
-            await _warm_up(engine, spec)
+        scheduler, credentials = str(settings.scheduler), settings.credentials
+        group = Group(ledger, ranks) if ranks and ranks.is_one else None
+        async with (
+            _in_the_mesh(ledger, gate, settings, server),
+            group.joined(scheduler, credentials) if group else nullcontext(),
+        ):
+            engine = await (group.load(load, spec) if group else load(spec))
             ledger.loaded(engine)
-            async with background(watch(engine)) as watching:
+            async with (
+                vital(Keeper(ledger, engine).run(scheduler, credentials)),
+                background(group.watch(watch(engine)) if group else watch(engine)) as watching,
+            ):
                 try:
                     yield Replica(ledger, engine, watching)
                 finally:

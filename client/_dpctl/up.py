@@ -9,6 +9,7 @@ from itertools import count
 from dpmesh._tasks import background, cancel_and_wait
 from dpmesh.client._dpctl.parts import Parts, failure
 from dpmesh.client._dpctl.progress import Progress
+from dpmesh.replica._adapters import Holder
 from dpmesh.replica._engine import EngineSpec, new_replica_id
 from dpmesh.replica._supervisor import local
 from dpmesh.replica._supervisor.allotment import inspect
@@ -79,6 +80,7 @@ class _Replicas:
         names = (f"{prefix}-{number}" for number in count())
         self._models = [Reconciler(launcher, names, self, silence_limit_s) for launcher in launchers]
         self._reporter = Reporter(str(parts.scheduler), parts.credentials, self._models)
+        self._adapters = [Holder(launcher.spec.name or launcher.spec.model) for launcher in launchers]
         self._parts = parts
         self._progress = progress
         self._has_served = False
@@ -88,6 +90,8 @@ class _Replicas:
         stack.push_async_callback(self._stop)
         for model in self._models:
             await self._parts.keep(model.run())
+        for holder in self._adapters:
+            await self._parts.keep(holder.run(str(self._parts.scheduler), self._parts.credentials))
         async with background(self._reporter.run()), background(self._progress.show_loading(self._slots)):
             await self._parts.until(self._is_hopeless)
         raise failure(self._slots()[0])

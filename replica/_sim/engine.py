@@ -1,18 +1,20 @@
 """Runs the batcher in real time, and turns its steps into responses."""
 
 import asyncio
+import os
 import random
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from collections.abc import Sequence as Seq
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from dpmesh._errors import MeshError
-from dpmesh.replica._engine import HttpReply, Work
+from dpmesh.replica._engine import HttpReply, LoadedAdapter, Work
+from dpmesh.replica._fingerprint import adapter_version, fingerprint
 from dpmesh.replica._sim import openai, text
 from dpmesh.replica._sim.batcher import BLOCK_TOKENS, Batcher, Hardware, Sequence
 from dpmesh.v1 import inference_pb2 as pb
-from dpmesh.v1.error_pb2 import INVALID_REQUEST, REPLICA_LOST
+from dpmesh.v1.error_pb2 import INVALID_REQUEST, MODEL_NOT_FOUND, REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Load
 from dpmesh.v1.replica_pb2 import HttpRequest
 
@@ -53,9 +55,24 @@ class _Choice:
     generated: int  # with those that an earlier replica generated
 
 
+@dataclass
+class _Adapter:
+    offered: dict[str, int]
+    name: str
+    version: int
+
+    def serve(self) -> None:
+        self.offered[self.name] = self.version
+
+    def withdraw(self) -> None:
+        del self.offered[self.name]
+
+    async def unload(self) -> None:
+        """It holds nothing."""
+
+
 class SimEngine:
     def __init__(self, settings: Settings, on_step: Callable[[], None]) -> None:
-        self.models: Seq[str] = [settings.model]
         self.capacity = settings.hardware.capacity(settings.max_model_len)
         self.capacity.max_loras = settings.max_loras
         self.weights = settings.weights
@@ -69,8 +86,17 @@ class SimEngine:
         self._has_work = asyncio.Event()
         self._dead = asyncio.Event()
 
+    @property
+    def models(self) -> list[str]:
+        return [self._settings.model, *self.adapters]
+
     def load(self) -> Load:
         return self._batcher.load()
+
+    async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
+        """A folder must look like an adapter. Any other name is taken on trust, as a model's is."""
+        version = adapter_version(name, Path(source)) if os.path.isabs(source) else fingerprint(name, source)
+        return _Adapter(self.adapters, name, version)
 
     async def wait_dead(self) -> str:
         await self._dead.wait()
@@ -99,7 +125,11 @@ class SimEngine:
         self._drill(text.prompt_text(request))
         prompt, params, journal = text.prompt_ids(request), request.sampling, work.journal
         max_tokens = self._check(len(prompt), params)
-        weights = self.weights ^ self.adapters.get(request.model, 0)
+        if request.model and request.model not in self.models:
+            raise MeshError(MODEL_NOT_FOUND, f"model {request.model[:100]!r} does not exist")
+        adapter = self.adapters.get(request.model, 0)
+        journal.bind_adapter(adapter)
+        weights = self.weights ^ adapter
         stream = _Stream(params, work, unfinished=params.n or 1)
         stateful = stream.unfinished > 1 or params.presence_penalty or params.frequency_penalty
         records = journal.begin(faithful=not stateful)

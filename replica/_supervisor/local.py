@@ -172,7 +172,7 @@ class _Job:
         self._settle(seat.placement if seat else Placement())
 
     def _settle(self, placement: Placement) -> None:
-        self._processes = {self._name: placement}
+        self._processes = placement.processes(self._name)
         self.logs = {replica_id: self._launcher.setup.log(replica_id) for replica_id in self._processes}
         self.label = placement.label
 

@@ -38,7 +38,7 @@ class Placement:
     spans_hosts: bool = False  # its other ranks run under another supervisor
 
     def processes(self, unit_id: str) -> dict[str, "Placement"]:
-        """What to run, by replica id. Ranks load together, so only the first lists GPUs to take a turn on."""
+        """What to run, by replica id."""
         if not self.ranks:
             return {unit_id: self}
         own_meeting = [
@@ -48,9 +48,7 @@ class Placement:
         ]
         shared = [*self.flags, *([] if self.spans_hosts else own_meeting)]
         return {
-            f"{unit_id}.{index}": replace(
-                rank, flags=[*shared, *rank.flags], gpus=self.gpus if index == min(self.ranks) else ()
-            )
+            f"{unit_id}.{index}": replace(rank, flags=[*shared, *rank.flags])
             for index, rank in self.ranks.items()
         }
 

@@ -16,9 +16,10 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from dpmesh._errors import MeshError
-from dpmesh.replica._engine import EngineSpec, HttpReply, Work
+from dpmesh.replica._engine import EngineSpec, HttpReply, LoadedAdapter, Work
 from dpmesh.replica._fingerprint import fingerprint, identity
-from dpmesh.replica._vllm import asgi, compat, flags, progress, typed
+from dpmesh.replica._scratch import scratch_folder
+from dpmesh.replica._vllm import adapters, asgi, compat, flags, progress, typed
 from dpmesh.replica._vllm.proxy import EngineProxy, current_work
 from dpmesh.v1.error_pb2 import REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Capacity, Load
@@ -65,6 +66,7 @@ class VllmEngine:
         vars(args).setdefault("seed", secrets.randbits(31))  # vLLM's default, 0, makes replicas sample alike
         configure_logging_from_args(args)
         compat.load_parser_plugins(args)
+        flags.check_experts(args)
         engine_args = AsyncEngineArgs.from_cli_args(args)
         compat.cli_args.propagate_flash_late_interaction(args, engine_args)
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -95,9 +97,13 @@ class VllmEngine:
             disable_log_stats=engine_args.disable_log_stats,
         )
         self._proxy = EngineProxy(self._llm)
-        self.models: Sequence[str] = ()
+        self._names: list[str] = []
         self.adapters: Mapping[str, int] = {}
         self.capacity = _capacity(self._llm.vllm_config, len(self._listeners))
+
+    @property
+    def models(self) -> Sequence[str]:
+        return [*self._names, *self.adapters]
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -109,12 +115,12 @@ class VllmEngine:
             await init_app_state(self._proxy, app.state, self._args, tasks)
             app.state.server = SimpleNamespace()  # vLLM's handler for a dead engine sets should_exit on it
             served = app.state.openai_serving_models
-            self.models = [*(path.name for path in served.base_model_paths), *served.lora_requests]
-            self.adapters = {
-                name: fingerprint(name, identity(lora.path)) for name, lora in served.lora_requests.items()
-            }
-            async with app.router.lifespan_context(app):
-                yield
+            self._names = [path.name for path in served.base_model_paths]
+            with scratch_folder() as scratch:
+                self._library = adapters.Library(llm, served, self._proxy.adapter_versions, scratch)
+                self.adapters = self._library.offered
+                async with app.router.lifespan_context(app):
+                    yield
         finally:
             llm.shutdown(timeout=llm.vllm_config.shutdown_timeout)
 
@@ -146,6 +152,9 @@ class VllmEngine:
         if self._args.otlp_traces_endpoint:
             headers.update(work.trace_context)
         await asgi.call(self._app, request, headers, reply, self._check_alive)
+
+    async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
+        return await self._library.load(name, source)
 
     def _check_alive(self) -> None:
         """The app would report the death as a 500, or as an event followed by [DONE]."""

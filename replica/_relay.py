@@ -1,0 +1,55 @@
+"""A stream to the scheduler on which each message, both ways, replaces the last."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import grpc
+
+from dpmesh import _transport
+from dpmesh._credentials import Credentials
+from dpmesh._directory import RECONNECT_PAUSE_S
+from dpmesh._tasks import first_of
+
+LOOK_INTERVAL_S = 0.05
+Up, Down = TypeVar("Up"), TypeVar("Down")
+
+
+async def relay(
+    scheduler: str,
+    credentials: Credentials,
+    open_call: Callable[[grpc.aio.Channel], "grpc.aio.StreamStreamCall[Up, Down]"],
+    state: Callable[[], Up],
+    hear: Callable[[Down | None], object],
+    changed: asyncio.Event | None = None,
+) -> None:
+    """Sends `state()` whenever it differs, and reconnects for ever. `hear` gets None for a lost call.
+
+    It looks at the state when `changed` is set, or without that event at short intervals.
+    """
+
+    async def send(call: Any) -> None:
+        sent = None
+        while True:
+            if changed:
+                changed.clear()
+            if (now := state()) != sent:
+                await call.write(sent := copy.copy(now))
+            await (changed.wait() if changed else asyncio.sleep(LOOK_INTERVAL_S))
+
+    async def receive(call: Any) -> None:
+        async for message in call:
+            hear(message)
+
+    async with _transport.channel(scheduler, credentials) as channel:
+        while True:
+            call = open_call(channel)
+            try:
+                with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # a write after its end
+                    await first_of(send(call), receive(call))
+            finally:
+                call.cancel()
+            hear(None)
+            await asyncio.sleep(RECONNECT_PAUSE_S)
