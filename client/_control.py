@@ -76,7 +76,7 @@ class Control:
                 yield list(response.replicas)
 
     async def overview(self) -> Overview:
-        """The models and replicas with their recent rates, five minutes of history, and recent events."""
+        """The models and replicas with their recent rates, and the fleet's recent samples and events."""
         with self._scheduler():
             return await MonitorStub(self._channel).GetOverview(OverviewRequest(), timeout=_CONTROL_TIMEOUT_S)
 

@@ -11,6 +11,7 @@ from dpmesh.scheduler._status import mesh_status
 from dpmesh.v1 import monitor_pb2 as pb
 
 LOOK_INTERVAL_S = 1.0
+_REPLICAS_PER_INTERVAL = 250  # a look holds up assignments, so a larger fleet gets them less often
 
 
 class MonitorService:
@@ -22,7 +23,7 @@ class MonitorService:
     async def keep_looking(self) -> None:
         core = self._core
         while True:
-            await asyncio.sleep(LOOK_INTERVAL_S)
+            await asyncio.sleep(LOOK_INTERVAL_S * max(1, len(core.roster.members) / _REPLICAS_PER_INTERVAL))
             replicas, time_s = core.roster.statuses(), time.time()
             self._events.look(replicas, core.queues, time_s)
             sample = self._activity.look(replicas, list(core.first_tokens_s), time.monotonic())

@@ -81,6 +81,11 @@ async def test_a_scheduler_that_is_frozen_or_gone_takes_only_the_fleets_gauges_w
     monkeypatch.setattr(SchedulerService, "GetStatus", get_status)
     caller = await mesh.start(*FAST)
     await caller.json(COMPLETIONS, prompt="Once", max_tokens=1)
+
+    async def wants_one():
+        return await scrape(caller, "dpmesh_model_wanted_replicas", "model") == {("m",): 1}
+
+    await until(wants_one)
     assert await scrape(caller, "dpmesh_scheduler_up") == {(): 1}
     assert await scrape(caller, "dpmesh_model_ready_replicas", "model") == {("m",): 1}
 

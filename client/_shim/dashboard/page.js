@@ -60,10 +60,11 @@ function roundUp(value) {
 // One without a series is only a reading.
 function plot(id, format, leastTop, lines) {
   const times = view.series.time_s;
-  const span = Math.min(300, 60 * Math.max(1, Math.ceil((times.at(-1) - times[0]) / 60 || 0)));
+  const span = Math.max(60, times.at(-1) - times[0] || 0);
+  const ago = span < 180 ? `${Math.round(span)} s ago` : `${Math.round(span / 60)} min ago`;
   const plotted = lines.filter(([name]) => name);
   const top = roundUp(Math.max(leastTop, ...plotted.flatMap(([name]) => view.series[name])));
-  const x = (i) => Math.max(0, 100 - (100 * (times.at(-1) - times[i])) / span).toFixed(2);
+  const x = (i) => (100 - (100 * (times.at(-1) - times[i])) / span).toFixed(2);
   const paths = plotted.map(([name, , tone], rank) => {
     const runs = [[]];
     view.series[name].forEach((value, i) => {
@@ -84,7 +85,7 @@ function plot(id, format, leastTop, lines) {
     $(id).firstElementChild,
     el("div", "readings", ...readings),
     el("div", "plot", el("span", "top", format(top)), svg("svg", frame, grid, ...paths.reverse())),
-    el("div", "axis", el("span", "", `${span / 60} min ago`), el("span", "", "now")),
+    el("div", "axis", el("span", "", ago), el("span", "", "now")),
   );
 }
 
@@ -153,7 +154,8 @@ function details(replica) {
 }
 
 function modelRecord(model) {
-  const [tone, state] = !model.ready_replicas ? ["waiting", "not ready"] : model.full ? ["full", "full"] : ["ok", "has room"];
+  const idle = ["waiting", model.replicas ? "not ready" : "no replicas"];
+  const [tone, state] = model.full ? ["full", "full"] : model.ready_replicas ? ["ok", "has room"] : idle;
   return {
     Model: model.model,
     State: el("span", `state ${tone}`, state),

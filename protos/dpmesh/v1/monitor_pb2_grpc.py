@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class MonitorStub(object):
     """Served on the scheduler's port, to holders of the mesh token. The scheduler looks at the fleet once a
-    second and keeps what it saw in memory, so the history begins anew when the scheduler does.
+    second and keeps what it saw in memory, so the history begins anew when the scheduler does. Above 250
+    replicas it looks less often, every four seconds at 1,000, and the periods named below grow alike.
     """
 
     def __init__(self, channel):
@@ -45,7 +46,8 @@ class MonitorStub(object):
 
 class MonitorServicer(object):
     """Served on the scheduler's port, to holders of the mesh token. The scheduler looks at the fleet once a
-    second and keeps what it saw in memory, so the history begins anew when the scheduler does.
+    second and keeps what it saw in memory, so the history begins anew when the scheduler does. Above 250
+    replicas it looks less often, every four seconds at 1,000, and the periods named below grow alike.
     """
 
     def GetOverview(self, request, context):
@@ -73,7 +75,8 @@ def add_MonitorServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Monitor(object):
     """Served on the scheduler's port, to holders of the mesh token. The scheduler looks at the fleet once a
-    second and keeps what it saw in memory, so the history begins anew when the scheduler does.
+    second and keeps what it saw in memory, so the history begins anew when the scheduler does. Above 250
+    replicas it looks less often, every four seconds at 1,000, and the periods named below grow alike.
     """
 
     @staticmethod

@@ -28,7 +28,8 @@ GRPC_VERSION: str
 
 class MonitorStub:
     """Served on the scheduler's port, to holders of the mesh token. The scheduler looks at the fleet once a
-    second and keeps what it saw in memory, so the history begins anew when the scheduler does.
+    second and keeps what it saw in memory, so the history begins anew when the scheduler does. Above 250
+    replicas it looks less often, every four seconds at 1,000, and the periods named below grow alike.
     """
 
     @_typing.overload
@@ -41,7 +42,8 @@ class MonitorStub:
 @_typing.type_check_only
 class MonitorAsyncStub(MonitorStub):
     """Served on the scheduler's port, to holders of the mesh token. The scheduler looks at the fleet once a
-    second and keeps what it saw in memory, so the history begins anew when the scheduler does.
+    second and keeps what it saw in memory, so the history begins anew when the scheduler does. Above 250
+    replicas it looks less often, every four seconds at 1,000, and the periods named below grow alike.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -50,7 +52,8 @@ class MonitorAsyncStub(MonitorStub):
 
 class MonitorServicer(metaclass=_abc_1.ABCMeta):
     """Served on the scheduler's port, to holders of the mesh token. The scheduler looks at the fleet once a
-    second and keeps what it saw in memory, so the history begins anew when the scheduler does.
+    second and keeps what it saw in memory, so the history begins anew when the scheduler does. Above 250
+    replicas it looks less often, every four seconds at 1,000, and the periods named below grow alike.
     """
 
     @_abc_1.abstractmethod
