@@ -1,9 +1,11 @@
 """Runs one shim as several processes. Each binds both ports, and the kernel spreads connections over them."""
 
 import asyncio
+import fcntl
 import json
 import logging
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -51,6 +53,7 @@ class Post:
         while os.getppid() == self.parent:
             crew.add(PULSES, 1)
             await asyncio.sleep(_POLL_INTERVAL_S)
+        shutil.rmtree(self.folder, ignore_errors=True)
         signal.raise_signal(signal.SIGKILL)  # as a lone shim would be, which frees the ports
 
 
@@ -112,6 +115,8 @@ async def running(size: int, listen: Sequence[Address], words: Sequence[str]) ->
     """Enters, with the bound addresses, when `size` copies of `python WORDS` serve. Leaving drains them."""
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dpmesh-shim-"))
+        stack.callback(os.close, held := os.open(folder, os.O_RDONLY))
+        fcntl.flock(held, fcntl.LOCK_SH)  # or systemd's cleaner would take the older files in time
         with listening_socket(listen[0]) as first, listening_socket(listen[1]) as second:
             found = [(probe.family, probe.getsockname()) for probe in (first, second)]
         for family, address in found:  # bound and not listening, these keep the ports and get no connections

@@ -130,6 +130,7 @@ async def test_a_used_port_or_a_wrong_token_is_one_error_and_workers_die_with_th
 
         shim.process.popen.send_signal(signal.SIGKILL)
         await until(lambda: not shim.process.family())
+        assert not list(shim.process.folder.glob("dpmesh-shim-*"))
 
 
 CELLS = st.sampled_from([OPEN_REQUESTS, cell_of(bytes(32)), cell_of(b"\xff" * 32), cell_of(digest("key"))])
