@@ -14,7 +14,7 @@ from opentelemetry import trace
 from dpmesh import _bodies, _errors, _logs, _requests, _telemetry
 from dpmesh._errors import MeshError
 from dpmesh._gate import Gate, text_metadata
-from dpmesh._outbox import Outbox
+from dpmesh._outbox import Outbox, PacedOutbox
 from dpmesh._tasks import background, cancel_and_wait, wait_up_to
 from dpmesh._transport import Context
 from dpmesh.replica._engine import Engine, Work
@@ -73,12 +73,13 @@ class ReplicaService:
             await _errors.abort(context, error)
 
     async def Exchange(self, frames: AsyncIterator[ClientFrame], context: Context) -> None:
-        outbox = Outbox(ReplicaFrame)
+        outbox = PacedOutbox(ReplicaFrame)
         calls: dict[int, asyncio.Task[None]] = {}
         trusted = self._gate.key_of(context) is None
 
         async def read() -> None:
             async for frame in frames:
+                outbox.heard(frame.frames_read)
                 if not trusted:
                     self._gate.key_of(context)  # it may have been revoked
                 if outbox.unsent_bytes > 2 * UNSENT_LIMIT_BYTES:

@@ -1,12 +1,21 @@
 """Packs everything that becomes ready in one turn of the event loop into one frame."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 _FRAME_BYTES = 1 << 20
+WINDOW_FRAMES = 32
+
+
+class _Counting(Protocol):
+    frames_read: int
+
+
 Frame = TypeVar("Frame")
+CountingFrame = TypeVar("CountingFrame", bound=_Counting)
 
 
 class Outbox(Generic[Frame]):
@@ -54,3 +63,39 @@ class Outbox(Generic[Frame]):
             await self._ready.wait()
         self.unsent_bytes -= self._sizes.popleft()
         return self._frames.popleft()
+
+
+class PacedOutbox(Outbox[CountingFrame]):
+    """Stays a few frames ahead of the other side's reader, so that a busy reader gets fewer and fuller ones.
+
+    A read takes two or three turns of the reader's event loop, however small the frame. HTTP/2 counts only
+    bytes, and lets seconds' worth of small frames pile up before a reader that is short of CPU.
+    """
+
+    def __init__(self, new_frame: Callable[[], CountingFrame]) -> None:
+        super().__init__(new_frame)
+        self._sent = self._read = self._reported = 0
+        self._limit = math.inf
+
+    def heard(self, frames_read: int) -> None:
+        """Call it for each frame from the other side."""
+        self._read += 1
+        if frames_read:
+            self._limit = frames_read + WINDOW_FRAMES
+        if self._owes_report():
+            self.frame(0)
+        if self._frames:
+            self._ready.set()
+
+    def _owes_report(self) -> bool:
+        """A report passes the limit, or the two sides could each wait for the other's."""
+        return self._read - self._reported >= WINDOW_FRAMES // 2
+
+    async def __anext__(self) -> CountingFrame:
+        while self._sent >= self._limit and not self._owes_report() and not self._closed:
+            self._ready.clear()
+            await self._ready.wait()
+        frame = await super().__anext__()
+        frame.frames_read = self._reported = self._read
+        self._sent += 1
+        return frame

@@ -109,7 +109,9 @@ def test_sessions_spread_out_and_return_with_the_hashes_that_each_kind_of_prompt
         jobs += map(job, sessions)
         scene.finish(jobs)
     assert max(homes(jobs).values()) <= 1.5 * len(jobs) / 4
-    returned = [one.lease.replica_id == two.lease.replica_id for one, two in zip(jobs, jobs[64:], strict=False)]
+    returned = [
+        one.lease.replica_id == two.lease.replica_id for one, two in zip(jobs, jobs[64:], strict=False)
+    ]
     assert sum(returned) >= 0.9 * len(returned)
 
 

@@ -27,7 +27,7 @@ from dpmesh.v1 import inference_pb2 as dpmesh_dot_v1_dot_inference__pb2
 from dpmesh.v1 import lease_pb2 as dpmesh_dot_v1_dot_lease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64pmesh/v1/replica.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/error.proto\x1a\x19\x64pmesh/v1/inference.proto\x1a\x15\x64pmesh/v1/lease.proto\"@\n\x0b\x43lientFrame\x12 \n\x06starts\x18\x01 \x03(\x0b\x32\x10.dpmesh.v1.Start\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"\xf9\x02\n\x05Start\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x1f\n\x05lease\x18\x03 \x01(\x0b\x32\x10.dpmesh.v1.Lease\x12!\n\x06\x64\x65mand\x18\x04 \x01(\x0b\x32\x11.dpmesh.v1.Demand\x12\x39\n\rtrace_context\x18\x05 \x03(\x0b\x32\".dpmesh.v1.Start.TraceContextEntry\x12.\n\x08generate\x18\x06 \x01(\x0b\x32\x1a.dpmesh.v1.GenerateRequestH\x00\x12&\n\x04http\x18\x07 \x01(\x0b\x32\x16.dpmesh.v1.HttpRequestH\x00\x12#\n\x07journal\x18\x08 \x01(\x0b\x32\x12.dpmesh.v1.Journal\x12\x0f\n\x07isolate\x18\t \x01(\x08\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xba\x01\n\x07Journal\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x13\n\x0b\x64\x65lta_sizes\x18\x02 \x03(\r\x12\x11\n\tdelivered\x18\x03 \x01(\r\x12\x19\n\x0c\x63\x61n_continue\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x07\x63reated\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x0f\n\x07weights\x18\x07 \x01(\x06\x12\x0f\n\x07\x61\x64\x61pter\x18\x08 \x01(\x06\x42\x0f\n\r_can_continue\"?\n\x0bHttpRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x14\n\x0c\x63ontent_type\x18\x02 \x01(\t\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\"0\n\x0cReplicaFrame\x12 \n\x06\x65vents\x18\x01 \x03(\x0b\x32\x10.dpmesh.v1.Event\"\xcb\x01\n\x05\x45vent\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12-\n\x08generate\x18\x02 \x01(\x0b\x32\x1b.dpmesh.v1.GenerateResponse\x12!\n\x04head\x18\x03 \x01(\x0b\x32\x13.dpmesh.v1.HttpHead\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x08\x12\x1f\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x10.dpmesh.v1.Error\x12#\n\x07journal\x18\x07 \x01(\x0b\x32\x12.dpmesh.v1.Journal\"0\n\x08HttpHead\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_type\x18\x02 \x01(\t2J\n\x07Replica\x12?\n\x08\x45xchange\x12\x16.dpmesh.v1.ClientFrame\x1a\x17.dpmesh.v1.ReplicaFrame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64pmesh/v1/replica.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/error.proto\x1a\x19\x64pmesh/v1/inference.proto\x1a\x15\x64pmesh/v1/lease.proto\"U\n\x0b\x43lientFrame\x12 \n\x06starts\x18\x01 \x03(\x0b\x32\x10.dpmesh.v1.Start\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\x12\x13\n\x0b\x66rames_read\x18\x03 \x01(\x04\"\xf9\x02\n\x05Start\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x1f\n\x05lease\x18\x03 \x01(\x0b\x32\x10.dpmesh.v1.Lease\x12!\n\x06\x64\x65mand\x18\x04 \x01(\x0b\x32\x11.dpmesh.v1.Demand\x12\x39\n\rtrace_context\x18\x05 \x03(\x0b\x32\".dpmesh.v1.Start.TraceContextEntry\x12.\n\x08generate\x18\x06 \x01(\x0b\x32\x1a.dpmesh.v1.GenerateRequestH\x00\x12&\n\x04http\x18\x07 \x01(\x0b\x32\x16.dpmesh.v1.HttpRequestH\x00\x12#\n\x07journal\x18\x08 \x01(\x0b\x32\x12.dpmesh.v1.Journal\x12\x0f\n\x07isolate\x18\t \x01(\x08\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07request\"\xba\x01\n\x07Journal\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x13\n\x0b\x64\x65lta_sizes\x18\x02 \x03(\r\x12\x11\n\tdelivered\x18\x03 \x01(\r\x12\x19\n\x0c\x63\x61n_continue\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x07\x63reated\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\r\x12\x0f\n\x07weights\x18\x07 \x01(\x06\x12\x0f\n\x07\x61\x64\x61pter\x18\x08 \x01(\x06\x42\x0f\n\r_can_continue\"?\n\x0bHttpRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x14\n\x0c\x63ontent_type\x18\x02 \x01(\t\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\"E\n\x0cReplicaFrame\x12 \n\x06\x65vents\x18\x01 \x03(\x0b\x32\x10.dpmesh.v1.Event\x12\x13\n\x0b\x66rames_read\x18\x02 \x01(\x04\"\xcb\x01\n\x05\x45vent\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12-\n\x08generate\x18\x02 \x01(\x0b\x32\x1b.dpmesh.v1.GenerateResponse\x12!\n\x04head\x18\x03 \x01(\x0b\x32\x13.dpmesh.v1.HttpHead\x12\x0c\n\x04\x62ody\x18\x04 \x01(\x0c\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x08\x12\x1f\n\x05\x65rror\x18\x06 \x01(\x0b\x32\x10.dpmesh.v1.Error\x12#\n\x07journal\x18\x07 \x01(\x0b\x32\x12.dpmesh.v1.Journal\"0\n\x08HttpHead\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x14\n\x0c\x63ontent_type\x18\x02 \x01(\t2J\n\x07Replica\x12?\n\x08\x45xchange\x12\x16.dpmesh.v1.ClientFrame\x1a\x17.dpmesh.v1.ReplicaFrame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,21 +37,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_START_TRACECONTEXTENTRY']._loaded_options = None
   _globals['_START_TRACECONTEXTENTRY']._serialized_options = b'8\001'
   _globals['_CLIENTFRAME']._serialized_start=111
-  _globals['_CLIENTFRAME']._serialized_end=175
-  _globals['_START']._serialized_start=178
-  _globals['_START']._serialized_end=555
-  _globals['_START_TRACECONTEXTENTRY']._serialized_start=493
-  _globals['_START_TRACECONTEXTENTRY']._serialized_end=544
-  _globals['_JOURNAL']._serialized_start=558
-  _globals['_JOURNAL']._serialized_end=744
-  _globals['_HTTPREQUEST']._serialized_start=746
-  _globals['_HTTPREQUEST']._serialized_end=809
-  _globals['_REPLICAFRAME']._serialized_start=811
-  _globals['_REPLICAFRAME']._serialized_end=859
-  _globals['_EVENT']._serialized_start=862
-  _globals['_EVENT']._serialized_end=1065
-  _globals['_HTTPHEAD']._serialized_start=1067
-  _globals['_HTTPHEAD']._serialized_end=1115
-  _globals['_REPLICA']._serialized_start=1117
-  _globals['_REPLICA']._serialized_end=1191
+  _globals['_CLIENTFRAME']._serialized_end=196
+  _globals['_START']._serialized_start=199
+  _globals['_START']._serialized_end=576
+  _globals['_START_TRACECONTEXTENTRY']._serialized_start=514
+  _globals['_START_TRACECONTEXTENTRY']._serialized_end=565
+  _globals['_JOURNAL']._serialized_start=579
+  _globals['_JOURNAL']._serialized_end=765
+  _globals['_HTTPREQUEST']._serialized_start=767
+  _globals['_HTTPREQUEST']._serialized_end=830
+  _globals['_REPLICAFRAME']._serialized_start=832
+  _globals['_REPLICAFRAME']._serialized_end=901
+  _globals['_EVENT']._serialized_start=904
+  _globals['_EVENT']._serialized_end=1107
+  _globals['_HTTPHEAD']._serialized_start=1109
+  _globals['_HTTPHEAD']._serialized_end=1157
+  _globals['_REPLICA']._serialized_start=1159
+  _globals['_REPLICA']._serialized_end=1233
 # @@protoc_insertion_point(module_scope)

@@ -29,6 +29,9 @@ class ClientFrame(_message.Message):
 
     STARTS_FIELD_NUMBER: _builtins.int
     CANCELS_FIELD_NUMBER: _builtins.int
+    FRAMES_READ_FIELD_NUMBER: _builtins.int
+    frames_read: _builtins.int
+    """How many ReplicaFrames the client has read. Always zero means that it sets no limit."""
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Start]:
         """New calls."""
@@ -42,10 +45,11 @@ class ClientFrame(_message.Message):
         *,
         starts: _abc.Iterable[Global___Start] | None = ...,
         cancels: _abc.Iterable[_builtins.int] | None = ...,
+        frames_read: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "frames_read", b"frames_read", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -238,6 +242,9 @@ class ReplicaFrame(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     EVENTS_FIELD_NUMBER: _builtins.int
+    FRAMES_READ_FIELD_NUMBER: _builtins.int
+    frames_read: _builtins.int
+    """How many ClientFrames the replica has read."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """The events of one call are in order."""
@@ -246,10 +253,11 @@ class ReplicaFrame(_message.Message):
         self,
         *,
         events: _abc.Iterable[Global___Event] | None = ...,
+        frames_read: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "frames_read", b"frames_read"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

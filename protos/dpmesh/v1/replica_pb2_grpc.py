@@ -50,6 +50,9 @@ class ReplicaServicer(object):
         """Carries any number of calls. A frame holds all that became ready together, normally one engine step's
         output, and no timer delays it. Read without pause and buffer for each call, since flow control covers
         the whole stream. When the stream ends, the replica aborts its open calls: treat them as REPLICA_LOST.
+
+        A side that sets frames_read is sent about 32 frames beyond that count, and what becomes ready meanwhile
+        is packed together. It must then send a frame, empty if need be, at least once for every 16 that it reads.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

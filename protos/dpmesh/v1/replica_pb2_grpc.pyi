@@ -37,6 +37,9 @@ class ReplicaStub:
     """Carries any number of calls. A frame holds all that became ready together, normally one engine step's
     output, and no timer delays it. Read without pause and buffer for each call, since flow control covers
     the whole stream. When the stream ends, the replica aborts its open calls: treat them as REPLICA_LOST.
+
+    A side that sets frames_read is sent about 32 frames beyond that count, and what becomes ready meanwhile
+    is packed together. It must then send a frame, empty if need be, at least once for every 16 that it reads.
     """
 
 @_typing.type_check_only
@@ -48,6 +51,9 @@ class ReplicaAsyncStub(ReplicaStub):
     """Carries any number of calls. A frame holds all that became ready together, normally one engine step's
     output, and no timer delays it. Read without pause and buffer for each call, since flow control covers
     the whole stream. When the stream ends, the replica aborts its open calls: treat them as REPLICA_LOST.
+
+    A side that sets frames_read is sent about 32 frames beyond that count, and what becomes ready meanwhile
+    is packed together. It must then send a frame, empty if need be, at least once for every 16 that it reads.
     """
 
 class ReplicaServicer(metaclass=_abc_1.ABCMeta):
@@ -62,6 +68,9 @@ class ReplicaServicer(metaclass=_abc_1.ABCMeta):
         """Carries any number of calls. A frame holds all that became ready together, normally one engine step's
         output, and no timer delays it. Read without pause and buffer for each call, since flow control covers
         the whole stream. When the stream ends, the replica aborts its open calls: treat them as REPLICA_LOST.
+
+        A side that sets frames_read is sent about 32 frames beyond that count, and what becomes ready meanwhile
+        is packed together. It must then send a frame, empty if need be, at least once for every 16 that it reads.
         """
 
 def add_ReplicaServicer_to_server(servicer: ReplicaServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
