@@ -129,6 +129,10 @@ class Steering:
                 f"the replicas of {name!r} have no supervisor: change them where they were started, "
                 "or run them with `dpctl up --join`"
             )
+        members = self._core.roster.members
+        for unit in model.progress.units:
+            if any(members[key].info.rank.size > len(unit.replica_ids) for key in unit.replica_ids if key in members):
+                raise _invalid(f"a group of {name!r} spans hosts: change it by restarting `dpctl up` on each")
         spec.CopyFrom(model.spec)
         # The clock puts this ahead of a change that only an absent supervisor remembers.
         spec.version = max(spec.version + 1, time.time_ns() // 1000)

@@ -29,6 +29,10 @@ class _Recipe:
     share: float | None
     machine: Machine
 
+    @property
+    def spans_hosts(self) -> bool:
+        return len(self.footprint.ranks) < self.footprint.group_size
+
 
 @dataclass(eq=False)
 class _Seat:
@@ -93,6 +97,8 @@ class LocalLauncher:
                 count = model.replicas or (model.max_replicas and max(1, model.min_replicas or 0))
                 placements, claims = self._fit(recipe, replace(model, replicas=count), recipe.machine)
                 self.replicas, self.scaling = model.counts(len(placements))
+                if recipe.spans_hosts and (self.scaling.min_replicas, self.scaling.max_replicas) != (1, 1):
+                    raise UsageError("--min-replicas and --max-replicas cannot scale a group that spans hosts")
                 # Replicas on a CPU leave cores and memory for those that may follow.
                 if self.replicas > len(placements) or recipe.footprint.device == "cpu":
                     count = self.scaling.max_replicas if recipe.footprint.device == "cpu" else self.replicas
@@ -107,6 +113,8 @@ class LocalLauncher:
         recipe = next((recipe for known, recipe in self._checked if known == spec), None)
         if recipe is None:
             recipe = await _check(Wanted(spec, 1, self.model.gpus), self.setup, "flags-rollout")
+            if recipe.spans_hosts:
+                raise UsageError("a rollout cannot start a group that spans hosts")
             self._fit(recipe, Wanted(spec, 1), recipe.machine, held=[])  # on an empty host, at least
             self._checked = [*(each for each in self._checked if each[1] is self.recipe), (spec, recipe)]
         self.recipe = recipe
@@ -147,7 +155,8 @@ class LocalLauncher:
     def _room(self, recipe: _Recipe) -> int:
         held = self.shares.claims(recipe.machine.gpus) if recipe.machine.gpus else []
         room = room_for(recipe.footprint, recipe.share, recipe.machine, held)
-        return int(max(0, min(room, MAX_REPLICAS_PER_HOST - len(self.seats))))
+        limit = 1 if recipe.spans_hosts else MAX_REPLICAS_PER_HOST
+        return int(max(0, min(room, limit - len(self.seats))))
 
     def _fit(
         self, recipe: _Recipe, model: Wanted, machine: Machine, held: Sequence[Claim] | None = None
