@@ -148,7 +148,9 @@ class Control:
         `flags` are words of the engine's command line, and `without` names flags to leave out. Both come on
         top of earlier rollouts, unless `reset` is given.
         """
-        changes = Revision(weights=weights, flags=flags, without=without, ready_timeout_s=ready_timeout_s or 0)
+        changes = Revision(
+            weights=weights, flags=flags, without=without, ready_timeout_s=ready_timeout_s or 0
+        )
         request = RolloutRequest(model=model, changes=changes, reset=reset)
         with self._scheduler():
             return await OperationsStub(self._channel).Rollout(request, timeout=_CONTROL_TIMEOUT_S)

@@ -131,7 +131,11 @@ class Steering:
             )
         members = self._core.roster.members
         for unit in model.progress.units:
-            if any(members[key].info.rank.size > len(unit.replica_ids) for key in unit.replica_ids if key in members):
+            if any(
+                members[key].info.rank.size > len(unit.replica_ids)
+                for key in unit.replica_ids
+                if key in members
+            ):
                 raise _invalid(f"a group of {name!r} spans hosts: change it by restarting `dpctl up` on each")
         spec.CopyFrom(model.spec)
         # The clock puts this ahead of a change that only an absent supervisor remembers.

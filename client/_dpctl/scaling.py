@@ -11,6 +11,7 @@ from dpmesh._scaling import flag_key
 from dpmesh.client._control import Control
 from dpmesh.client._dpctl import access, tables
 from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND
 from dpmesh.v1.operations_pb2 import ModelProgress, Unit
 
 _POLL_INTERVAL_S = 0.2
@@ -70,6 +71,8 @@ async def _until_scaled(control: Control, first: ModelProgress) -> ModelProgress
 
 
 async def rollout(args: Namespace) -> None:
+    if args.engine_flags and not flag_key(word := args.engine_flags[0]):
+        args.parser.error(f"{word} is not a flag; did you mean --weights {word}?")
     for key in map(flag_key, args.engine_flags):
         if key in _NOT_THE_ENGINES:
             args.parser.error(f"--{key} cannot be rolled out: {_NOT_THE_ENGINES[key]}")
@@ -109,8 +112,6 @@ async def _until_rolled(control: Control, first: ModelProgress) -> ModelProgress
     known = {unit.id: _doing(unit) for unit in first.units if unit.state == fleet.REPLICA_STATE_READY}
     error = ""
     async for progress in _following(control, first):
-        if not progress.supervisors:
-            raise StartError(f"the supervisors of {progress.spec.name!r} have gone")
         if progress.rolling and error != progress.spec.rollout_error:
             _note(f"Rolling back: {(error := progress.spec.rollout_error)}")
         now = {unit.id: _doing(unit) for unit in progress.units}
@@ -129,17 +130,24 @@ async def _until_rolled(control: Control, first: ModelProgress) -> ModelProgress
 
 async def _following(control: Control, progress: ModelProgress) -> AsyncIterator[ModelProgress]:
     """It outlasts a restart of the scheduler, as the work does."""
+    name, supervised = progress.spec.name, progress.supervisors
     while True:
         yield progress
         give_up_at = asyncio.get_running_loop().time() + _OUTAGE_LIMIT_S
         while True:
             await asyncio.sleep(_POLL_INTERVAL_S)
             try:
-                progress = await control.progress(progress.spec.name)
-                break
+                progress = await control.progress(name)
             except MeshError as error:
-                if not error.retryable or asyncio.get_running_loop().time() > give_up_at:
+                if not error.retryable and error.reason != MODEL_NOT_FOUND:
                     raise
+                missing = error.message
+            else:
+                if progress.supervisors or not supervised:
+                    break
+                missing = f"the supervisors of {name!r} have gone"
+            if asyncio.get_running_loop().time() > give_up_at:
+                raise StartError(missing)
 
 
 def _doing(unit: Unit) -> str:

@@ -98,7 +98,9 @@ class LocalLauncher:
                 placements, claims = self._fit(recipe, replace(model, replicas=count), recipe.machine)
                 self.replicas, self.scaling = model.counts(len(placements))
                 if recipe.spans_hosts and (self.scaling.min_replicas, self.scaling.max_replicas) != (1, 1):
-                    raise UsageError("--min-replicas and --max-replicas cannot scale a group that spans hosts")
+                    raise UsageError(
+                        "--min-replicas and --max-replicas cannot scale a group that spans hosts"
+                    )
                 # Replicas on a CPU leave cores and memory for those that may follow.
                 if self.replicas > len(placements) or recipe.footprint.device == "cpu":
                     count = self.scaling.max_replicas if recipe.footprint.device == "cpu" else self.replicas

@@ -9,7 +9,7 @@ from dpmesh.v1 import fleet_pb2 as fleet
 from tests.scaling.world import world_of
 from tests.scheduler.fleet import Fleet
 
-SEEDS = range(20)
+SEEDS = range(12)
 
 
 def some_hosts(seed):

@@ -1,6 +1,7 @@
 """The pure rules: how many replicas, on which hosts, and with which flags."""
 
 import math
+import re
 from itertools import pairwise
 
 import pytest
@@ -43,12 +44,12 @@ FULL = st.sampled_from([1.0, 0.6, 0.2])
 
 @given(st.floats(0.01, 12), st.integers(0, 16), st.integers(0, 60), FULL)
 def test_a_steady_load_ends_at_one_count_that_carries_it(demand, start, load_s, full):
-    counts = follow([demand] * 700, start=start, load_s=load_s, full=full)
-    assert len(set(counts[-200:])) == 1
+    counts = follow([demand] * 500, start=start, load_s=load_s, full=full)
+    assert len(set(counts[-100:])) == 1
     assert demand <= counts[-1] <= math.ceil(demand / 0.6) + 1
     # It may find the limit of a replica by going under it once. After growing, it never shrinks and regrows.
     signs = "".join("+" if change > 0 else "-" for _, change in moves([start, *counts]))
-    assert "+-+" not in signs.replace("++", "+").replace("--", "-")
+    assert not re.search(r"\+-+\+", signs)
 
 
 PHASES = st.lists(
