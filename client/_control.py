@@ -149,7 +149,7 @@ class Control:
         top of earlier rollouts, unless `reset` is given.
         """
         changes = Revision(
-            weights=weights, flags=flags, without=without, ready_timeout_s=ready_timeout_s or 0
+            weights=weights or "", flags=flags, without=without, ready_timeout_s=ready_timeout_s or 0
         )
         request = RolloutRequest(model=model, changes=changes, reset=reset)
         with self._scheduler():

@@ -21,6 +21,7 @@ class Reading:
     delay_s: float = 0.0  # the longest wait at the front of the queue
     active: bool = False  # a request is open, or has ended since the last reading
     loading: bool = False  # a replica is on its way
+    parked: int = 0  # those that an operator has drained, or that cannot start
 
 
 class Autoscaler:
@@ -51,6 +52,7 @@ class Autoscaler:
         more = math.ceil(min(self._busy, reading.busy) / GROW_ABOVE)
         if late:
             more = max(more, reading.ready + min(reading.ready, max(1, math.ceil(reading.queued))))
+        more += reading.parked
         pressed = more > count and reading.ready == ready
         self._pressed_since = min(self._pressed_since, now) if pressed else math.inf
         if now - self._pressed_since >= GROW_AFTER_S:

@@ -9,6 +9,7 @@ class Host(NamedTuple):
     room: int  # how many it can run
     low: int
     high: int
+    ready: int  # how many take requests
 
 
 def split(total: int, hosts: Sequence[Host]) -> list[int]:
@@ -17,7 +18,11 @@ def split(total: int, hosts: Sequence[Host]) -> list[int]:
 
     def giver() -> int | None:
         able = (i for i, host in enumerate(hosts) if shares[i] > host.low)
-        return max(able, key=lambda i: (shares[i] > hosts[i].room, shares[i]), default=None)
+        return max(
+            able,
+            key=lambda i: (shares[i] > hosts[i].room, shares[i] > hosts[i].ready, shares[i]),
+            default=None,
+        )
 
     def taker() -> int | None:
         able = (i for i, host in enumerate(hosts) if shares[i] < host.high)

@@ -9,7 +9,7 @@ from dpmesh._scaling import MAX_REPLICAS
 from dpmesh.scheduler._autoscale import Autoscaler, Reading
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._member import Member
-from dpmesh.scheduler._rollout import LOADED, Part, Rollout, is_rolling
+from dpmesh.scheduler._rollout import BROKEN, LOADED, Part, Rollout, is_rolling
 from dpmesh.scheduler._split import Host, split
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ModelPlan, ModelProgress, ModelReport, Unit
@@ -17,6 +17,7 @@ from dpmesh.v1.spec_pb2 import ModelSpec, Scaling
 
 # For replicas with no supervisor. Whatever acts on their wanted count adds a delay of its own.
 _ADVICE = Scaling(min_replicas=1, max_replicas=MAX_REPLICAS, scale_down_after_s=60)
+_READY = fleet.REPLICA_STATE_READY
 _LOADING = (fleet.REPLICA_STATE_STARTING, fleet.REPLICA_STATE_LOADING)
 _COMING = (*_LOADING, fleet.REPLICA_STATE_PENDING, fleet.REPLICA_STATE_RESTARTING)
 _DRAINS = (fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
@@ -130,16 +131,23 @@ class WantedModel:
             delay_s=max((now - ticket.arrived_at for queue in queues for ticket in queue.front()), default=0),
             active=bool(queues) or self._served > served or any(member.sequences for member in members),
             loading=any(unit.state in _LOADING for unit in staying),
+            parked=sum(unit.state in (*_DRAINS, *BROKEN) and not unit.leaving for unit in units),
         )
 
     def _steer(self, parts: Sequence[Part], count: int, now: float) -> None:
         hosts = []
         for part in parts:
             own = Scaling(max_replicas=MAX_REPLICAS) if self.spec.HasField("scaling") else part.report.own
-            hosts.append(Host(part.plan.replicas, _room(part), own.min_replicas, own.max_replicas))
+            ready = sum(unit.state == _READY and not unit.leaving for unit in part.units)
+            hosts.append(Host(part.plan.replicas, _room(part), own.min_replicas, own.max_replicas, ready))
         shares = split(count, hosts)
         for part, share in zip(parts, shares, strict=True):
             part.plan.replicas = share
+            # A supervisor would not know which of its running units take no requests.
+            staying = [unit for unit in part.units if not unit.leaving]
+            surplus = max(0, len(staying) - share - part.plan.surge)
+            staying.sort(key=lambda unit: (unit.state == _READY, unit.state != fleet.REPLICA_STATE_PENDING))
+            part.plan.retire.extend(unit.id for unit in staying[:surplus] if unit.state != _READY)
         heard = all(part.report.plan.spec.version == self.spec.version for part in parts)
         if heard and shares == [host.share for host in hosts]:
             self.spec = self._rollout.step(self.spec, parts, now) or self.spec

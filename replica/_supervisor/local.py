@@ -140,12 +140,7 @@ class LocalLauncher:
             while True:
                 async with self.shares.deciding():
                     if self._room(recipe):
-                        # On a CPU it takes its part of the memory that is free now.
-                        to_come = max(1, self.scaling.max_replicas - len(self.seats))
-                        count = to_come if recipe.footprint.device == "cpu" else 1
-                        machine = Machine.inspect(self.model.gpus)
-                        machine = replace(machine, cores=machine.cores * count // (count + len(self.seats)))
-                        placements, claims = self._fit(own, Wanted(own.spec, count), machine)
+                        placements, claims = self._fit(own, *self._next_part(recipe))
                         return self._take(placements[0], claims)
                 waiting_for(need)
                 await asyncio.sleep(_POLL_INTERVAL_S)
@@ -153,6 +148,17 @@ class LocalLauncher:
     def vacate(self, seat: _Seat) -> None:
         self.seats.discard(seat)
         seat.claims.close()
+
+    def _next_part(self, recipe: _Recipe) -> tuple[Wanted, Machine]:
+        """On a CPU, a replica shares the memory that is free now with those that may follow it."""
+        if recipe.footprint.device != "cpu":
+            return Wanted(recipe.spec, 1), recipe.machine
+        to_come, machine = (
+            max(1, self.scaling.max_replicas - len(self.seats)),
+            Machine.inspect(self.model.gpus),
+        )
+        cores = machine.cores * to_come // (to_come + len(self.seats))
+        return Wanted(recipe.spec, to_come), replace(machine, cores=cores)
 
     def _room(self, recipe: _Recipe) -> int:
         held = self.shares.claims(recipe.machine.gpus) if recipe.machine.gpus else []

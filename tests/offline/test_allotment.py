@@ -3,6 +3,7 @@
 import asyncio
 import tempfile
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from dpmesh._errors import UsageError
 from dpmesh._tasks import background
 from dpmesh.replica._engine import EngineSpec, Footprint
-from dpmesh.replica._supervisor.allotment import fit
+from dpmesh.replica._supervisor.allotment import fit, room_for
 from dpmesh.replica._supervisor.launcher import Wanted
 from dpmesh.replica._supervisor.placement import Machine
 from dpmesh.replica._supervisor.shares import Claim, Shares
@@ -70,6 +71,20 @@ def test_no_gpu_is_ever_promised_past_the_whole(models):
             assert len(set(group)) == size
             promised.update(dict.fromkeys(group, share or 1))
         assert max(promised.values()) <= 1.0001
+
+
+@given(st.lists(MODELS, max_size=4), st.sampled_from([None, 0.3, 0.5]), st.integers(1, 3))
+def test_the_room_that_is_reported_is_what_replicas_added_one_by_one_find(others, share, size):
+    host, added = Host("0,1,2,3"), 0
+    for index, (other_share, replicas, other_size) in enumerate(others):
+        with suppress(UsageError):
+            host.add(str(index), other_share, replicas, size=other_size)
+    footprint = Footprint("m", "gpu", size, None, memory_is_set=bool(share))
+    room = room_for(footprint, share, Machine(host.gpus, 16, 1.0, {}), host.held)
+    with suppress(UsageError):
+        while host.add("m", share, 1, size=size):
+            added += 1
+    assert added == room
 
 
 @pytest.fixture

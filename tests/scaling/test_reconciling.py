@@ -6,7 +6,7 @@ import pytest
 
 from dpmesh.scheduler._wanted import WantedModel
 from dpmesh.v1 import fleet_pb2 as fleet
-from tests.scaling.world import world_of
+from tests.scaling.world import DRAINED, world_of
 from tests.scheduler.fleet import Fleet
 
 SEEDS = range(12)
@@ -59,6 +59,14 @@ async def test_the_count_can_change_at_any_point_of_a_rollout(seed):
                 await world.step()
             world.scale(count := world.random.randrange(8))
         await world.until(lambda: world.has_settled_on(["new"] * min(count, 5)))
+
+
+@pytest.mark.parametrize("drained", range(4))
+async def test_a_replica_that_an_operator_has_drained_is_the_first_to_go(drained):
+    async with world_of((2, 2), (2, 2)) as world:
+        world.set_state(world.jobs[f"r{drained}"], DRAINED)
+        world.scale(3)
+        await world.until(lambda: world.has_settled_on(["old"] * 3), upsets(world, 3))
 
 
 async def test_flags_that_a_host_refuses_stop_no_replica():

@@ -20,7 +20,7 @@ CALM_S = 30
 
 
 def follow(demands, *, start=1, low=0, high=16, load_s=10, full=1.0):
-    """The count in each second. A demand is in replicas, and one that is full shows a utilization of `full`."""
+    """The count in each second. A demand is in replicas, and a full one shows a utilization of `full`."""
     scaler, scaling = Autoscaler(), Scaling(min_replicas=low, max_replicas=high, scale_down_after_s=CALM_S)
     ready_at, counts, delay_s = [0] * start, [], 0
     for now, demand in enumerate(demands):
@@ -79,6 +79,12 @@ def test_a_load_that_comes_in_waves_keeps_its_replicas_between_them():
     assert all(change > 0 for _, change in moves(counts))
 
 
+def test_a_drained_replica_does_not_stand_in_the_way_of_growth():
+    scaler, scaling = Autoscaler(), Scaling(max_replicas=9, scale_down_after_s=CALM_S)
+    reading = Reading(ready=1, busy=1, queued=5, delay_s=5, active=True, parked=1)
+    assert [scaler.decide(2, reading, scaling, now) for now in range(5)][-1] == 3
+
+
 def test_an_idle_model_is_kept_while_it_loads_and_woken_by_one_request():
     counts = follow([0] * 10 + [0.01] + [0] * 200, start=0, load_s=100)
     assert moves(counts) == [(10, 1), (110 + CALM_S, -1)]
@@ -86,7 +92,8 @@ def test_an_idle_model_is_kept_while_it_loads_and_woken_by_one_request():
 
 SMALL = st.integers(0, 6)
 HOSTS = st.lists(
-    st.builds(lambda a, b, low, more: Host(a, b, low, low + more), SMALL, SMALL, SMALL, SMALL), min_size=1
+    st.builds(lambda a, b, low, more: Host(a, b, low, low + more, b // 2), SMALL, SMALL, SMALL, SMALL),
+    min_size=1,
 )
 
 

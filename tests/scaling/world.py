@@ -1,4 +1,4 @@
-"""The real reconciler and the scheduler's real rules, with made-up processes and messages that a test delivers."""
+"""The real reconciler and scheduler's rules, with made-up processes, and messages delivered at random."""
 
 import asyncio
 import random
