@@ -41,8 +41,8 @@ def next_placement(
         while position < len(front):
             ticket = front[position]
             if thorough or now >= ticket.review_at or (news and could_take(ticket, news, pool, now)):
-                # A batch request does not wait for its cache while thousands wait behind it.
-                choosy = not ticket.batch or position < FRONT - 1
+                # The last of a lane's front does not wait for its cache, or room elsewhere would go unused.
+                choosy = position < FRONT - 1
                 offer = policy(ticket, context := Context(pool, now, claims, news, choosy))
                 if not offer.in_time:
                     _mark_late(ticket, queue, pool)
@@ -78,6 +78,7 @@ def _mark_late(ticket: Ticket, queue: ModelQueue, pool: Pool) -> None:
 
 def _hold(ticket: Ticket, offer: Quote, pool: Pool, now: float) -> None:
     ticket.waits_for, ticket.bearable_harm = offer.member.id, offer.bearable_harm
+    ticket.waits_by_choice = offer.waits_by_choice
     ticket.claim_s = math.inf if offer.reserves else 0.0 if offer.fits else offer.prefill_s
     waited_s = min(now - ticket.arrived_at + offer.prefill_s, 3 * pool.target.first_token_s)
     ticket.review_at = now + 2 * pool.target.speed.base_s + _REVIEW_SHARE * waited_s

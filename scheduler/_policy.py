@@ -58,8 +58,8 @@ def least_loaded(ticket: Ticket, context: Context) -> Quote:
         return _cheapest(ticket, _quotes(ticket, pool.allowed(ticket, members), context), context)
 
     members = pool.homes(ticket, context.news)
-    quotes, known_tokens = _quotes(ticket, members, context), ticket.home.end if ticket.home else 0
-    if quotes and known_tokens > ticket.common_tokens:
+    quotes = _quotes(ticket, members, context)
+    if quotes and ticket.home and ticket.home.end > ticket.common_tokens:
         best = _cheapest(ticket, quotes, context)
         if best.go and best.cost + (best.harm or 0) <= _moving_cost(ticket, best.cached_tokens, 0):
             return best  # no replica without the conversation could be cheaper
@@ -68,7 +68,7 @@ def least_loaded(ticket: Ticket, context: Context) -> Quote:
         members += more
         quotes += _quotes(ticket, more if members else pool.ready[:1], context)
         best = _cheapest(ticket, quotes, context)
-        if not more or (best.go and best.in_time and (best.harm or 0) <= _SLIGHT_HARM):
+        if best.waits_by_choice or not more or (best.go and best.in_time and (best.harm or 0) <= _SLIGHT_HARM):
             break
     return best
 
@@ -103,6 +103,8 @@ def _cheapest(ticket: Ticket, quotes: list[Quote], context: Context) -> Quote:
             if each.fits and each.idle and each.prefill_s <= wait_s + best.prefill_s:
                 best, each.go = each, True  # an idle replica would be sooner
                 break
+        has_more = best.cached_tokens > ticket.common_tokens
+        best.waits_by_choice = not best.fits and has_more and any(each.fits for each in quotes)
     context.priced = quotes
     return best
 
@@ -125,6 +127,8 @@ def round_robin(ticket: Ticket, context: Context) -> Quote:
 
 def could_take(ticket: Ticket, member: Member, pool: Pool, now: float) -> bool:
     """A quick test of one replica, on the terms that the request was last held on."""
+    if ticket.waits_by_choice and member.id != ticket.waits_for and member.sequences:
+        return False
     if not pool.outlook(member).open:
         return False
     ticket.survey(pool.history.token_scale)

@@ -30,6 +30,7 @@ class Quote:
     bearable_harm: float = math.inf
     in_time: bool = True
     go: bool = False
+    waits_by_choice: bool = False  # for the replica that has its prefix, though another has room
     reserves: bool = False  # no later request may have this replica first
 
     @property

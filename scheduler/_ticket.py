@@ -47,6 +47,7 @@ class Ticket:
     due_at: float = 0.0  # its rank in the queue
     late: bool = False  # it will miss the first-token target, or is a batch request whose turn has come
     waits_for: str = ""  # a replica
+    waits_by_choice: bool = False
     claim_s: float = 0.0  # what it will add there, for those behind it
     bearable_harm: float = math.inf
     review_at: float = 0.0
@@ -98,7 +99,7 @@ class Ticket:
         return ticket
 
     def __lt__(self, other: "Ticket") -> bool:
-        return (self.due_at, self.serial) < (other.due_at, other.serial)
+        return self.due_at < other.due_at or (self.due_at == other.due_at and self.serial < other.serial)
 
     @property
     def usual_output_tokens(self) -> int:
