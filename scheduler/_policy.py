@@ -68,7 +68,11 @@ def least_loaded(ticket: Ticket, context: Context) -> Quote:
         members += more
         quotes += _quotes(ticket, more if members else pool.ready[:1], context)
         best = _cheapest(ticket, quotes, context)
-        if best.waits_by_choice or not more or (best.go and best.in_time and (best.harm or 0) <= _SLIGHT_HARM):
+        if (
+            best.waits_by_choice
+            or not more
+            or (best.go and best.in_time and (best.harm or 0) <= _SLIGHT_HARM)
+        ):
             break
     return best
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import truediv
 from statistics import median
 
 import grpc
@@ -25,6 +26,7 @@ from dpmesh.v1.scheduler_pb2 import StatusRequest
 
 _CREDENTIALS = Credentials("the-benchmark-token")
 _ECHOES_AT_ONCE = 64
+_WARM_HEARTBEATS = 40  # from each replica, whose speed the scheduler has then learned
 # Prefill is six times as quick as an 8B model's on an H100, so that 64 replicas keep the scheduler busy.
 _QUICK = StepTime(prefill_token_us=3, decode_context_us=0.01)
 
@@ -81,14 +83,15 @@ async def echo(seconds: float) -> dict[str, float]:
     async def keep_calling() -> None:
         nonlocal calls
         while True:
-            await channel.unary_unary("/bench/Echo")(b"x" * 64)
+            await call(b"x" * 64)
             calls += 1
 
     with server("bench.scale.echo") as (process, address):
         async with grpc.aio.insecure_channel(address) as channel:
+            call = channel.unary_unary("/bench/Echo")
             tasks = [asyncio.create_task(keep_calling()) for _ in range(_ECHOES_AT_ONCE)]
             await asyncio.sleep(1)
-            rates = await watch(process, seconds, lambda: {"done": calls})
+            rates = await watch(process, seconds, lambda: {"done": calls, "caller": time.process_time()})
             await cancel_and_wait(*tasks)
     return rates
 
@@ -108,7 +111,8 @@ async def schedule(case: Case, seconds: float) -> dict[str, float]:
             warm = case.users * (1 if case.output_tokens > 1000 else 3)
             while crowd.assigned < warm:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
-            await asyncio.sleep(1)
+            while crowd.heartbeats < _WARM_HEARTBEATS * case.replicas:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
             names = {
                 "done": "assigned",
                 "heartbeats": "heartbeats",
@@ -127,10 +131,14 @@ def report(rounds: dict[str, list[dict[str, float]]]) -> None:
     def cost_us(run: dict[str, float], unit: str = "done") -> float:
         return 1e6 * run["cores"] / run[unit]
 
-    echoes = list(map(cost_us, rounds.pop("echo")))
-    print(f"\nAn echo costs its server {spread(echoes, '.0f')} µs of CPU.\n")
-    print("| Case | Each second | Cores | µs of CPU each | Against the echo | Queued | Cached | MB |")
-    print("|---" * 8 + "|")
+    echoes = rounds.pop("echo")
+    served_us = [cost_us(run) for run in echoes]
+    whole_us = [cost_us(run) + 1e6 * run["caller"] / run["done"] for run in echoes]
+    print(f"\nAn echo takes {spread(whole_us, '.0f')} µs of CPU, {spread(served_us, '.0f')} in its server.\n")
+    print(
+        "| Case | A second | Cores | µs each | Against the echo | Against its server | Queued | Cached | MB |"
+    )
+    print("|---" * 9 + "|")
     for name, runs in rounds.items():
         unit = "heartbeats" if "heartbeats" in name else "done"
         costs = [cost_us(run, unit) for run in runs]
@@ -139,7 +147,7 @@ def report(rounds: dict[str, list[dict[str, float]]]) -> None:
             f"{median(run[unit] for run in runs):.0f}",
             f"{median(run['cores'] for run in runs):.2f}",
             spread(costs, ".0f"),
-            spread([theirs / ours for theirs, ours in zip(echoes, costs, strict=True)], ".2f"),
+            *(spread(list(map(truediv, theirs, costs)), ".1f") for theirs in (whole_us, served_us)),
             f"{median(run['queued'] for run in runs):.0f}",
             f"{median(run['cached'] / run['prompt'] for run in runs):.0%}" if unit == "done" else "",
             f"{max(run['mb'] for run in runs):.0f}",

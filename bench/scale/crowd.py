@@ -5,14 +5,20 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from bench.scale.chats import turns
+from bench.scale.chats import MODEL, turns
 from dpmesh import _transport
+from dpmesh._address import Address
 from dpmesh._credentials import Credentials
+from dpmesh._gate import Gate
 from dpmesh._outbox import Outbox
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.client._dpctl.simulate.fleet import Clock, Engine, Job
 from dpmesh.client._dpctl.simulate.mesh import Replica
 from dpmesh.replica._sim.batcher import Hardware
+from dpmesh.v1.adapters_pb2 import AdapterReport
+from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
+from dpmesh.v1.operations_pb2 import OwnRouteRequest
+from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from dpmesh.v1.scheduler_pb2 import AssignFrame, AssignRequest, HeartbeatRequest
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
@@ -80,15 +86,26 @@ class Crowd:
 
 @asynccontextmanager
 async def joined(crowd: Crowd, scheduler: str, credentials: Credentials) -> AsyncIterator[SchedulerStub]:
+    """Each engine has the calls that a replica has, and a port for the scheduler to dial."""
     async with AsyncExitStack() as stack:
-
-        async def stub() -> SchedulerStub:
-            return SchedulerStub(await stack.enter_async_context(_transport.channel(scheduler, credentials)))
-
-        jobs = [crowd.take_commands((await stub()).Heartbeat(each)) for each in crowd.outboxes.values()]
-        own = await stub()
+        listening = _transport.serve(Address("127.0.0.1", 0), {}, Gate(credentials), grace_s=0)
+        route = OwnRouteRequest(address=str((await stack.enter_async_context(listening)).address))
+        jobs = []
+        for name, heartbeats in crowd.outboxes.items():
+            channel = await stack.enter_async_context(_transport.channel(scheduler, credentials))
+            reports = Outbox(AdapterReport)
+            reports.alone().CopyFrom(AdapterReport(held={"model": MODEL}, replica_id=name, settled=True))
+            jobs.append(crowd.take_commands(SchedulerStub(channel).Heartbeat(heartbeats)))
+            jobs.append(_ignore(OperationsStub(channel).WatchOwnRoute(route)))
+            jobs.append(_ignore(AdaptersStub(channel).FollowAdapters(reports)))
+        own = SchedulerStub(await stack.enter_async_context(_transport.channel(scheduler, credentials)))
         jobs += [crowd.take_assignments(own.AssignStream(crowd.asks)), crowd.keep_time()]
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in jobs]
             yield own
             await cancel_and_wait(*tasks)
+
+
+async def _ignore(messages: AsyncIterator) -> None:
+    async for _ in messages:
+        pass
