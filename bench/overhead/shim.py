@@ -12,9 +12,10 @@ from bench.overhead import wire
 from bench.overhead.fronts import KEY, ROUTERS, Front, Stand, stand
 from bench.overhead.measure import cpu_s, in_turn, ratio, spread, table
 from dpmesh._tasks import cancel_and_wait
+from tests.support.waiting import until
 
 STEP_S = 0.025  # slower than an H100's, so that engines, front and callers together fit on two cores
-_SETTLE_S = 0.75
+_SETTLE_S = 0.5  # after every connection has had output
 _rng = random.Random(0)
 _LONG_TEXT = "".join(_rng.choices(WORDS, k=25_000))[:100_000]
 
@@ -39,16 +40,19 @@ def _long_requests() -> Callable[[], bytes]:
     return lambda: b"%b%04d%b%08x%b" % (parts[0], _rng.randrange(8), parts[1], _rng.getrandbits(32), parts[2])
 
 
-def streams(callers: int) -> Load:
-    """Answers of 100 to 900 tokens, so the cost of requests and of their ends is counted too."""
-    title = f"{callers} streams: microseconds of CPU for each token"
-    return Load(
-        title, callers, lambda: wire.chat(KEY, _short_text(), _rng.randint(100, 900), stream=True), True
-    )
+def _stream(tokens: float) -> bytes:
+    return wire.chat(KEY, _short_text(), 1 + int(tokens), stream=True)
 
 
 LOADS = {
-    "tokens": streams(256),
+    "tokens": Load("256 long streams: microseconds of CPU for each token", 256, lambda: _stream(1e5), True),
+    # Such lengths end at a steady rate from the start, so a short sample has its share of new requests.
+    "chats": Load(
+        "256 streams of 250 tokens on average: microseconds of CPU for each token, requests included",
+        256,
+        lambda: _stream(_rng.expovariate(1 / 250)),
+        True,
+    ),
     "short": Load(
         "Short unstreamed requests, 32 at a time: microseconds of CPU for each",
         32,
@@ -71,6 +75,7 @@ async def sample(front: Front, scheduler: list, load: Load, seconds: float) -> t
         for _ in range(load.callers)
     ]
     try:
+        await until(lambda: counts.served_connections == load.callers or any(c.done() for c in callers))
         readings = []
         for pause_s in (_SETTLE_S, seconds):
             failed, _ = await asyncio.wait(callers, timeout=pause_s, return_when=asyncio.FIRST_COMPLETED)
@@ -79,7 +84,7 @@ async def sample(front: Front, scheduler: list, load: Load, seconds: float) -> t
             readings.append(reading())
     finally:
         await cancel_and_wait(*callers)
-    await asyncio.sleep(_SETTLE_S / 4)
+    await asyncio.sleep(_SETTLE_S / 2)
     front_s, scheduler_s, done, wall_s = (after - before for before, after in zip(*readings, strict=True))
     return 1e6 * front_s / done, 1e6 * scheduler_s / done, done / wall_s
 
@@ -101,9 +106,9 @@ async def compare(on: Stand, load: Load, rounds: int, seconds: float, title: str
     )
 
 
-async def against_routers(names: list[str], rounds: int, seconds: float) -> None:
+async def against_routers(rounds_by_load: dict[str, int], seconds: float) -> None:
     with stand(4, STEP_S, list(ROUTERS)) as on:
-        for name in names:
+        for name, rounds in rounds_by_load.items():
             await compare(on, LOADS[name], rounds, seconds, f"{LOADS[name].title}, on 4 paced replicas")
 
 

@@ -14,6 +14,7 @@ _STREAM_END = b"\r\n0\r\n\r\n"
 class Counts:
     events: int = 0
     answers: int = 0
+    served_connections: int = 0
 
 
 def post(key: str, path: str, **fields: object) -> bytes:
@@ -32,6 +33,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, counts: Counts) -> None:
         self._counts = counts
+        self._served = False
         self._answered: asyncio.Future | None = None
 
     @classmethod
@@ -62,6 +64,9 @@ class Connection(asyncio.Protocol):
                 return self._answered.set_exception(RuntimeError(f"{head[:40]} {data[:300]}"))
             if length := head.lower().partition(b"content-length:")[2]:
                 self._left = int(length.split()[0])
+        if data and not self._served:
+            self._served = True
+            self._counts.served_connections += 1
         if self._left is not None:
             self._left -= len(data)
             over = not self._left

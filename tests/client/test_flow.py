@@ -61,7 +61,7 @@ async def test_3000_streams_fit_in_250_mb_despite_a_soft_limit_of_1024_files(mes
             assert "ready" in listed.stdout
             barrier.set()
             await answers
-            assert counts == wire.Counts(events=6000, answers=3000)
+            assert (counts.events, counts.answers) == (6000, 3000)
         finally:
             for connection in connections:
                 connection.transport.abort()
