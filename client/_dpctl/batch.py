@@ -6,6 +6,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any
 
 from dpmesh._errors import StartError, UsageError, one_line
@@ -74,8 +75,9 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
 
 
 async def _run_on_own_replicas(args: Namespace, engine: str, source: Source, sink: Sink) -> None:
-    launch = Launch(
-        args.model, args.name, engine, args.replicas, args.gpus, args.engine_flags, {}, args.log_dir
+    launch = Launch(args.model, args.name, engine, args.replicas, args.gpus, args.engine_flags)
+    launch = replace(
+        launch, log_dir=args.log_dir, ray_address=args.ray_address, ray_resources=args.ray_resources
     )
     async with private_mesh(launch, all_replicas=False) as mesh:
         main_model(source, await ready_models(mesh.client))
@@ -83,8 +85,8 @@ async def _run_on_own_replicas(args: Namespace, engine: str, source: Source, sin
 
 
 def _check_no_launch_flags(args: Namespace) -> None:
-    given = [name for name in ("engine", "replicas", "gpus", "log_dir") if getattr(args, name) is not None]
-    if given:
+    names = ("engine", "replicas", "gpus", "log_dir", "ray_address", "ray_resources")
+    if given := [name for name in names if getattr(args, name) is not None]:
         raise UsageError(
             f"--{given[0].replace('_', '-')} needs --model; without it, the running mesh does the work"
         )

@@ -26,6 +26,9 @@ class LLM:
     `replicas` is by default as many as the GPUs hold. `gpus` names them as CUDA_VISIBLE_DEVICES does, and is
     by default those that have room. `engine="sim"` makes up its tokens and needs no GPU. `log_dir` keeps the
     engines' logs. Any other keyword is one of vLLM's engine arguments.
+
+    With `ray_address`, such as "auto", the replicas run on that Ray cluster, and it returns when the first
+    has loaded. `ray_resources` adds to what Ray is asked for, on each node of a replica.
     """
 
     def __init__(
@@ -36,6 +39,8 @@ class LLM:
         gpus: str | int | Iterable[str | int] | None = None,
         engine: Literal["vllm", "sim"] = "vllm",
         log_dir: str | os.PathLike[str] | None = None,
+        ray_address: str | None = None,
+        ray_resources: Mapping[str, float] | None = None,
         **engine_args: Any,
     ) -> None:
         model = os.fspath(model)
@@ -48,7 +53,8 @@ class LLM:
                 "trust_request_chat_template": True,
                 "enable_prompt_tokens_details": True,
             } | engine_args
-        launch = Launch(model, None, engine, replicas, gpus, to_flags(engine_args), env, str(log_dir or ""))
+        flags, logs = to_flags(engine_args), str(log_dir or "")
+        launch = Launch(model, None, engine, replicas, gpus, flags, env, logs, ray_address, ray_resources)
         self._begin(shared_bridge().run(Session.start(launch)))
         self._tokenizer_args = {
             "pretrained_model_name_or_path": engine_args.get("tokenizer") or model,

@@ -37,12 +37,22 @@ class Launch:
     flags: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     log_dir: str | None = None
+    ray_address: str | None = None
+    ray_resources: Mapping[str, float] | None = None
 
     def words(self) -> list[str]:
         given = {"name": self.name, "engine": self.engine, "replicas": self.replicas, "gpus": self.gpus}
         own = [f"--{name}={value}" for name, value in given.items() if value is not None]
-        own += ["--private", "--listen=127.0.0.1:0", "--drain-timeout=0"]
-        return ["up", self.model, f"--stall-timeout={_STALL_TIMEOUT_S}", *self.flags, *own]
+        own += ["--private", "--drain-timeout=0"]
+        if self.ray_address is not None:
+            own.append(f"--ray-address={self.ray_address}")
+            own.append(f"--ray-resources={json.dumps(dict(self.ray_resources or {}))}")
+        elif self.ray_resources is not None:
+            raise UsageError("Ray's resources need a Ray address, such as auto")
+        else:
+            own.append("--listen=127.0.0.1:0")
+        command = ["up"] if self.ray_address is None else ["ray", "up"]
+        return [*command, self.model, f"--stall-timeout={_STALL_TIMEOUT_S}", *self.flags, *own]
 
 
 class PrivateMesh:
@@ -91,7 +101,7 @@ class PrivateMesh:
             self.troubled |= event["troubled"]
             self._changed.set()
         elif line.startswith(ERROR_PREFIX):
-            self._error = line.removeprefix(ERROR_PREFIX).removesuffix(" (see `dpctl up --help`)")
+            self._error = line.removeprefix(ERROR_PREFIX).partition(" (see `dpctl ")[0]
         else:
             with suppress(OSError, ValueError):  # a closed stream
                 print(printable(line), file=sys.stderr, flush=True)

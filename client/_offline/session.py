@@ -29,7 +29,8 @@ class Session:
     async def start(cls, launch: Launch) -> Self:
         try:
             async with AsyncExitStack() as stack:
-                mesh = await stack.enter_async_context(private_mesh(launch, all_replicas=True))
+                all_replicas = launch.ray_address is None  # a cluster may never have room for them all
+                mesh = await stack.enter_async_context(private_mesh(launch, all_replicas=all_replicas))
                 target = await _target(mesh.client, "", private=True)
                 return cls(stack.pop_all(), mesh.client, target, mesh)
         except StartError as error:

@@ -4,6 +4,7 @@ from argparse import ArgumentTypeError
 from pathlib import Path
 
 from dpmesh.client._dpctl.arguments.kinds import Commands, command, number, text
+from dpmesh.client._dpctl.arguments.ray import add_address, add_resources
 from dpmesh.client._dpctl.arguments.servers import add_engine, add_placement
 
 
@@ -49,3 +50,5 @@ def add(commands: Commands) -> None:
     )
     add_engine(batch, default=None)
     add_placement(batch)
+    add_address(batch, "with --model, run the replicas on this Ray cluster; auto is this node's own")
+    add_resources(batch)

@@ -1,0 +1,1 @@
+"""Runs replicas on a Ray cluster. Only this package imports Ray."""

@@ -1,0 +1,75 @@
+"""Each `dpctl` command in deploy/ passes the real parser, and agrees with the settings around it."""
+
+import json
+import re
+
+import pytest
+
+from dpmesh.client._dpctl.arguments import parse
+from tests.deploy.files import (
+    DEPLOY,
+    MANIFESTS,
+    UNITS,
+    commands,
+    compose,
+    containers,
+    objects,
+    pods,
+    unit_settings,
+)
+
+FILES = [path for path in sorted(DEPLOY.rglob("*")) if path.is_file() and "monitoring" not in path.parts]
+ENGINE_FLAGS = {"--max-model-len", "--enforce-eager"}  # or a misspelt flag of dpctl's would pass for one
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+def test_every_command_is_found_and_parses(path):
+    found = commands(path)
+    written = re.findall(r"^[^#\n]*\bdpctl(?:, | )[a-z]", path.read_text(), re.M)
+    assert len(found) >= len(written)
+    for words in found:
+        flags = getattr(parse(words), "engine_flags", [])
+        assert {word for word in flags if word.startswith("-")} <= ENGINE_FLAGS
+
+
+def test_probes_ask_the_port_that_is_served_and_pods_outlast_their_drain():
+    checked = 0
+    for pod in pods([objects(path) for path in MANIFESTS]):
+        for container in filter(lambda each: "command" in each, containers(pod)):
+            args = parse(container["command"][1:])
+            host, port = (args.host, args.grpc_port) if hasattr(args, "host") else args.listen
+            assert host == "0.0.0.0"
+            assert {value["grpc"]["port"] for key, value in container.items() if "Probe" in key} == {port}
+            pause_s = container.get("lifecycle", {}).get("preStop", {}).get("sleep", {}).get("seconds", 0)
+            grace_s = pod["spec"].get("terminationGracePeriodSeconds", 30)
+            assert pause_s + getattr(args, "drain_timeout", 0) < grace_s
+            (token,) = [each for each in container["env"] if each["name"] == "DPCTL_TOKEN"]
+            assert "secretKeyRef" in token["valueFrom"]
+            checked += 1
+    assert checked == 4
+
+
+def test_units_and_compose_services_outlast_their_drain():
+    for path in UNITS:
+        (words,) = commands(path)
+        assert getattr(parse(words), "drain_timeout", 0) < int(unit_settings(path).get("TimeoutStopSec", 90))
+    for service in json.loads(compose().stdout)["services"].values():
+        minutes, seconds = re.fullmatch(r"(?:(\d+)m)?(\d+)s", service["stop_grace_period"]).groups(0)
+        assert getattr(parse(service["command"]), "drain_timeout", 0) < 60 * int(minutes) + int(seconds)
+
+
+def test_the_ray_cluster_can_reach_both_zero_and_the_most_replicas():
+    path = DEPLOY / "kuberay" / "cluster.yaml"
+    cluster, (words,) = objects(path)[0]["spec"], commands(path)
+    args, (workers,) = parse(words), cluster["workerGroupSpecs"]
+    assert (workers["minReplicas"], workers["maxReplicas"]) == (0, args.max_replicas)
+    assert args.min_replicas == 0
+    (head,) = containers(cluster["headGroupSpec"]["template"])
+    assert {args.port, args.grpc_port} <= {port["containerPort"] for port in head["ports"]}
+    assert f"RAY_VERSION={cluster['rayVersion']}\n" in (DEPLOY / "Dockerfile").read_text()
+
+
+def test_every_image_is_a_target_of_the_dockerfile():
+    targets = set(re.findall(r"^FROM \S+ AS (\S+)", (DEPLOY / "Dockerfile").read_text(), re.M))
+    text = "".join(path.read_text() for path in [*MANIFESTS, DEPLOY / "compose.yaml"])
+    assert set(re.findall(r"(?:image: \S*dpmesh:|target: )([\w-]+)", text)) == targets - {"wheel"}
