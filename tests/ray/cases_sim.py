@@ -3,18 +3,20 @@
 import asyncio
 import json
 import signal
-import sys
 from contextlib import asynccontextmanager
 
+import aiohttp
 import psutil
 import pytest
+from ray import serve
 
 from dpmesh import LLM, SamplingParams
-from dpmesh._tasks import background
+from dpmesh._tasks import cancel_and_wait
 from dpmesh.v1 import fleet_pb2 as fleet
+from examples import ray_serve
 from tests.ray.cluster import HEAD, LIMIT_S, LOGS, Cluster, ray_up
 from tests.support.caller import joined
-from tests.support.processes import ROOT, dpctl, error_line
+from tests.support.processes import dpctl, error_line
 from tests.support.waiting import until, wait_until
 
 SIM = ["m", "--engine", "sim"]
@@ -66,7 +68,7 @@ async def until_states(caller, *states):
 async def test_from_no_gpus_it_grows_under_load_and_goes_back_to_none(cluster):
     assert cluster.gpus() == 0
     bounds = ["--min-replicas", 0, "--max-replicas", 2, "--scale-down-after", 1]
-    with ray_up(*SIM, *bounds, "--max-num-seqs", 2) as up:
+    with ray_up(*SIM, *bounds, "--max-num-seqs", 2, "--drain-timeout", LIMIT_S) as up:
         async with up.calling(up.token) as caller:
             await until(caller.client.status)
             async with load(caller, 12) as answers:
@@ -109,9 +111,69 @@ async def test_the_ranks_of_an_expert_parallel_group_span_nodes(cluster):
         assert len(set(group["bundles_to_node_id"].values())) == 2
 
 
+async def test_scale_restart_and_rollout_lose_no_request(cluster):
+    with ray_up(*SIM, "--replicas", 1) as up:
+        async with up.calling(up.token) as caller:
+            await caller.until_ready(1, limit_s=LIMIT_S)
+            async with load(caller, 4):
+                await run(up, "scale", "m", 2)
+                await caller.until_ready(2, limit_s=LIMIT_S)
+                first = (await caller.ready())[0].info
+                groups = {group["placement_group_id"] for group in cluster.groups()}
+                await caller.client.restart(first.id)
+
+                async def restarted():
+                    return any(each.info.id == first.id and each.restarts for each in await caller.ready())
+
+                await until(restarted, LIMIT_S)
+                assert {group["placement_group_id"] for group in cluster.groups()} == groups
+                assert "draining" in (await caller.client.read_log(first.id)).text
+
+                await run(up, "rollout", "m", "--max-num-seqs", 7)
+                assert [each.info.capacity.max_num_seqs for each in await caller.ready()] == [7, 7]
+                bad = await asyncio.to_thread(up.dpctl, "rollout", "m", "--no-such-flag", limit_s=LIMIT_S)
+                assert "--no-such-flag" in error_line(bad)
+                await caller.until_ready(2, limit_s=LIMIT_S)
+            assert len(cluster.groups()) == 2
+
+
+def test_llm_and_batch_give_the_same_answer_and_free_their_gpus(cluster, tmp_path):
+    with LLM("m", engine="sim", replicas=1, ray_address="auto", ray_resources={"CPU": 1}) as llm:
+        (result,) = llm.generate("Once", SamplingParams(max_tokens=5, temperature=0))
+        assert [group["bundles"] for group in cluster.groups()] == [{0: {"CPU": 1, "GPU": 1}}]
+    wait_until(lambda: not cluster.groups())
+
+    (tmp_path / "in").write_text('{"prompt": "Once", "max_tokens": 5, "temperature": 0}')
+    files, logs = [tmp_path / "in", "-o", tmp_path / "out"], ["--log-dir", tmp_path]
+    ran = dpctl(
+        "batch", *files, "--model", *SIM, *logs, "--replicas", 1, "--ray-address", "auto", limit_s=LIMIT_S
+    )
+    assert ran.returncode == 0, ran.stderr
+    (choice,) = json.loads((tmp_path / "out").read_text())["response"]["body"]["choices"]
+    assert choice["text"] == result.outputs[0].text
+    assert any(f"engine on {HEAD}:" in path.read_text() for path in tmp_path.glob("*.log"))
+
+
+async def test_the_ray_serve_example_streams_an_answer_and_passes_on_a_refusal(cluster):
+    with ray_up(*SIM, "--replicas", 1, "--port", 0, "--max-model-len", 200) as up:
+        app = ray_serve.Summarizer.options(
+            ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": {"DPCTL_TOKEN": up.token}}}
+        )
+        await asyncio.to_thread(serve.run, app.bind(f"{HEAD}:7070"))
+        try:
+            async with aiohttp.ClientSession("http://127.0.0.1:8000") as http:
+                async with http.post("/", data="Some text.") as reply:
+                    assert (reply.status, len((await reply.text()).split())) == (200, 100)
+                async with http.post("/", data="word " * 300) as reply:
+                    assert reply.status == 400
+                    assert "maximum" in await reply.text()
+        finally:
+            await asyncio.to_thread(serve.shutdown)
+
+
 async def test_replicas_wait_for_a_node_outlive_its_loss_and_end_with_their_owner(cluster):
     """The autoscaler's nodes are too small for these."""
-    with ray_up(*SIM, "-tp", 2, "--replicas", 2, env={"HF_TOKEN": "hf_secret"}) as up:
+    with ray_up(*SIM, "-tp", 2, "--replicas", 2, "--sim-speed", 0.1, env={"HF_TOKEN": "hf_secret"}) as up:
         async with up.calling(up.token) as caller:
             await until_states(caller, fleet.REPLICA_STATE_PENDING, fleet.REPLICA_STATE_PENDING)
             assert (await run(up, "replicas", "list")).count("a Ray node with 2 GPU free") == 2
@@ -127,30 +189,21 @@ async def test_replicas_wait_for_a_node_outlive_its_loss_and_end_with_their_owne
                 shown = " ".join(
                     word for each in psutil.process_iter(["cmdline"]) for word in each.info["cmdline"] or ()
                 )
-                stream = caller.client.generate("Once", max_tokens=30_000, temperature=0)
-                await anext(stream)
-                await stream.aclose()
+                endless = asyncio.create_task(caller.text("Once", max_tokens=30_000))
+                await caller.until_sequences(1)
 
             await until_states(caller, fleet.REPLICA_STATE_PENDING, fleet.REPLICA_STATE_PENDING)
             assert "serves 'm' with the sim engine" in await run(up, "replicas", "logs", replica.info.id)
-            async with background(caller.text("Once", max_tokens=5)) as held:
-                await caller.until_queued(1)
-                with cluster.host(2) as host:
-                    assert len((await held).split()) == 5
-                    assert [replica.info.host for replica in await caller.ready()] == [host]
-                    up.popen.send_signal(signal.SIGKILL)
-                    wait_until(lambda: not cluster.groups() and not cluster.replicas(), LIMIT_S)
+            with cluster.host(2) as host:
+                await until_states(caller, fleet.REPLICA_STATE_READY, fleet.REPLICA_STATE_PENDING)
+                assert [replica.info.host for replica in await caller.ready()] == [host]
+                await caller.until_sequences(1)
+                assert not endless.done()
+                await cancel_and_wait(endless)
+                up.popen.send_signal(signal.SIGKILL)
+                wait_until(lambda: not cluster.groups() and not cluster.replicas(), LIMIT_S)
 
         shown += "".join(path.read_text(errors="replace") for path in LOGS.rglob("*") if path.is_file())
         assert "Runner" in shown
         assert up.token not in shown + up.logs()
         assert "hf_secret" not in shown + up.logs()
-
-
-class TestWithTwoGpus:
-    RESOURCES = json.dumps({"node:10.77.0.4": 0.001})
-
-    @pytest.fixture(scope="class", autouse=True)
-    def host(self, shared):
-        with shared.host(2) as host:
-            yield host
