@@ -1,9 +1,8 @@
-"""A Ray Serve deployment in front of a mesh. With the mesh up:
+"""A Ray Serve deployment in front of a mesh. On the head of a Ray cluster:
 
-    serve run examples.ray_serve:app scheduler=HEAD:7070
-    curl http://127.0.0.1:8000/ -d 'Some text to shorten.'
-
-Serve's replicas need no GPU. Each takes its key from DPCTL_TOKEN on its own node.
+dpctl ray up MODEL --port 8001     # Serve takes port 8000
+serve run examples.ray_serve:app
+curl http://127.0.0.1:8000/ -d 'Some text to shorten.'
 """
 
 from ray import serve
@@ -11,11 +10,14 @@ from starlette.responses import PlainTextResponse, StreamingResponse
 
 import dpmesh
 
+# Beside the scheduler and its token. On a GPU node, it would keep that node from being removed.
+ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
-@serve.deployment(max_ongoing_requests=1000, ray_actor_options={"num_cpus": 0})  # the mesh does the queueing
+
+@serve.deployment(ray_actor_options=ON_THE_HEAD, max_ongoing_requests=1000)  # the mesh does the queueing
 class Summarizer:
-    def __init__(self, scheduler):
-        self.mesh = dpmesh.connect(scheduler)
+    def __init__(self):
+        self.mesh = dpmesh.connect()
 
     async def __call__(self, request):
         text = (await request.body()).decode(errors="replace")
@@ -33,5 +35,4 @@ class Summarizer:
         return StreamingResponse(pieces(), media_type="text/plain")
 
 
-def app(args):
-    return Summarizer.bind(args.get("scheduler"))
+app = Summarizer.bind()

@@ -20,12 +20,26 @@ async def ready_models(client: Client, name: str = "") -> list[ModelStatus]:
         # The names of aliases and adapters are known only when a replica has loaded.
         if any(model.ready_replicas for model in named or models) or not models:
             return models
+        if not any(model.wanted_replicas for model in named or models):
+            if len(named or models) > 1:
+                return models  # the rows will wake those that they need
+            await _wake(client, (named or models)[0].model)
         replicas = await visible_replicas(client, name if named else "")
         if replicas and all(replica.state in _IDLE for replica in replicas):
             raise MeshError(
                 reasons.NO_REPLICA, "no replica is ready or on its way; see `dpctl replicas list`"
             )
         await asyncio.sleep(_POLL_INTERVAL_S)
+
+
+async def _wake(client: Client, model: str) -> None:
+    """Only a request brings a model back from zero replicas."""
+    try:
+        async for _ in client.generate("Hello", model=model, max_tokens=1, priority="batch"):
+            pass
+    except MeshError as error:
+        if error.reason != reasons.INVALID_REQUEST:  # as from a model that only embeds
+            raise
 
 
 async def visible_replicas(client: Client, model: str) -> list[ReplicaStatus]:

@@ -169,3 +169,12 @@ def test_a_row_that_kills_engines_is_an_error_row_and_the_others_finish(tmp_path
     assert [(r["custom_id"], r["error"]["code"]) for r in read(output) if r["error"]] == [
         ("r7", "quarantined")
     ]
+
+
+@pytest.mark.slow
+def test_a_model_at_zero_replicas_is_woken(tmp_path):
+    write(tmp_path / "in", 3)
+    with sim_up("--min-replicas", 0, "--scale-down-after", 1) as up:
+        wait_until(lambda: not up.replicas())
+        ran = up.dpctl("batch", tmp_path / "in", "-o", tmp_path / "out")
+    assert "3 answered" in ran.stderr

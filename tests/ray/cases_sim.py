@@ -14,7 +14,7 @@ from dpmesh import LLM, SamplingParams
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.v1 import fleet_pb2 as fleet
 from examples import ray_serve
-from tests.ray.cluster import HEAD, LIMIT_S, LOGS, Cluster, ray_up
+from tests.ray.cluster import HEAD, HOME, LIMIT_S, LOGS, Cluster, ray_up
 from tests.support.caller import joined
 from tests.support.processes import dpctl, error_line
 from tests.support.waiting import until, wait_until
@@ -155,20 +155,25 @@ def test_llm_and_batch_give_the_same_answer_and_free_their_gpus(cluster, tmp_pat
 
 
 async def test_the_ray_serve_example_streams_an_answer_and_passes_on_a_refusal(cluster):
-    with ray_up(*SIM, "--replicas", 1, "--port", 0, "--max-model-len", 200) as up:
-        app = ray_serve.Summarizer.options(
-            ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": {"DPCTL_TOKEN": up.token}}}
-        )
-        await asyncio.to_thread(serve.run, app.bind(f"{HEAD}:7070"))
+    env = {"XDG_STATE_HOME": f"{HOME}/.local/state"}  # where Ray's workers look for the token
+    with ray_up(*SIM, "--replicas", 1, "--port", 8001, "--max-model-len", 200, env=env):
+        serve.start(proxy_location="HeadOnly")
         try:
+            serve.run(ray_serve.app)
             async with aiohttp.ClientSession("http://127.0.0.1:8000") as http:
+
+                async def routed():
+                    async with http.get("/-/routes") as reply:
+                        return reply.ok and await reply.json()
+
+                await until(routed, LIMIT_S)
                 async with http.post("/", data="Some text.") as reply:
                     assert (reply.status, len((await reply.text()).split())) == (200, 100)
                 async with http.post("/", data="word " * 300) as reply:
                     assert reply.status == 400
                     assert "maximum" in await reply.text()
         finally:
-            await asyncio.to_thread(serve.shutdown)
+            await serve.shutdown_async()
 
 
 async def test_replicas_wait_for_a_node_outlive_its_loss_and_end_with_their_owner(cluster):

@@ -41,6 +41,8 @@ _ENV = {
     "RAY_raylet_start_wait_time_s": str(LIMIT_S),
     "RAY_worker_register_timeout_seconds": str(LIMIT_S),
     "AUTOSCALER_HEARTBEAT_TIMEOUT_S": str(LIMIT_S),
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": str(LIMIT_S),
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": str(LIMIT_S),
 }
 _ONE_GPU = {"CPU": 1, "GPU": 1, "object_store_memory": _OBJECT_STORE_BYTES}
 _AUTOSCALER = {
@@ -67,7 +69,17 @@ def run_isolated(cases, *options, **env):
     """Runs a file of tests in new namespaces, whose end is also the end of every process of Ray's."""
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     command = ["unshare", *as_root, "--net", "--uts", "--mount", *_NEW_PIDS, *_INIT, sys.executable]
-    command += ["-m", "pytest", "-p", "no:cacheprovider", "--tb=short", "--durations=0", cases, *options]
+    command += [
+        "-m",
+        "pytest",
+        "-p",
+        "no:cacheprovider",
+        "--tb=short",
+        "--disable-warnings",
+        "--durations=0",
+        cases,
+        *options,
+    ]
     path = f"{THIS_BIN}:{os.environ['PATH']}:/usr/sbin:/sbin"
     return subprocess.run(command, cwd=ROOT, env=environment(**_ENV, PATH=path, **env)).returncode
 
