@@ -1,6 +1,7 @@
 """`dpctl ray up` and `down`."""
 
 import asyncio
+import os
 from argparse import Namespace
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -89,9 +90,15 @@ async def down(args: Namespace) -> None:
 
 @asynccontextmanager
 async def _cluster(args: Namespace) -> AsyncIterator[str]:
+    address = args.ray_address or os.environ.get("RAY_ADDRESS") or "auto"
+    if "://" in address or address == "local":
+        raise UsageError(
+            f"the Ray address must be auto or the head's HOST:PORT, not {address!r}; run this on a node of "
+            "the cluster, or through `ray job submit`"
+        )
     if not find_spec("ray"):
         raise UsageError("Ray is not installed: install dpmesh with its [ray] extra")
     from dpmesh.replica._ray.cluster import connected
 
-    async with connected(args.ray_address or "auto") as own_ip:
+    async with connected(address) as own_ip:
         yield own_ip

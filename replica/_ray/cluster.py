@@ -13,7 +13,7 @@ os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
 
 import ray
 
-from dpmesh._errors import StartError, UsageError
+from dpmesh._errors import StartError
 from dpmesh.replica._ray.runner import own_ip
 
 CONNECT_LIMIT_S = 60  # left alone, Ray tries for many minutes
@@ -22,11 +22,6 @@ CONNECT_LIMIT_S = 60  # left alone, Ray tries for many minutes
 @asynccontextmanager
 async def connected(address: str) -> AsyncIterator[str]:
     """Gives the address of this node. Whatever is made in the block ends with it, or with this process."""
-    if "://" in address or address == "local":
-        raise UsageError(
-            f"the Ray address must be auto or the head's HOST:PORT, not {address!r}; run this on a node of "
-            "the cluster, or through `ray job submit`"
-        )
     connecting: Future[object] = Future()
     connecting.set_running_or_notify_cancel()
 

@@ -16,9 +16,9 @@ from dpmesh._address import Address
 from dpmesh._scaling import MAX_REPLICAS
 from dpmesh.replica._engine import EngineSpec
 from dpmesh.replica._ray.remote import Member, Stillborn, explain, is_loss, running_remotely
-from dpmesh.replica._ray.runner import Runner, Site
+from dpmesh.replica._ray.runner import Runner
 from dpmesh.replica._ray.shape import read_shape
-from dpmesh.replica._ray.unit import Unit
+from dpmesh.replica._ray.unit import Site, Unit
 from dpmesh.replica._supervisor.launcher import Setup, Wanted
 from dpmesh.replica._supervisor.slot import DisplacedError, Process
 

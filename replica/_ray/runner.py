@@ -11,19 +11,12 @@ import ray
 
 from dpmesh._address import Address, listening_socket
 from dpmesh._tasks import first_of
+from dpmesh.replica._ray.unit import Site
 from dpmesh.replica._supervisor.child import Child, Command, running
 from dpmesh.replica._supervisor.gpus import VISIBLE
 from dpmesh.replica._supervisor.log import Log
 
 _POLL_INTERVAL_S = 0.25
-
-
-@dataclass(frozen=True)
-class Site:
-    node_id: str
-    host: str
-    gpus: str  # as CUDA_VISIBLE_DEVICES names them
-    free: Address  # a port that the other nodes can reach
 
 
 @dataclass(frozen=True)

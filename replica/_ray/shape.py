@@ -70,6 +70,7 @@ def read_shapes(models: Sequence[Wanted], resources: Mapping[str, float]) -> lis
     shapes: dict[str, Shape] = {}
     for model in models:
         with model.located():
+            model.counts(1)
             if model.gpus is not None:
                 raise UsageError("Ray chooses the GPUs, so they cannot be named; see --ray-resources")
             shape = read_shape(model.spec, resources)

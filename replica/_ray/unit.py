@@ -9,7 +9,6 @@ from dpmesh._address import Address, is_loopback
 from dpmesh._scaling import merge_flags
 from dpmesh.replica._engine import EngineSpec
 from dpmesh.replica._ranks import GROUP_FLAG
-from dpmesh.replica._ray.runner import Site
 from dpmesh.replica._ray.shape import Shape
 from dpmesh.replica._supervisor.child import Command
 from dpmesh.replica._supervisor.gpus import VISIBLE
@@ -18,6 +17,14 @@ from dpmesh.replica._supervisor.launcher import Setup
 _PASSED_ON = ("HF_TOKEN", "VLLM_", "OTEL_", "DPCTL_LOG_FORMAT", "DPMESH_ADAPTER_PATHS")
 _OF_ONE_HOST = ("VLLM_HOST_IP", "VLLM_PORT", "VLLM_API_KEY", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT")
 _VLLM = "vllm.entrypoints.cli.main"
+
+
+@dataclass(frozen=True)
+class Site:
+    node_id: str
+    host: str
+    gpus: str  # as CUDA_VISIBLE_DEVICES names them
+    free: Address  # a port that the other nodes can reach
 
 
 @dataclass(frozen=True)

@@ -172,9 +172,10 @@ def test_a_row_that_kills_engines_is_an_error_row_and_the_others_finish(tmp_path
 
 
 @pytest.mark.slow
-def test_a_model_at_zero_replicas_is_woken(tmp_path):
+def test_a_model_at_zero_replicas_is_woken_unless_it_was_told_to_stay_there(tmp_path):
     write(tmp_path / "in", 3)
     with sim_up("--min-replicas", 0, "--scale-down-after", 1) as up:
         wait_until(lambda: not up.replicas())
-        ran = up.dpctl("batch", tmp_path / "in", "-o", tmp_path / "out")
-    assert "3 answered" in ran.stderr
+        assert "3 answered" in up.dpctl("batch", tmp_path / "in", "-o", tmp_path / "out").stderr
+        assert up.dpctl("scale", "m", 0, "--wait").returncode == 0
+        assert "zero" in error_line(up.dpctl("batch", tmp_path / "in", "-o", tmp_path / "other"))

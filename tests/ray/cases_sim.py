@@ -17,7 +17,7 @@ from examples import ray_serve
 from tests.ray.cluster import HEAD, HOME, LIMIT_S, LOGS, Cluster, ray_up
 from tests.support.caller import joined
 from tests.support.processes import dpctl, error_line
-from tests.support.waiting import until, wait_until
+from tests.support.waiting import wait_until
 
 SIM = ["m", "--engine", "sim"]
 
@@ -57,12 +57,25 @@ async def run(up, *words):
     return result.stdout
 
 
+async def until(condition):
+    """Ray takes seconds over most things, and needs the processor meanwhile."""
+    async with asyncio.timeout(LIMIT_S):
+        while not await condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
+
+
+async def until_ready(caller, count):
+    async def reached():
+        return len(await caller.ready()) == count
+
+    await until(reached)
+
+
 async def until_states(caller, *states):
     async def reached():
-        replicas = sorted(await caller.client.replicas(), key=lambda replica: replica.info.id)
-        return sorted(replica.state for replica in replicas) == sorted(states) and replicas
+        return sorted(replica.state for replica in await caller.client.replicas()) == sorted(states)
 
-    return await until(reached, LIMIT_S)
+    await until(reached)
 
 
 async def test_from_no_gpus_it_grows_under_load_and_goes_back_to_none(cluster):
@@ -74,11 +87,11 @@ async def test_from_no_gpus_it_grows_under_load_and_goes_back_to_none(cluster):
             async with load(caller, 12) as answers:
 
                 async def both_serve():
-                    return sum(replica.served > 0 for replica in await caller.ready()) == 2
+                    return sum(replica.load.served > 0 for replica in await caller.ready()) == 2
 
-                await until(both_serve, LIMIT_S)
+                await until(both_serve)
                 assert cluster.gpus() == 2
-            await until(lambda: cluster.gpus() == 0, LIMIT_S)
+            await asyncio.to_thread(cluster.wait_for_no_gpus)
             assert not cluster.groups()
             assert await caller.client.replicas() == []
 
@@ -96,7 +109,7 @@ async def test_from_no_gpus_it_grows_under_load_and_goes_back_to_none(cluster):
 async def test_a_pipeline_spans_nodes_that_are_each_too_small(cluster):
     with ray_up(*SIM, "-pp", 2, "--replicas", 1) as up:
         async with up.calling(up.token) as caller:
-            await caller.until_ready(1, limit_s=LIMIT_S)
+            await until_ready(caller, 1)
             assert len((await caller.text("Once", max_tokens=5)).split()) == 5
         (group,) = cluster.groups()
         assert len(set(group["bundles_to_node_id"].values())) == 2
@@ -105,7 +118,7 @@ async def test_a_pipeline_spans_nodes_that_are_each_too_small(cluster):
 async def test_the_ranks_of_an_expert_parallel_group_span_nodes(cluster):
     with ray_up(*SIM, "-dp", 2, "--enable-expert-parallel", "--replicas", 1) as up:
         async with up.calling(up.token) as caller:
-            await caller.until_ready(2, limit_s=LIMIT_S)
+            await until_ready(caller, 2)
             assert len((await caller.text("Once", max_tokens=5)).split()) == 5
         (group,) = cluster.groups()
         assert len(set(group["bundles_to_node_id"].values())) == 2
@@ -114,10 +127,10 @@ async def test_the_ranks_of_an_expert_parallel_group_span_nodes(cluster):
 async def test_scale_restart_and_rollout_lose_no_request(cluster):
     with ray_up(*SIM, "--replicas", 1) as up:
         async with up.calling(up.token) as caller:
-            await caller.until_ready(1, limit_s=LIMIT_S)
+            await until_ready(caller, 1)
             async with load(caller, 4):
                 await run(up, "scale", "m", 2)
-                await caller.until_ready(2, limit_s=LIMIT_S)
+                await until_ready(caller, 2)
                 first = (await caller.ready())[0].info
                 groups = {group["placement_group_id"] for group in cluster.groups()}
                 await caller.client.restart(first.id)
@@ -125,7 +138,7 @@ async def test_scale_restart_and_rollout_lose_no_request(cluster):
                 async def restarted():
                     return any(each.info.id == first.id and each.restarts for each in await caller.ready())
 
-                await until(restarted, LIMIT_S)
+                await until(restarted)
                 assert {group["placement_group_id"] for group in cluster.groups()} == groups
                 assert "draining" in (await caller.client.read_log(first.id)).text
 
@@ -133,7 +146,7 @@ async def test_scale_restart_and_rollout_lose_no_request(cluster):
                 assert [each.info.capacity.max_num_seqs for each in await caller.ready()] == [7, 7]
                 bad = await asyncio.to_thread(up.dpctl, "rollout", "m", "--no-such-flag", limit_s=LIMIT_S)
                 assert "--no-such-flag" in error_line(bad)
-                await caller.until_ready(2, limit_s=LIMIT_S)
+                await until_ready(caller, 2)
             assert len(cluster.groups()) == 2
 
 
@@ -166,7 +179,7 @@ async def test_the_ray_serve_example_streams_an_answer_and_passes_on_a_refusal(c
                     async with http.get("/-/routes") as reply:
                         return reply.ok and await reply.json()
 
-                await until(routed, LIMIT_S)
+                await until(routed)
                 async with http.post("/", data="Some text.") as reply:
                     assert (reply.status, len((await reply.text()).split())) == (200, 100)
                 async with http.post("/", data="word " * 300) as reply:

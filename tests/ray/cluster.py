@@ -16,7 +16,7 @@ from tests.support.processes import ROOT, THIS_BIN, Up, environment, running
 from tests.support.waiting import wait_until
 
 HEAD = "10.77.0.1"
-LIMIT_S = 300  # a node or an actor starts in seconds, unless the machine is overloaded
+LIMIT_S = 120  # a node or an actor starts in seconds, unless the machine is overloaded
 HOME = Path("/run/home")
 LOGS = Path("/run/ray/session_latest/logs")
 _OBJECT_STORE_BYTES = 80 << 20
@@ -44,11 +44,13 @@ _ENV = {
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": str(LIMIT_S),
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": str(LIMIT_S),
 }
+# Without a file of this name, Ray asks the clouds' metadata addresses where it runs.
+_CONFIG = HOME / "ray_bootstrap_config.yaml"
+_PATIENT_MINUTES = 60  # a node counts as idle while it starts, and a slow one would be removed unused
 _ONE_GPU = {"CPU": 1, "GPU": 1, "object_store_memory": _OBJECT_STORE_BYTES}
 _AUTOSCALER = {
     "cluster_name": "test",
     "max_workers": 2,
-    "idle_timeout_minutes": 0.1,
     "provider": {
         "type": "fake_multinode",
         "use_node_id_as_ip": True,
@@ -74,6 +76,7 @@ def run_isolated(cases, *options, **env):
         "pytest",
         "-p",
         "no:cacheprovider",
+        "-x",
         "--tb=short",
         "--disable-warnings",
         "--durations=0",
@@ -86,6 +89,12 @@ def run_isolated(cases, *options, **env):
 
 def _sh(*lines):
     subprocess.run(["sh", "-ec", "\n".join(lines)], check=True)
+
+
+def _configure(idle_minutes):
+    """The autoscaler reads it again in each round."""
+    (new := HOME / "new").write_text(json.dumps({**_AUTOSCALER, "idle_timeout_minutes": idle_minutes}))
+    new.replace(_CONFIG)
 
 
 class Cluster:
@@ -101,12 +110,11 @@ class Cluster:
             f"ip link add lan type bridge; ip addr add {HEAD}/24 dev lan; ip link set lan up",
         )
         socket.sethostname("head")
-        # Without a file of this name, Ray asks the clouds' metadata addresses where it runs.
-        (config := HOME / "ray_bootstrap_config.yaml").write_text(json.dumps(_AUTOSCALER))
+        _configure(_PATIENT_MINUTES)
         flags = (
             f"--num-cpus=1 --num-gpus=0 --object-store-memory={_OBJECT_STORE_BYTES} --node-ip-address={HEAD}"
         )
-        _sh(f"ray start --head --include-dashboard=false --autoscaling-config={config} {flags}")
+        _sh(f"ray start --head --include-dashboard=false --autoscaling-config={_CONFIG} {flags}")
         ray.init("auto", log_to_driver=False)
         self._hosts = 1
 
@@ -136,6 +144,12 @@ class Cluster:
             finally:
                 node.kill()
         wait_until(lambda: not alive(), LIMIT_S)
+
+    def wait_for_no_gpus(self):
+        """Has the autoscaler remove each node once it has been idle for a second."""
+        _configure(1 / 60)
+        wait_until(lambda: not self.gpus(), LIMIT_S)
+        _configure(_PATIENT_MINUTES)
 
     def gpus(self):
         return ray.cluster_resources().get("GPU", 0)
