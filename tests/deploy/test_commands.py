@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from dpmesh.client._dpctl.arguments import parse
 from tests.deploy.files import (
@@ -17,6 +18,8 @@ from tests.deploy.files import (
     pods,
     unit_settings,
 )
+from tests.support.processes import sim_up
+from tests.support.waiting import until
 
 FILES = [path for path in sorted(DEPLOY.rglob("*")) if path.is_file() and "monitoring" not in path.parts]
 ENGINE_FLAGS = {"--max-model-len", "--enforce-eager"}  # or a misspelt flag of dpctl's would pass for one
@@ -67,6 +70,27 @@ def test_the_ray_cluster_can_reach_both_zero_and_the_most_replicas():
     (head,) = containers(cluster["headGroupSpec"]["template"])
     assert {args.port, args.grpc_port} <= {port["containerPort"] for port in head["ports"]}
     assert f"RAY_VERSION={cluster['rayVersion']}\n" in (DEPLOY / "Dockerfile").read_text()
+
+
+@pytest.mark.slow
+async def test_keda_scales_the_replicas_on_a_series_that_the_shim_exports():
+    (scaled,) = objects(DEPLOY / "kubernetes" / "keda.yaml")
+    replicas = DEPLOY / "kubernetes" / "replicas.yaml"
+    assert scaled["spec"]["scaleTargetRef"]["name"] == objects(replicas)[0]["metadata"]["name"]
+    query = scaled["spec"]["triggers"][0]["metadata"]["query"]
+    name, model = re.fullmatch(r'max\((\w+)\{model="(.*)"\}\)', query).groups()
+    assert model == parse(commands(replicas)[0]).model
+
+    with sim_up("--name", model) as up:
+        async with up.calling() as caller:
+
+            async def exported():
+                async with caller.http.get(f"{up.url}/metrics") as reply:
+                    families = text_string_to_metric_families(await reply.text())
+                samples = [sample for family in families for sample in family.samples if sample.name == name]
+                return [(sample.labels["model"], sample.value) for sample in samples] == [(model, 1)]
+
+            await until(exported)
 
 
 def test_every_image_is_a_target_of_the_dockerfile():

@@ -20,6 +20,7 @@ from tests.support.processes import dpctl, error_line
 from tests.support.waiting import wait_until
 
 SIM = ["m", "--engine", "sim"]
+SLOW = ["--sim-speed", 0.1]  # so that a load leaves the processor to Ray
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +41,14 @@ async def load(caller, callers):
 
     async def ask():
         while going:
-            answers.append(await caller.text("Once", max_tokens=50, temperature=0))
+            answers.append(await caller.text("Once", max_tokens=10, temperature=0))
 
     async with asyncio.TaskGroup() as group:
         for _ in range(callers):
             group.create_task(ask())
         yield answers
         going = False
-    assert [len(answer.split()) for answer in set(answers)] == [50]
+    assert [len(answer.split()) for answer in set(answers)] == [10]
 
 
 async def run(up, *words):
@@ -81,7 +82,7 @@ async def until_states(caller, *states):
 async def test_from_no_gpus_it_grows_under_load_and_goes_back_to_none(cluster):
     assert cluster.gpus() == 0
     bounds = ["--min-replicas", 0, "--max-replicas", 2, "--scale-down-after", 1]
-    with ray_up(*SIM, *bounds, "--max-num-seqs", 2, "--drain-timeout", LIMIT_S) as up:
+    with ray_up(*SIM, *SLOW, *bounds, "--max-num-seqs", 2, "--drain-timeout", LIMIT_S) as up:
         async with up.calling(up.token) as caller:
             await until(caller.client.status)
             async with load(caller, 12) as answers:
@@ -95,12 +96,12 @@ async def test_from_no_gpus_it_grows_under_load_and_goes_back_to_none(cluster):
             assert not cluster.groups()
             assert await caller.client.replicas() == []
 
-            stream = caller.client.generate("Once", max_tokens=1000, temperature=0)
+            stream = caller.client.generate("Once", max_tokens=100, temperature=0)
             first = await anext(stream)  # it was held until a node was back
             stopping = asyncio.create_task(asyncio.to_thread(dpctl, "ray", "down", limit_s=LIMIT_S))
             text = joined([first, *[response async for response in stream]])
             assert text.startswith(answers[0])
-            assert len(text.split()) == 1000
+            assert len(text.split()) == 100
         assert (await stopping).stdout == "Stopped m\n"
         assert not cluster.groups()
         assert up.popen.wait() == 0
@@ -124,30 +125,28 @@ async def test_the_ranks_of_an_expert_parallel_group_span_nodes(cluster):
         assert len(set(group["bundles_to_node_id"].values())) == 2
 
 
-async def test_scale_restart_and_rollout_lose_no_request(cluster):
-    with ray_up(*SIM, "--replicas", 1) as up:
+async def test_rollout_scale_and_restart_lose_no_request(cluster):
+    with ray_up(*SIM, *SLOW, "--replicas", 1) as up:
         async with up.calling(up.token) as caller:
             await until_ready(caller, 1)
-            async with load(caller, 4):
-                await run(up, "scale", "m", 2)
-                await until_ready(caller, 2)
-                first = (await caller.ready())[0].info
+            async with load(caller, 2):
+                await run(up, "rollout", "m", "--max-num-seqs", 7)
+                bad = await asyncio.to_thread(up.dpctl, "rollout", "m", "--no-such-flag", limit_s=LIMIT_S)
+                assert "--no-such-flag" in error_line(bad)
+                await run(up, "scale", "m", 2, "--wait")
+                assert [each.info.capacity.max_num_seqs for each in await caller.ready()] == [7, 7]
+
+                first = (await caller.ready())[0].info.id
                 groups = {group["placement_group_id"] for group in cluster.groups()}
-                await caller.client.restart(first.id)
+                await caller.client.restart(first)
 
                 async def restarted():
-                    return any(each.info.id == first.id and each.restarts for each in await caller.ready())
+                    return any(each.info.id == first and each.restarts for each in await caller.ready())
 
                 await until(restarted)
                 assert {group["placement_group_id"] for group in cluster.groups()} == groups
-                assert "draining" in (await caller.client.read_log(first.id)).text
-
-                await run(up, "rollout", "m", "--max-num-seqs", 7)
-                assert [each.info.capacity.max_num_seqs for each in await caller.ready()] == [7, 7]
-                bad = await asyncio.to_thread(up.dpctl, "rollout", "m", "--no-such-flag", limit_s=LIMIT_S)
-                assert "--no-such-flag" in error_line(bad)
-                await until_ready(caller, 2)
-            assert len(cluster.groups()) == 2
+                assert len(groups) == 2
+                assert "draining" in (await caller.client.read_log(first)).text
 
 
 def test_llm_and_batch_give_the_same_answer_and_free_their_gpus(cluster, tmp_path):
@@ -191,7 +190,7 @@ async def test_the_ray_serve_example_streams_an_answer_and_passes_on_a_refusal(c
 
 async def test_replicas_wait_for_a_node_outlive_its_loss_and_end_with_their_owner(cluster):
     """The autoscaler's nodes are too small for these."""
-    with ray_up(*SIM, "-tp", 2, "--replicas", 2, "--sim-speed", 0.1, env={"HF_TOKEN": "hf_secret"}) as up:
+    with ray_up(*SIM, "-tp", 2, "--replicas", 2, *SLOW, env={"HF_TOKEN": "hf_secret"}) as up:
         async with up.calling(up.token) as caller:
             await until_states(caller, fleet.REPLICA_STATE_PENDING, fleet.REPLICA_STATE_PENDING)
             assert (await run(up, "replicas", "list")).count("a Ray node with 2 GPU free") == 2

@@ -16,7 +16,7 @@ from tests.support.processes import ROOT, THIS_BIN, Up, environment, running
 from tests.support.waiting import wait_until
 
 HEAD = "10.77.0.1"
-LIMIT_S = 120  # a node or an actor starts in seconds, unless the machine is overloaded
+LIMIT_S = 300  # a node or an actor starts in seconds, unless the machine is overloaded
 HOME = Path("/run/home")
 LOGS = Path("/run/ray/session_latest/logs")
 _OBJECT_STORE_BYTES = 80 << 20

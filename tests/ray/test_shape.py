@@ -34,9 +34,8 @@ def unit(tmp_path):
     def unit(flags, scheduler=HEAD):
         args = parse(["ray", "up", "m", "--listen=0.0.0.0:7070", f"--log-dir={tmp_path}", *flags.split()])
         spec = EngineSpec("vllm", "m", "m", args.engine_flags)
-        return Unit(
-            "u", 3, spec, shape(flags), Parts(args, AsyncExitStack(), Progress()), scheduler, HEAD.host
-        )
+        parts = Parts(args, AsyncExitStack(), Progress())
+        return Unit("u", 3, spec, shape(flags), parts, scheduler, HEAD.host)
 
     return unit
 
