@@ -53,7 +53,7 @@ class Autoscaler:
         if late:
             more = max(more, reading.ready + min(reading.ready, max(1, math.ceil(reading.queued))))
         more += reading.parked
-        pressed = more > count and reading.ready == ready
+        pressed = more > count and 0 < reading.ready == ready
         self._pressed_since = min(self._pressed_since, now) if pressed else math.inf
         if now - self._pressed_since >= GROW_AFTER_S:
             wanted = more

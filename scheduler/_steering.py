@@ -20,6 +20,8 @@ from dpmesh.v1.spec_pb2 import ModelSpec, Revision
 _log = logging.getLogger(__name__)
 MAX_REVISION_BYTES = 64 << 10
 _REVIEW_INTERVAL_S = 0.2
+_LARGE_POOL = 32  # past this many replicas, reviews are spaced out to keep their cost level
+_REST_PER_REPLICA_S = 0.001
 _POLL_INTERVAL_S = 0.02
 _HANDOVER_LIMIT_S = 5.0
 Send = Callable[[pb.ModelPlan], None]
@@ -169,7 +171,10 @@ class Steering:
         roster, now = self._core.roster, time.monotonic()
         for name in names:
             model = self._model(name)
-            before = model.progress
+            before, size = model.progress, len(roster.pool(name).members)
+            recent = now - model.reviewed_at < min(1.0, size * _REST_PER_REPLICA_S)
+            if size > _LARGE_POOL and recent and before.spec.version == model.spec.version:
+                continue
             for supervisor_id, plan in model.review(now, settling=self.settling).items():
                 self._links[supervisor_id].send(plan)
             for replica_id in model.to_drain:

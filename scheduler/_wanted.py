@@ -33,10 +33,11 @@ class _Supervisor:
 class WantedModel:
     def __init__(self, name: str, core: Core) -> None:
         self.spec = ModelSpec(name=name)
-        self.progress = ModelProgress(spec=self.spec)  # as of the last review, like the next three
+        self.progress = ModelProgress(spec=self.spec)  # as of the last review, like the next four
         self.status = fleet.ModelStatus(model=name)
         self.holds_requests = False
         self.to_drain: list[str] = []
+        self.reviewed_at = 0.0
         self._core = core
         self._supervisors: dict[int, _Supervisor] = {}
         self._autoscaler = Autoscaler()
@@ -61,6 +62,7 @@ class WantedModel:
 
     def review(self, now: float, *, settling: bool) -> dict[int, ModelPlan]:
         """The plans that have changed. While the scheduler is `settling`, it may not know the whole fleet."""
+        self.reviewed_at = now
         name, supervisors = self.spec.name, sorted(self._supervisors.items())
         members = {
             key: m for key, m in self._core.roster.pool(name).members.items() if m.info.models[0] == name

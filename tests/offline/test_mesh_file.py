@@ -54,6 +54,20 @@ def test_the_file_gives_the_settings_and_a_flag_overrides_one(tmp_path):
     assert len(parsed(tmp_path, (ROOT / "examples" / "mesh.yaml").read_text())[2]) == 3
 
 
+def test_a_model_takes_its_bounds_from_the_file_and_only_from_there(tmp_path):
+    data = "models:\n- {model: a, min-replicas: 0, max_replicas: 3, scale_down_after: 1.5}\n- {model: b}"
+    a, b = parsed(tmp_path, data)[2]
+    assert (a.replicas, a.min_replicas, a.max_replicas, a.scale_down_after_s, b.replicas) == (
+        None,
+        0,
+        3,
+        1.5,
+        1,
+    )
+    with pytest.raises(UsageError, match="--min-replicas cannot be given"):
+        parsed(tmp_path, data, "--min-replicas", "0")
+
+
 @pytest.mark.parametrize(
     "saved",
     [

@@ -79,6 +79,16 @@ def test_a_load_that_comes_in_waves_keeps_its_replicas_between_them():
     assert all(change > 0 for _, change in moves(counts))
 
 
+AMOUNTS = st.sampled_from([0, 0.5, 3])
+READINGS = st.builds(Reading, st.integers(0, 2), AMOUNTS, AMOUNTS, AMOUNTS, parked=st.integers(0, 3))
+
+
+@given(READINGS, st.integers(0, 3))
+def test_even_a_reading_that_contradicts_itself_gives_a_count_in_bounds(reading, count):
+    scaler, scaling = Autoscaler(), Scaling(min_replicas=1, max_replicas=2, scale_down_after_s=1)
+    assert {scaler.decide(count, reading, scaling, now) for now in range(6)} <= {1, 2}
+
+
 def test_a_drained_replica_does_not_stand_in_the_way_of_growth():
     scaler, scaling = Autoscaler(), Scaling(max_replicas=9, scale_down_after_s=CALM_S)
     reading = Reading(ready=1, busy=1, queued=5, delay_s=5, active=True, parked=1)
