@@ -54,8 +54,12 @@ def _digests(files: Iterable[Path]) -> dict[str, str]:
     return {
         file.name: _digest(file)
         for file in files
-        if file.suffix in _SUFFIXES and not file.name.startswith(".") and file.is_file()
+        if file.suffix in _SUFFIXES and not file.name.startswith(".") and _is_readable(file)
     }
+
+
+def _is_readable(file: Path) -> bool:
+    return file.is_file() and os.access(file, os.R_OK)
 
 
 def _digest(path: Path) -> str:

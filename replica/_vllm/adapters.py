@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 from vllm.lora.resolver import LoRAResolver, LoRAResolverRegistry
 
@@ -20,6 +21,7 @@ from dpmesh.replica._engine import AdapterError
 from dpmesh.replica._fingerprint import adapter_files, adapter_version, fingerprint, identity
 
 _PREFIX = "adapter:"  # then the caller's id, a colon and the path
+_HIDDEN_AXES = {".q_proj.lora_A.weight": 1, ".o_proj.lora_B.weight": 0, ".down_proj.lora_B.weight": 0}
 
 
 class Library:
@@ -45,6 +47,7 @@ class Library:
             folder = await asyncio.to_thread(_fetch, source, copy)
             adapter.version = await asyncio.to_thread(adapter_version, name, folder)
             adapter.request.lora_path = str(folder)
+            await asyncio.to_thread(_check_width, folder, self.llm.model_config)
             await self.llm.add_lora(adapter.request)
         except Exception as error:
             await adapter.unload()
@@ -89,6 +92,22 @@ def _fetch(source: str, copy: Path | None) -> Path:
     for file in files:
         shutil.copyfile(file, copy / file.name)
     return copy
+
+
+def _check_width(folder: Path, model: Any) -> None:
+    """vLLM pads an adapter that was made for a narrower model, and serves nonsense."""
+    if model.is_multimodal_model or not (file := folder / "adapter_model.safetensors").exists():
+        return
+    with safe_open(file, "pt") as tensors:
+        widths = {
+            tensors.get_slice(name).get_shape()[axis]
+            for name in tensors.keys()  # noqa: SIM118
+            for ending, axis in _HIDDEN_AXES.items()
+            if name.endswith(ending)
+        }
+    if widths and model.get_hidden_size() not in widths:
+        sizes = f"its hidden size is {min(widths)}, not {model.get_hidden_size()}"
+        raise AdapterError(f"it was made for another model: {sizes}")
 
 
 class _ByPath(LoRAResolver):

@@ -53,6 +53,7 @@ class Contract:
         assert (capacity.max_num_seqs, capacity.max_num_batched_tokens) == (SLOTS, STEP_TOKENS)
         assert capacity.max_model_len == CONTEXT
         assert capacity.kv_tokens >= CONTEXT
+        assert replica.info.weights
         assert [model.id async for model in caller.openai.models.list()] == ["m"]
 
     async def test_text_token_and_chat_prompts_stream_to_their_limit(self, caller):
@@ -87,6 +88,13 @@ class Contract:
 
         whole = await tokens(ids(8, 2), 8)
         assert await tokens(ids(8, 2) + whole[:4], 4) == whole[4:]
+
+    async def test_cache_hits_are_counted(self, caller):
+        (before,) = await caller.loads()
+        answers = [await collect(caller.client.generate(ids(140, 4), max_tokens=1)) for _ in range(2)]
+        await caller.until_idle()
+        (after,) = await caller.loads()
+        assert after.cached_tokens - before.cached_tokens == answers[1][-1].usage.cached_tokens == 128
 
     async def test_n_sequences_each_finish_once(self, caller):
         responses = await collect(caller.client.generate("Once", n=3, max_tokens=5, seed=0, ignore_eos=True))

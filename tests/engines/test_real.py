@@ -3,13 +3,16 @@
 import json
 import math
 import os
+import shutil
 import signal
 
 import openai
 import pytest
 
 from dpmesh import MeshError
-from tests.engines.contract import LIMITS, Contract, collect
+from tests.engines import tiny
+from tests.engines.contract import GREEDY, LIMITS, Contract, collect, ids
+from tests.engines.ranks import check_ranks
 from tests.support.caller import CITY, WEATHER_TOOL, joined
 from tests.support.engines import BOOT_LIMIT_S, MODEL, REAL_ENV, REAL_FLAGS, real_bin
 from tests.support.processes import running, starting_up
@@ -17,6 +20,7 @@ from tests.support.processes import running, starting_up
 pytestmark = pytest.mark.vllm
 
 FLAGS = [*REAL_FLAGS, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+FLAGS += ["--enable-lora", "--max-lora-rank", "8", "--lora-target-modules", "o_proj"]  # with one slot
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -31,6 +35,7 @@ def servers(unused_tcp_port_factory, tmp_path_factory):
     port = unused_tcp_port_factory()
     serve = [real_bin() / "vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", port]
     serve += ["--served-model-name", *LIMITS[1:], *FLAGS]
+    serve += ["--lora-modules", f"sql={tiny.adapter(tmp_path_factory.mktemp('sql'), seed=1)}"]
     with (
         starting_up(MODEL, *LIMITS, *FLAGS, bin=real_bin(), env=REAL_ENV) as up,
         running(*serve, env={**REAL_ENV, "PYTHONPATH": str(alias.parent)}) as plain,
@@ -64,6 +69,10 @@ def comparable(completion):
     (choice,) = completion.choices
     calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
     return choice.message.content, calls, choice.finish_reason, completion.usage.model_dump()
+
+
+def text_of(chunks):
+    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
 
 
 async def both(caller, plain, **options):
@@ -109,21 +118,64 @@ async def test_a_tool_call_behaves_as_on_plain_vllm(caller, plain):
     assert [call.function.name for call in whole.choices[0].message.tool_calls or ()] == ["weather"], whole
 
 
-async def test_after_sigkill_mid_stream_the_text_is_the_same_and_the_replica_returns(up, caller):
-    options = {"model": "m", "messages": [{"role": "user", "content": "Tell me about Paris."}]}
+async def test_an_adapter_answers_as_on_plain_vllm_and_its_replacement_from_no_cache(caller, plain, tmp_path):
+    async def answer(model="sql"):
+        responses = await collect(caller.client.generate(ids(140, 40), model=model, max_tokens=4, **GREEDY))
+        return joined(responses), responses[-1].usage.cached_tokens
+
+    add, folder = caller.client.add_adapter, tmp_path / "sql"
+    await add("sql", tiny.adapter(folder, seed=1))
+    assert (await both(caller, plain, model="sql", max_tokens=4)).model == "sql"
+    (base, _), (old, _) = await answer("m"), await answer()
+    bad = {
+        "max_lora_rank": tiny.adapter(tmp_path / "a", 1, rank=16),
+        "another model": tiny.adapter(tmp_path / "b", 1, 64),
+    }
+    bad["header"] = tiny.adapter(tmp_path / "c", 1)
+    os.truncate(tmp_path / "c" / "adapter_model.safetensors", 100)
+    for cause, source in bad.items():
+        with pytest.raises(MeshError, match=f"does not load on replica .*{cause}"):
+            await add("sql", source)
+    await add("other", tiny.adapter(tmp_path / "other", seed=3))
+    await caller.client.remove_adapter("other")
+    shutil.rmtree(folder)  # the other has evicted it, so vLLM must read it again
+    assert await answer() == (old, 128)
+
+    await add("sql", tiny.adapter(folder, seed=2))
+    new, cached_tokens = await answer()
+    assert len({base, old, new}) == 3
+    assert cached_tokens == 0
+    await caller.client.remove_adapter("sql")
+    with pytest.raises(openai.NotFoundError):
+        await caller.openai.completions.create(model="sql", prompt="a")
+    assert (await answer("m"))[0] == base
+
+
+async def test_after_sigkill_mid_stream_the_text_is_the_same_and_the_replica_returns(up, caller, tmp_path):
+    """The stream is an adapter's, which the new process must load first."""
+
+    async def logprob(model):
+        (response,) = await collect(
+            caller.client.generate("Once", model=model, max_tokens=1, logprobs=0, **GREEDY)
+        )
+        return response.outputs[0].logprobs[0].sampled.logprob
+
+    await caller.client.add_adapter("sql", tiny.adapter(tmp_path, seed=1, spread=0.1))
+    adapted = await logprob("sql")
+    options = {"model": "sql", "messages": [{"role": "user", "content": "Tell me about Paris."}]}
     options |= {"temperature": 0, "max_tokens": 60, "stream_options": {"include_usage": True}, "stream": True}
     unbroken = await collect(await caller.openai.chat.completions.create(**options))
     stream = await caller.openai.chat.completions.create(**options)
     chunks = [await anext(stream) for _ in range(5)]
     os.kill((await caller.ready())[0].info.pid, signal.SIGKILL)
     chunks += await collect(stream)
-    texts = [
-        "".join(c.delta.content or "" for chunk in run for c in chunk.choices) for run in (chunks, unbroken)
-    ]
-    assert texts[0] == texts[1]
+    assert text_of(chunks) == text_of(unbroken)
     assert chunks[-1].usage == unbroken[-1].usage
     assert len({(chunk.id, chunk.created) for chunk in chunks}) == 1
     assert [replica.restarts for replica in await caller.ready()] == [1]
+    assert await logprob("sql") == pytest.approx(adapted, abs=1e-4)
+    assert await logprob("m") != pytest.approx(adapted, abs=1e-3)
+    await caller.client.remove_adapter("sql")
 
 
 async def test_an_embedding_model_joins_the_same_mesh(up, caller):
@@ -137,3 +189,7 @@ async def test_an_embedding_model_joins_the_same_mesh(up, caller):
         with pytest.raises(MeshError, match="does not generate text"):
             await caller.text("Once", model="e")
         await caller.until_idle()
+
+
+def test_vllm_takes_each_ranks_arguments_and_a_dense_model_is_refused(tmp_path):
+    check_ranks(real_bin(), REAL_ENV, tmp_path)

@@ -12,6 +12,7 @@ from dpmesh import MeshError
 from dpmesh._tasks import background
 from dpmesh.client._starts import http_start
 from tests.engines.contract import LIMITS, Contract, collect, ids
+from tests.engines.ranks import check_ranks
 from tests.support.caller import CHAT, COMPLETIONS, HELLO, WEATHER_TOOL
 from tests.support.engines import BOOT_LIMIT_S, MODEL, TIMED_ENV, TIMED_FLAGS, timed_bin
 from tests.support.processes import dpctl, error_line, running, starting_up
@@ -241,3 +242,7 @@ def test_a_failed_load_ends_with_its_cause(unused_tcp_port):
     words = ["replica", MODEL, "--scheduler", f"127.0.0.1:{unused_tcp_port}", "--max-model-len", 10**7]
     result = dpctl(*words, *TIMED_FLAGS, bin=timed_bin(), env=TIMED_ENV, limit_s=BOOT_LIMIT_S)
     assert "max_model_len" in error_line(result)
+
+
+def test_vllm_takes_each_ranks_arguments_and_a_dense_model_is_refused(tmp_path):
+    check_ranks(timed_bin(), TIMED_ENV, tmp_path)

@@ -18,7 +18,7 @@ def write_tensors(path, shapes, seed, spread):
     path.write_bytes(struct.pack("<Q", len(text)) + text + data.tobytes())
 
 
-def adapter(folder, seed, width=576, rank=8):
+def adapter(folder, seed, width=576, rank=8, spread=1):
     """For SmolLM2-135M, whose answers it changes beyond recognition."""
     folder.mkdir(exist_ok=True)
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ["o_proj"]}
@@ -28,7 +28,7 @@ def adapter(folder, seed, width=576, rank=8):
         for layer in range(4)
         for part, shape in {"A": [rank, width], "B": [width, rank]}.items()
     }
-    write_tensors(folder / "adapter_model.safetensors", shapes, seed, spread=1)
+    write_tensors(folder / "adapter_model.safetensors", shapes, seed, spread)
     return str(folder)
 
 

@@ -29,7 +29,7 @@ ENGINES = {
     "real": (
         engines.real_bin,
         {**engines.REAL_ENV, "PYTHONPATH": f"{ROOT}/tests/engines:{ROOT}/src"},
-        [*engines.REAL_FLAGS, "--worker-extension-cls", "cpu_collectives.Extension"],
+        [*engines.REAL_FLAGS, "--worker-extension-cls", "cpu_experts.Extension"],
     ),
     "timed": (engines.timed_bin, engines.TIMED_ENV, engines.TIMED_FLAGS),
 }

@@ -1,7 +1,8 @@
-"""Gives vLLM's CPU workers the two collectives that expert parallelism needs, and that they lack."""
+"""Gives vLLM's CPU workers what they lack for expert parallelism: two collectives, and the expert map."""
 
 import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 
 
 class Extension:
@@ -28,4 +29,12 @@ def reduce_scatterv(self, input_, dim=0, sizes=None):
     return whole[own_rows(self, sizes)]
 
 
+def apply(self, *, topk_ids, topk_weights, expert_map, original=CPUUnquantizedExperts.apply, **others):
+    """Another rank's expert is -1 in the map, and counts for nothing here."""
+    local = expert_map[topk_ids.long()].to(topk_ids.dtype)
+    weights = topk_weights * (local >= 0)
+    return original(self, topk_ids=local.clamp(min=0), topk_weights=weights, expert_map=None, **others)
+
+
+CPUUnquantizedExperts.apply = apply
 CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
