@@ -22,7 +22,7 @@ class Holder:
     """Only remembers the set. A supervisor runs one, for the times when the model has no replica."""
 
     def __init__(self, model: str, replica_id: str = "") -> None:
-        self._report = pb.AdapterReport(held={"model": model}, replica_id=replica_id)
+        self._report = pb.AdapterReport(held=pb.AdapterSet(model=model), replica_id=replica_id)
         self._reportable = asyncio.Event()
 
     async def run(self, scheduler: str, credentials: Credentials) -> None:
@@ -31,7 +31,7 @@ class Holder:
             credentials,
             lambda channel: AdaptersStub(channel).FollowAdapters(),
             lambda: self._report,
-            lambda order: order and self._hear(order),
+            lambda order: self._hear(order) if order else None,
             self._reportable,
         )
 

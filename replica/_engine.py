@@ -83,7 +83,10 @@ class Engine(Protocol):
 
     capacity: Capacity
     weights: int  # ReplicaInfo.weights
-    adapters: Mapping[str, int]  # the version of each LoRA adapter, by its name
+
+    @property
+    def adapters(self) -> Mapping[str, int]:
+        """The version of each LoRA adapter, by its name."""
 
     @property
     def models(self) -> Sequence[str]:

@@ -14,7 +14,8 @@ from dpmesh._directory import RECONNECT_PAUSE_S
 from dpmesh._tasks import first_of
 
 LOOK_INTERVAL_S = 0.05
-Up, Down = TypeVar("Up"), TypeVar("Down")
+Up = TypeVar("Up")
+Down = TypeVar("Down")
 
 
 async def relay(
@@ -22,7 +23,7 @@ async def relay(
     credentials: Credentials,
     open_call: Callable[[grpc.aio.Channel], "grpc.aio.StreamStreamCall[Up, Down]"],
     state: Callable[[], Up],
-    hear: Callable[[Down | None], object],
+    hear: Callable[[Down | None], None],
     changed: asyncio.Event | None = None,
 ) -> None:
     """Sends `state()` whenever it differs, and reconnects for ever. `hear` gets None for a lost call.

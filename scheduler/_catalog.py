@@ -35,7 +35,7 @@ class Catalog:
 
     def publish(self) -> None:
         """Tells the roster whose requests may wait for a replica to load them."""
-        bases, unloadable = {}, set[str]()
+        bases, unloadable = dict[str, str](), set[str]()
         for model, wanted in self._sets.items():
             bases |= {adapter.name: model for adapter in wanted.adapters}
             if reports := [report for report in self.reports.values() if report.held.model == model]:
@@ -62,7 +62,7 @@ class Catalog:
                 if name in (None, other) and other not in added:
                     from_flags.setdefault((member.info.models[0], other), []).append(replica_id)
         for (model, other), serving in from_flags.items():
-            yield pb.AdapterStatus(adapter={"name": other}, model=model, serving=serving)
+            yield pb.AdapterStatus(adapter=pb.Adapter(name=other), model=model, serving=serving)
 
     def _status(self, wanted: pb.AdapterSet, adapter: pb.Adapter) -> pb.AdapterStatus:
         status = pb.AdapterStatus(adapter=adapter, model=wanted.model)
