@@ -6,6 +6,7 @@ copy. It keys its prefix cache by the adapter's name, so each load gets a name o
 
 import asyncio
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from dpmesh.replica._engine import AdapterError
 from dpmesh.replica._fingerprint import adapter_files, adapter_version, fingerprint, identity
 
 _PREFIX = "adapter:"  # then the caller's id, a colon and the path
+_WRAPPING = re.compile(r"Call to \w+ method failed: |Worker failed with error '|', please check the stack .*")
 _HIDDEN_AXES = {".q_proj.lora_A.weight": 1, ".o_proj.lora_B.weight": 0, ".down_proj.lora_B.weight": 0}
 
 
@@ -51,7 +53,7 @@ class Library:
             await self.llm.add_lora(adapter.request)
         except Exception as error:
             await adapter.unload()
-            text = str(error).replace(adapter.request.lora_path, source).rpartition("method failed: ")[2]
+            text = _WRAPPING.sub("", str(error)).replace(adapter.request.lora_path, source)
             raise AdapterError(text or type(error).__name__) from error
         self.names[number], self.versions[number] = name, adapter.version
         return adapter
