@@ -11,6 +11,7 @@ from dpmesh._requests import new_id
 from dpmesh._tasks import first_of
 from dpmesh._transport import Context
 from dpmesh.scheduler._catalog import Catalog
+from dpmesh.scheduler._refusal import refusal
 from dpmesh.scheduler._roster import Roster
 from dpmesh.v1 import adapters_pb2 as pb
 from dpmesh.v1 import error_pb2 as reasons
@@ -98,8 +99,8 @@ class AdaptersService:
         name = name or self._roster.only_model()
         if member := next(iter(self._roster.pool(name).members.values()), None):
             return member.info.models[0]
-        if refusal := self._roster.refusal(name):
-            raise _errors.from_proto(refusal)
+        if error := refusal(self._roster, name):
+            raise _errors.from_proto(error)
         return name
 
     def _check(self, model: str, request: pb.AddAdapterRequest) -> None:

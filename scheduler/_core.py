@@ -12,6 +12,7 @@ from dpmesh.scheduler._policy import POLICIES, Context
 from dpmesh.scheduler._queue import ModelQueue
 from dpmesh.scheduler._quote import Quote
 from dpmesh.scheduler._record import Record
+from dpmesh.scheduler._refusal import refusal
 from dpmesh.scheduler._roster import Roster
 from dpmesh.scheduler._settings import Settings
 from dpmesh.scheduler._ticket import Ticket
@@ -53,13 +54,11 @@ class Core:
         if fault := ticket.enter(request, self._prompts):
             return [
                 *assignments,
-                _refusal(ticket, errors.Error(reason=errors.INVALID_REQUEST, message=fault), now),
+                _answer_no(ticket, errors.Error(reason=errors.INVALID_REQUEST, message=fault), now),
             ]
+        if error := refusal(self.roster, ticket.model, ticket.weights):
+            return [*assignments, _answer_no(ticket, error, now)]
         pool = self.roster.pool(ticket.model)
-        if (not pool.ready or ticket.weights) and (
-            error := self.roster.refusal(ticket.model, ticket.weights)
-        ):
-            return [*assignments, _refusal(ticket, error, now)]
         ticket.like_outputs = pool.history.outputs(ticket.prompt_tokens)
         names = pool.ready[0].models if pool.ready and self.queues else ()
         if pool.ready and not (ticket.sequences and any(name in self.queues for name in names)):
@@ -109,16 +108,13 @@ class Core:
         same_start = member and (not introduces or heartbeat.info.incarnation == member.info.incarnation)
         if member and same_start and heartbeat.sequence <= member.sequence:
             return []
-        if introduces or member is None:
+        if member is None or not same_start:
             if member:
                 self.roster.remove(member)
-                if same_start:
-                    self.roster.forget(set(member.info.adapters) - set(heartbeat.info.adapters))
-                else:
-                    member.forget(now)
-            member = member if member and same_start else Member(heartbeat.info)
-            member.describe(heartbeat.info)
-            self.roster.add(member)
+                member.forget(now)
+            self.roster.add(member := Member(heartbeat.info))
+        elif introduces:
+            self.roster.describe(member, heartbeat.info)
         changed = introduces or member.state != heartbeat.state
         heard = member.hear(heartbeat, now)
         for lease_id in heard.acknowledged:
@@ -172,9 +168,10 @@ class Core:
         """After a change in the fleet: refuses requests that nothing will serve, and places the rest."""
         refused = []
         for model, queue in list(self.queues.items()):
-            if refusal := self.roster.refusal(model):
-                refusal.reason = errors.NO_REPLICA  # it existed when these were queued
-                refused += [self._refuse(ticket, refusal, now) for ticket in list(queue)]
+            for weights, tickets in queue.by_weights().items():
+                if error := refusal(self.roster, model, weights):
+                    error.reason = errors.NO_REPLICA  # it existed when these were queued
+                    refused += [self._refuse(ticket, error, now) for ticket in list(tickets)]
         return refused + self._dispatch(list(self.queues), now)
 
     def _dispatch(
@@ -229,7 +226,7 @@ class Core:
 
     def _refuse(self, ticket: Ticket, error: errors.Error, now: float) -> Assignment:
         self._dequeue(ticket)
-        return _refusal(ticket, error, now)
+        return _answer_no(ticket, error, now)
 
     def _dequeue(self, ticket: Ticket, *, served: bool = False) -> None:
         del self._waiting[ticket.id]
@@ -241,7 +238,7 @@ class Core:
             del self.queues[ticket.model]
 
 
-def _refusal(ticket: Ticket, error: errors.Error, now: float) -> Assignment:
+def _answer_no(ticket: Ticket, error: errors.Error, now: float) -> Assignment:
     ticket.refusal = error.reason
     _abandon(ticket, now)
     return Assignment(id=ticket.id, error=error)

@@ -26,15 +26,19 @@ class Pool:
         self.heartbeat_interval_s = 0.0
         self._eager_reviews = 16
         self.ready: list[Member] = []
+        self._listed: set[Member] = set()  # the same, for looking up
         self.last_leased = ""  # a replica
         self._open: OrderedDict[Member, None] = OrderedDict()  # may have room; considered in turn
 
     def changed(self, member: Member) -> None:
         """It has come, gone or changed its state."""
-        if member in self.ready:
-            self.ready.remove(member)
-        if member.ready and self.members.get(member.id) is member:
+        is_ready = member.ready and self.members.get(member.id) is member
+        if is_ready and member not in self._listed:
+            self._listed.add(member)
             self.ready.append(member)
+        elif member in self._listed and not is_ready:
+            self._listed.remove(member)
+            self.ready.remove(member)
         self._open.pop(member, None)
         self.offer(member)
 
@@ -45,8 +49,7 @@ class Pool:
             if not member.sequences:
                 self._open.move_to_end(member, last=False)
 
-    def review(self, heartbeat_interval_s: float, now: float) -> None:
-        self.heartbeat_interval_s = heartbeat_interval_s
+    def review(self, now: float) -> None:
         if known := [member.speed for member in self.ready if member.speed.samples]:
             self.target.speed = sorted(known, key=lambda speed: speed.base_s)[len(known) // 4]
             usual = self.target.speed
@@ -81,7 +84,7 @@ class Pool:
                 )
                 if found := list(islice(suitable, MAX_CANDIDATES)):
                     return found
-        return members
+        return members or self.ready[:1]
 
     def homes(self, ticket: Ticket, news: Member | None) -> list[Member]:
         """In a large pool: the latest to be given its prefix or its adapter, and those that it waits on."""
@@ -116,7 +119,7 @@ class Pool:
     def note_first_token(self, ticket: Ticket, now: float) -> None:
         if self._eager_reviews:  # so that replicas yet to be tried do not look slower than the first
             self._eager_reviews -= 1
-            self.review(self.heartbeat_interval_s, now)
+            self.review(now)
         if ticket.sequences == 1:
             self.history.note_prompt(ticket.prompt_tokens, ticket.tokens)
 

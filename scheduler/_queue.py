@@ -4,8 +4,9 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
-from dpmesh.scheduler._ticket import Ticket
+from dpmesh.scheduler._ticket import Lane, Ticket
 
 BATCH_SHARE = 0.1  # of the tokens, while both priorities wait
 MAX_REMEMBERED_TENANTS = 1024  # that have been served and have nothing waiting
@@ -31,10 +32,10 @@ class _Priority:
 
     def __init__(self) -> None:
         self.requests = self.prompt_tokens = 0
-        self.lanes: dict[str, _Lane] = {}
+        self.lanes: dict[Lane, _Lane] = {}
         self._turns: list[_Lane] = []
         self._level = 0  # where a newcomer starts, so that absence earns no credit
-        self._departed: OrderedDict[str, int] = OrderedDict()
+        self._departed: OrderedDict[Lane, int] = OrderedDict()
 
     def front(self) -> list[Ticket]:
         if not self._turns:
@@ -43,16 +44,16 @@ class _Priority:
         return self._turns[0].tickets[:FRONT] + others
 
     def push(self, ticket: Ticket) -> None:
-        lane = self.lanes.get(ticket.tenant)
+        lane = self.lanes.get(ticket.lane)
         if lane is None:
-            served = max(self._level, self._departed.pop(ticket.tenant, 0))
-            lane = self.lanes[ticket.tenant] = _Lane(served, ticket.serial)
+            served = max(self._level, self._departed.pop(ticket.lane, 0))
+            lane = self.lanes[ticket.lane] = _Lane(served, ticket.serial)
             insort(self._turns, lane)
         insort(lane.tickets, ticket)
         self._count(lane, ticket, 1)
 
     def remove(self, ticket: Ticket, charge: int) -> None:
-        lane = self.lanes[ticket.tenant]
+        lane = self.lanes[ticket.lane]
         del lane.tickets[bisect_left(lane.tickets, ticket)]
         self._count(lane, ticket, -1)
         self._level = max(self._level, self._turns[0].served_tokens)
@@ -61,7 +62,7 @@ class _Priority:
         if lane.tickets:
             insort(self._turns, lane)
         else:
-            self._departed[ticket.tenant] = self.lanes.pop(ticket.tenant).served_tokens
+            self._departed[ticket.lane] = self.lanes.pop(ticket.lane).served_tokens
             if len(self._departed) > MAX_REMEMBERED_TENANTS:
                 self._departed.popitem(last=False)
 
@@ -89,6 +90,14 @@ class ModelQueue:
     def prompt_tokens(self) -> int:
         return self._interactive.prompt_tokens + self._batch.prompt_tokens
 
+    def by_weights(self) -> dict[int, Iterator[Ticket]]:
+        """Its requests, by the weights that they need. Zero is any."""
+        found: dict[int, list[list[Ticket]]] = {}
+        for each in self._priorities:
+            for (_, weights), lane in each.lanes.items():
+                found.setdefault(weights, []).append(lane.tickets)
+        return {weights: chain.from_iterable(lanes) for weights, lanes in found.items()}
+
     def front(self) -> list[Ticket]:
         """The few that may be placed next, in order. One that is owed its turn is marked overdue."""
         batch = self._batch.front()
@@ -111,7 +120,7 @@ class ModelQueue:
     def overflow(self, newest: Ticket, max_requests: int, max_tokens: int) -> Ticket | None:
         """Whom to refuse if its priority is over a limit: itself, unless another tenant has more waiting."""
         waiting = self._priorities[newest.batch]
-        own = waiting.lanes[newest.tenant]
+        own = waiting.lanes[newest.lane]
         if waiting.requests > max_requests:
             longest = max(waiting.lanes.values(), key=lambda lane: len(lane.tickets))
             return longest.tickets[-1] if len(longest.tickets) > len(own.tickets) else newest

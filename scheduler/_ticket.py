@@ -16,6 +16,8 @@ MAX_MODEL_NAME_CHARS = 1025  # one over the clients' limit, so that a longer nam
 _MAX_AVOIDED = 256
 _COMMON_FORKS = 5  # a prefix that so many prompts branch from is worth having on every replica
 
+# A tenant and weights. Streams that wait for certain weights have their own, and so hold up no others.
+Lane = tuple[str, int]
 # A replica that was priced: its id, cost, harm, cached tokens, queued and own prefill, and sequences.
 Choice = tuple[str, float, float | None, int, float, float, int]
 
@@ -100,6 +102,10 @@ class Ticket:
 
     def __lt__(self, other: "Ticket") -> bool:
         return self.due_at < other.due_at or (self.due_at == other.due_at and self.serial < other.serial)
+
+    @property
+    def lane(self) -> Lane:
+        return self.tenant, self.weights
 
     @property
     def usual_output_tokens(self) -> int:

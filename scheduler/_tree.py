@@ -94,7 +94,8 @@ class Node:
         most = min(len(run) - 1, len(other))
         shared = bisect_left(range(most), True, 1, key=lambda at: run[at] != other[at])
         upper = Node(parent, run[:shared], self.ends[:shared])
-        share = max(0, upper.estimate - parent.estimate) / max(1, self.estimate - parent.estimate)
+        # Callers may give one hash different sizes, so these estimates need not rise.
+        share = min(1, max(0, upper.estimate - parent.estimate) / max(1, self.estimate - parent.estimate))
         upper.end = parent.end + int(share * (self.end - parent.end))
         upper.measured, upper.holders, upper.children = (
             self.measured,

@@ -1,5 +1,6 @@
 """Drives the scheduler's core with a virtual clock."""
 
+from copy import copy
 from itertools import count
 
 from dpmesh.scheduler._core import Core
@@ -54,7 +55,7 @@ class Fleet:
         load.seq_headroom = max(0, capacity.max_num_seqs - load.running - load.waiting)
         heartbeat = HeartbeatRequest(
             sequence=sequence or next(self._ids),
-            info=info,
+            info=info and copy(info),
             state=state,
             load=load,
             acknowledged=ack,

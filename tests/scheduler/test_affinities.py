@@ -17,6 +17,21 @@ def test_a_stream_continues_only_on_its_own_weights(replicas):
     assert fleet.refusal(fleet.ask(weights=5)).reason == NO_REPLICA
 
 
+@pytest.mark.parametrize("replicas", [3, 100])
+def test_streams_that_wait_for_their_weights_hold_up_no_others_and_fail_when_those_are_gone(replicas):
+    fleet = Fleet()
+    for name in range(replicas):
+        fleet.join(str(name), about={"weights": 7}, running=256)
+    fleet.join("old", about={"weights": 5}, running=256)
+    streams = [fleet.ask(weights=5, waited_s=9) for _ in range(20)]
+    fresh = fleet.ask()
+    fleet.beat("0", running=255)
+    assert fleet.where(fresh) == "0"
+    assert not any(map(fleet.where, streams))
+    fleet.leave("old")
+    assert {fleet.refusal(stream).reason for stream in streams} == {NO_REPLICA}
+
+
 def with_adapters(replicas):
     fleet = Fleet()
     for name in range(replicas):
@@ -38,6 +53,16 @@ def test_an_idle_replica_keeps_its_adapters_requests():
         fleet.serve(request := fleet.ask("x"), 10)
         places.add(fleet.where(request))
     assert len(places) == 1
+
+
+def test_a_new_adapter_costs_its_model_nothing_that_was_learned():
+    fleet = Fleet()
+    info = fleet.join("a")
+    fleet.serve(fleet.ask(tokens=1000), 2000)
+    info.models.append("x")
+    fleet.beat("a", info=info)
+    assert fleet.core.roster.pool("m").history.token_scale > 1.5
+    assert fleet.where(fleet.ask("x")) == "a"
 
 
 def test_an_adapter_spreads_when_its_replica_is_loaded():

@@ -1,6 +1,9 @@
+import random
+
 import pytest
 
 from dpmesh.scheduler import _cache
+from dpmesh.scheduler._tree import Node
 from tests.scheduler.fleet import Fleet
 
 
@@ -82,3 +85,28 @@ def test_a_replica_that_never_hits_is_not_believed_until_it_does():
         for _ in range(40):
             fleet.serve(fleet.ask(tokens=2100, prefix=1), 2100, cached)
         assert expected(fleet, tokens=2100, prefix=1) == pytest.approx(cached, abs=64)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_tree_spells_each_prompt_and_keeps_its_sizes_sound_whatever_callers_claim(seed):
+    rng, root, pinned = random.Random(seed), Node.root(), []
+    for _ in range(300):
+        if pinned and rng.random() < 0.5:
+            pinned.pop(rng.randrange(len(pinned)))[0].unpin()
+        else:
+            hashes = [1]
+            for _ in range(rng.randrange(6)):
+                hashes.append(3 * hashes[-1] + (rng.random() < 0.2))
+            ends = sorted(rng.choice([0, 1, 50, 1000, 20_000]) for _ in hashes)
+            pinned.append((root.pin(hashes, ends), hashes))
+            pinned[-1][0].spread(rng.choice([1, 100, 5000]), ends[-1], measured=rng.random() < 0.5)
+        for node, hashes in pinned:
+            spelled = []
+            while node.parent:
+                assert node.end >= 0
+                assert node.parent.children[node.hashes[0]] is node
+                spelled[:0], node = node.hashes, node.parent
+            assert spelled == hashes
+    for node, _ in pinned:
+        node.unpin()
+    assert not root.children
