@@ -149,6 +149,12 @@ async def test_rollout_scale_and_restart_lose_no_request(cluster):
                 assert "draining" in (await caller.client.read_log(first)).text
 
 
+def test_a_flag_that_the_node_refuses_ends_the_command_with_its_reason(cluster, tmp_path):
+    ran = dpctl("ray", "up", *SIM, "--replicas", 1, "--log-dir", tmp_path, "--no-such-flag", limit_s=LIMIT_S)
+    assert "--no-such-flag" in error_line(ran)
+    assert ran.returncode == 2
+
+
 def test_llm_and_batch_give_the_same_answer_and_free_their_gpus(cluster, tmp_path):
     with LLM("m", engine="sim", replicas=1, ray_address="auto", ray_resources={"CPU": 1}) as llm:
         (result,) = llm.generate("Once", SamplingParams(max_tokens=5, temperature=0))

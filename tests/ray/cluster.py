@@ -40,7 +40,7 @@ _ENV = {
     "RAY_agent_register_timeout_ms": str(LIMIT_S * 1000),
     "RAY_raylet_start_wait_time_s": str(LIMIT_S),
     "RAY_worker_register_timeout_seconds": str(LIMIT_S),
-    "AUTOSCALER_HEARTBEAT_TIMEOUT_S": str(LIMIT_S),
+    "AUTOSCALER_HEARTBEAT_TIMEOUT_S": "60",  # after which it replaces a node that failed to start
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": str(LIMIT_S),
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": str(LIMIT_S),
 }
@@ -84,7 +84,13 @@ def run_isolated(cases, *options, **env):
         *options,
     ]
     path = f"{THIS_BIN}:{os.environ['PATH']}:/usr/sbin:/sbin"
-    return subprocess.run(command, cwd=ROOT, env=environment(**_ENV, PATH=path, **env)).returncode
+    env = _with_quick_agents(environment(**_ENV, PATH=path, **env))
+    return subprocess.run(command, cwd=ROOT, env=env).returncode
+
+
+def _with_quick_agents(env):
+    folders = [str(ROOT / "tests" / "ray" / "agents"), env.get("PYTHONPATH")]
+    return {**env, "PYTHONPATH": ":".join(filter(None, folders))}
 
 
 def _sh(*lines):
@@ -137,9 +143,13 @@ class Cluster:
         def alive():
             return any(node["Alive"] and node["NodeManagerAddress"] == ip for node in ray.nodes())
 
-        with subprocess.Popen(command, env={**os.environ, **(env or {})}) as node:
+        def joined():
+            assert node.poll() is None, "the node failed to start"
+            return alive()
+
+        with subprocess.Popen(command, env=_with_quick_agents({**os.environ, **(env or {})})) as node:
             try:
-                wait_until(alive, LIMIT_S)
+                wait_until(joined, LIMIT_S)
                 yield name
             finally:
                 node.kill()
