@@ -1,11 +1,11 @@
 """Real weights on a CPU: a mesh of two replicas, and plain `vllm serve` with the same flags."""
 
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.live.fronts import free_port, wait_healthy
 from tests.support.engines import BOOT_LIMIT_S, MODEL, REAL_ENV, REAL_FLAGS, real_bin
 from tests.support.processes import running, starting_up
 
@@ -28,12 +28,15 @@ def vllm_environment(folder: Path) -> dict[str, str]:
 
 @contextmanager
 def serving(folder: Path) -> Iterator[Servers]:
-    port = free_port()
-    serve = [real_bin() / "vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", port, *_FLAGS]
-    with (
-        starting_up(MODEL, "--replicas", 2, *_FLAGS, bin=real_bin(), env=REAL_ENV) as up,
-        running(*serve, env=vllm_environment(folder)) as plain,
-    ):
-        wait_healthy(f"http://127.0.0.1:{port}", plain)
-        up.wait_ready(BOOT_LIMIT_S)
-        yield Servers(up.url, up.grpc, f"http://127.0.0.1:{port}")
+    with socket.socket() as reserved:  # or some other server could take the port while vLLM starts
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        serve = [real_bin() / "vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", port, *_FLAGS]
+        with (
+            starting_up(MODEL, "--replicas", 2, *_FLAGS, bin=real_bin(), env=REAL_ENV) as up,
+            running(*serve, env=vllm_environment(folder)) as plain,
+        ):
+            plain.expect("Application startup complete", BOOT_LIMIT_S)
+            up.wait_ready(BOOT_LIMIT_S)
+            yield Servers(up.url, up.grpc, f"http://127.0.0.1:{port}")
