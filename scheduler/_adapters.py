@@ -54,7 +54,7 @@ class AdaptersService:
         def status() -> pb.AdapterStatus:
             return self._catalog.find(adapter.name) or pb.AdapterStatus(adapter=adapter, model=model)
 
-        await _until(lambda: not any(map(self._is_loaded, status().loading)))
+        await self._until(lambda: not any(map(self._is_loaded, status().loading)))
         return status()
 
     async def RemoveAdapter(self, request: pb.RemoveAdapterRequest, context: Context) -> pb.AdapterStatus:
@@ -65,7 +65,7 @@ class AdaptersService:
         if not status.adapter.source:
             await _errors.abort(context, _from_a_flag(name))
         self._change(status.model, name, None)
-        await _until(lambda: name in self._roster.bases or not self._roster.pool(name).members)
+        await self._until(lambda: name in self._roster.bases or not self._roster.pool(name).members)
         return pb.AdapterStatus(adapter=status.adapter, model=status.model)
 
     async def FollowAdapters(self, reports: AsyncIterator[pb.AdapterReport], context: Context) -> None:
@@ -91,9 +91,7 @@ class AdaptersService:
             await first_of(read(), write())
         finally:
             del self._followers[follower]
-            if self._catalog.reports.get(follower.report.replica_id) is follower.report:
-                del self._catalog.reports[follower.report.replica_id]
-                self._catalog.publish()
+            self._catalog.left(follower.report)
 
     def _base(self, name: str) -> str:
         name = name or self._roster.only_model()
@@ -144,7 +142,9 @@ class AdaptersService:
             trial = follower.trial = pb.AdapterTrial(id=new_id(), adapter=adapter)
             follower.wake.set()
             try:
-                await _until(lambda: follower.report.trial.id == trial.id or follower not in self._followers)
+                await self._until(
+                    lambda: follower.report.trial.id == trial.id or follower not in self._followers
+                )
             finally:
                 follower.trial = None
         outcome, where = follower.report.trial, f"replica {follower.report.replica_id}"
@@ -160,27 +160,22 @@ class AdaptersService:
 
     def _change(self, model: str, name: str, adapter: pb.Adapter | None) -> None:
         self._catalog.change(model, name, adapter, time.time_ns())
-        self._catalog.publish()
         self._wake(model)
 
     def _hear(self, report: pb.AdapterReport) -> None:
-        if report.replica_id:
-            self._catalog.reports[report.replica_id] = report
-        if self._catalog.take(report.held):
+        if self._catalog.hear(report):
             self._wake(report.held.model)
-        self._catalog.publish()
 
     def _wake(self, model: str) -> None:
         for follower in self._followers:
             if follower.report.held.model == model:
                 follower.wake.set()
 
-
-async def _until(condition: Callable[[], bool]) -> None:
-    """Or until the limit."""
-    deadline = time.monotonic() + LOAD_LIMIT_S
-    while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
-        await asyncio.sleep(_POLL_INTERVAL_S)
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Or until the limit. A condition may look at every replica."""
+        deadline = time.monotonic() + LOAD_LIMIT_S
+        while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_INTERVAL_S * (1 + len(self._roster.members) / 50))
 
 
 def _invalid(message: str) -> MeshError:

@@ -10,7 +10,7 @@ class Catalog:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._sets: dict[str, pb.AdapterSet] = {}  # by model; kept when its replicas leave
-        self.reports: dict[str, pb.AdapterReport] = {}  # by replica id
+        self.reports: dict[str, dict[str, pb.AdapterReport]] = {}  # by model, then replica id
 
     def wanted(self, model: str) -> pb.AdapterSet:
         return self._sets.get(model) or pb.AdapterSet(model=model)
@@ -25,6 +25,8 @@ class Catalog:
         if len(self._sets) > MAX_REMEMBERED_MODELS:
             del self._sets[next(iter(self._sets))]
         self._roster.forget({a.name for a in before.adapters} - {a.name for a in offered.adapters})
+        self._roster.bases = {a.name: each.model for each in self._sets.values() for a in each.adapters}
+        self._review(offered.model)
         return True
 
     def change(self, model: str, name: str, adapter: pb.Adapter | None, serial: int) -> None:
@@ -33,15 +35,32 @@ class Catalog:
         adapters = [other for other in before.adapters if other.name != name] + ([adapter] if adapter else [])
         self.take(pb.AdapterSet(model=model, serial=max(serial, before.serial + 1), adapters=adapters))
 
-    def publish(self) -> None:
-        """Tells the roster whose requests may wait for a replica to load them."""
-        bases, unloadable = dict[str, str](), set[str]()
-        for model, wanted in self._sets.items():
-            bases |= {adapter.name: model for adapter in wanted.adapters}
-            if reports := [report for report in self.reports.values() if report.held.model == model]:
-                current = [set(r.errors) if r.held.serial == wanted.serial else set() for r in reports]
-                unloadable |= set.intersection(*current)
-        self._roster.bases, self._roster.unloadable = bases, unloadable
+    def hear(self, report: pb.AdapterReport) -> bool:
+        """Returns whether its set is news."""
+        is_news = self.take(report.held)
+        if report.replica_id:
+            self.reports.setdefault(report.held.model, {})[report.replica_id] = report
+            self._review(report.held.model)
+        return is_news
+
+    def left(self, report: pb.AdapterReport) -> None:
+        model = report.held.model
+        if (reports := self.reports.get(model, {})).get(report.replica_id) is report:
+            del reports[report.replica_id]
+            if not reports:
+                del self.reports[model]
+            self._review(model)
+
+    def _review(self, model: str) -> None:
+        """Tells the roster which of the model's adapters every replica has failed to load."""
+        wanted, failed = self.wanted(model), None
+        for report in self.reports.get(model, {}).values():
+            errors = set(report.errors) if report.held.serial == wanted.serial else set()
+            if not (failed := errors if failed is None else failed & errors):
+                break  # nearly always at the first
+        roster = self._roster
+        others = {name for name in roster.unloadable if roster.bases.get(name, model) != model}
+        roster.unloadable = others | (failed or set())
 
     def find(self, name: str) -> pb.AdapterStatus | None:
         return next(self._statuses(name), None)
@@ -66,8 +85,9 @@ class Catalog:
 
     def _status(self, wanted: pb.AdapterSet, adapter: pb.Adapter) -> pb.AdapterStatus:
         status = pb.AdapterStatus(adapter=adapter, model=wanted.model)
+        reports = self.reports.get(wanted.model, {})
         for replica_id, member in sorted(self._roster.pool(wanted.model).members.items()):
-            report = self.reports.get(replica_id) or pb.AdapterReport()
+            report = reports.get(replica_id) or pb.AdapterReport()
             if adapter.version in report.serving and adapter.name in member.info.adapters:
                 status.serving.append(replica_id)
             elif report.held.serial == wanted.serial and adapter.name in report.errors:
