@@ -132,7 +132,8 @@ class Router:
         directory = self.directory
         unsure = error.reason == reasons.NO_SCHEDULER or not directory.is_current
         was_served = model in directory.models if model else bool(directory.models)
-        return unsure and was_served and error.reason in _MAYBE_AMNESIA
+        settling = not directory.is_current and not directory.error  # for a few seconds, any model may appear
+        return unsure and (was_served or settling) and error.reason in _MAYBE_AMNESIA
 
     def _next_known(self, ask: AssignRequest) -> Lease | None:
         if not (routes := self.directory.routes(ask.model)):

@@ -119,3 +119,17 @@ async def test_at_the_end_of_the_shims_drain_callers_get_an_error(mesh):
     with pytest.raises(openai.APIError, match="shut down before the answer was complete"):
         [chunk async for chunk in chunks]
     await caller.until_idle()
+
+
+async def test_a_new_scheduler_is_given_time_to_hear_of_a_model_that_the_client_has_never_seen(
+    mesh, monkeypatch
+):
+    monkeypatch.setattr("dpmesh.scheduler._operations.SETTLING_S", 900)
+    caller, refusals = await mesh.start(replicas=0), []
+    router = caller.client._router
+    may_find = router.may_find
+    monkeypatch.setattr(router, "may_find", lambda *args: refusals.append(args) or may_find(*args))
+    answer = asyncio.create_task(caller.text("Once", model="m"))
+    await until(lambda: refusals)
+    await mesh.add_replica(*FAST)
+    assert await answer
