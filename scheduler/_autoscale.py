@@ -21,7 +21,8 @@ class Reading:
     delay_s: float = 0.0  # the longest wait at the front of the queue
     active: bool = False  # a request is open, or has ended since the last reading
     loading: bool = False  # a replica is on its way
-    parked: int = 0  # those that an operator has drained, or that cannot start
+    drained: int = 0  # by an operator
+    broken: int = 0  # failed, or in a crash loop
 
 
 class Autoscaler:
@@ -52,13 +53,17 @@ class Autoscaler:
         more = math.ceil(min(self._busy, reading.busy) / GROW_ABOVE)
         if late:
             more = max(more, reading.ready + min(reading.ready, max(1, math.ceil(reading.queued))))
-        more += reading.parked
+        more += reading.drained + reading.broken
         pressed = more > count and 0 < reading.ready == ready
         self._pressed_since = min(self._pressed_since, now) if pressed else math.inf
         if now - self._pressed_since >= GROW_AFTER_S:
             wanted = more
             if late:
                 self._full = max(_LOWEST_FULL, reading.busy / reading.ready)
+
+        # Requests are refused while all are broken, so no load shows. One more is tried, in another place.
+        if 0 < count == reading.broken <= max(1, scaling.min_replicas) and wanted:
+            wanted = count + 1
 
         wanted = min(max(wanted, int(reading.active), scaling.min_replicas), scaling.max_replicas)
         if wanted > count:

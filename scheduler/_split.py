@@ -1,6 +1,8 @@
 """Divides a model's replicas among its supervisors, and never moves one that has a place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from heapq import merge, nlargest
+from itertools import islice
 from typing import NamedTuple
 
 
@@ -16,28 +18,34 @@ def split(total: int, hosts: Sequence[Host]) -> list[int]:
     """`total` must lie between the sums of the bounds. What no host has room for is still given out."""
     shares = [min(max(host.share, host.low), host.high) for host in hosts]
 
-    def giver() -> int | None:
-        able = (i for i, host in enumerate(hosts) if shares[i] > host.low)
-        return max(
-            able,
-            key=lambda i: (shares[i] > hosts[i].room, shares[i] > hosts[i].ready, shares[i]),
-            default=None,
+    def give_up(count: int) -> None:
+        """Those with no place go first, then those that take no requests, then the largest shares."""
+        steps = (
+            (share > host.room, share > host.ready, share, index)
+            for index, host in enumerate(hosts)
+            for share in range(shares[index], max(host.low, shares[index] - count), -1)
         )
+        for *_, index in nlargest(count, steps):
+            shares[index] -= 1
 
-    def taker() -> int | None:
-        able = (i for i, host in enumerate(hosts) if shares[i] < host.high)
-        return min(able, key=lambda i: (shares[i] >= hosts[i].room, shares[i]), default=None)
+    def hand_out(count: int) -> None:
+        """To the smallest shares, among those with room first."""
+        offers = (_offers(index, shares[index], host) for index, host in enumerate(hosts))
+        for *_, index in list(islice(merge(*offers), count)):
+            shares[index] += 1
 
-    while True:
-        surplus, source, target = sum(shares) - total, giver(), taker()
-        if surplus > 0 and source is not None:
-            shares[source] -= 1
-        elif surplus < 0 and target is not None:
-            shares[target] += 1
-        elif source is None or target is None:
-            return shares
-        elif shares[source] > hosts[source].room and shares[target] < hosts[target].room:
-            shares[source] -= 1
-            shares[target] += 1
-        else:
-            return shares
+    if (surplus := sum(shares) - total) > 0:
+        give_up(surplus)
+    else:
+        hand_out(-surplus)
+    pairs = list(zip(shares, hosts, strict=True))
+    waiting = sum(max(0, share - max(host.room, host.low)) for share, host in pairs)
+    free = sum(max(0, min(host.room, host.high) - share) for share, host in pairs)
+    if moves := min(waiting, free):
+        give_up(moves)
+        hand_out(moves)
+    return shares
+
+
+def _offers(index: int, share: int, host: Host) -> Iterator[tuple[bool, int, int]]:
+    return ((each >= host.room, each, index) for each in range(share, host.high))

@@ -8,20 +8,19 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from dpmesh._errors import MeshError
-from dpmesh._scaling import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S, flag_key
+from dpmesh.scheduler._changes import draft, rolled, scaled
 from dpmesh.scheduler._core import Core
-from dpmesh.scheduler._rollout import combined, ended
 from dpmesh.scheduler._roster import MAX_REMEMBERED_MODELS, REPORT_LIFETIME_S
 from dpmesh.scheduler._wanted import WantedModel
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
-from dpmesh.v1.spec_pb2 import ModelSpec, Revision
+from dpmesh.v1.spec_pb2 import ModelSpec
 
 _log = logging.getLogger(__name__)
-MAX_REVISION_BYTES = 64 << 10
 _REVIEW_INTERVAL_S = 0.2
 _LARGE_POOL = 32  # past this many replicas, reviews are spaced out to keep their cost level
-_REST_PER_REPLICA_S = 0.001
+_REST_PER_REPLICA_S = 0.002
+_LONGEST_REST_S = 2.0  # a new supervisor waits 3 s for its first plan
 _POLL_INTERVAL_S = 0.02
 _HANDOVER_LIMIT_S = 5.0
 Send = Callable[[pb.ModelPlan], None]
@@ -78,40 +77,11 @@ class Steering:
 
     async def scale(self, request: pb.ScaleRequest) -> pb.ModelProgress:
         model, spec = await self._to_change(request.model)
-        if request.reset:
-            spec.ClearField("scaling")
-            return await self._change(model, spec)
-        scaling = spec.scaling
-        scaling.CopyFrom(model.progress.scaling)
-        for field, value in request.ListFields():
-            if field.name in scaling.DESCRIPTOR.fields_by_name:
-                setattr(scaling, field.name, value)
-        if scaling.min_replicas > scaling.max_replicas:
-            raise _invalid(
-                f"the minimum of {scaling.min_replicas} replica(s) would be above the maximum of "
-                f"{scaling.max_replicas}; give both"
-            )
-        if scaling.max_replicas > MAX_REPLICAS:
-            raise _invalid(f"a model can have at most {MAX_REPLICAS} replicas")
-        if not 1 <= scaling.scale_down_after_s <= MAX_WAIT_S:
-            raise _invalid(f"scale_down_after_s must be from 1 to {MAX_WAIT_S}")
-        return await self._change(model, spec)
+        return await self._change(model, scaled(spec, model.progress, request))
 
     async def rollout(self, request: pb.RolloutRequest) -> pb.ModelProgress:
         model, spec = await self._to_change(request.model)
-        if request.abort:
-            if not spec.HasField("previous"):
-                raise _invalid(f"no rollout of {spec.name!r} is under way")
-            return await self._change(model, ended(spec, "an operator aborted it"))
-        if spec.HasField("previous"):
-            raise _invalid(f"a rollout of {spec.name!r} is under way; wait for it, or end it with --abort")
-        revision = combined(Revision() if request.reset else spec.revision, request.changes)
-        revision.id, revision.ready_timeout_s = spec.version, revision.ready_timeout_s or READY_TIMEOUT_S
-        _check(revision, request.changes)
-        spec.previous.CopyFrom(spec.revision)
-        spec.revision.CopyFrom(revision)
-        spec.rollout_error = ""
-        return await self._change(model, spec)
+        return await self._change(model, rolled(spec, request))
 
     async def _find(self, name: str) -> WantedModel:
         """It first lets the supervisors reconnect, since one of them may hold a later spec."""
@@ -125,24 +95,8 @@ class Steering:
         return self._models[name]
 
     async def _to_change(self, name: str) -> tuple[WantedModel, ModelSpec]:
-        model, spec = await self._find(name), ModelSpec()
-        if not model.progress.supervisors:
-            raise _invalid(
-                f"the replicas of {name!r} have no supervisor: change them where they were started, "
-                "or run them with `dpctl up --join`"
-            )
-        members = self._core.roster.members
-        for unit in model.progress.units:
-            if any(
-                members[key].info.rank.size > len(unit.replica_ids)
-                for key in unit.replica_ids
-                if key in members
-            ):
-                raise _invalid(f"a group of {name!r} spans hosts: change it by restarting `dpctl up` on each")
-        spec.CopyFrom(model.spec)
-        # The clock puts this ahead of a change that only an absent supervisor remembers.
-        spec.version = max(spec.version + 1, time.time_ns() // 1000)
-        return model, spec
+        model = await self._find(name)
+        return model, draft(model.spec, model.progress, self._core.roster.members, time.time_ns() // 1000)
 
     async def _change(self, model: WantedModel, spec: ModelSpec) -> pb.ModelProgress:
         model.spec = spec
@@ -172,7 +126,7 @@ class Steering:
         for name in names:
             model = self._model(name)
             before, size = model.progress, len(roster.pool(name).members)
-            recent = now - model.reviewed_at < min(1.0, size * _REST_PER_REPLICA_S)
+            recent = now - model.reviewed_at < min(_LONGEST_REST_S, size * _REST_PER_REPLICA_S)
             if size > _LARGE_POOL and recent and before.spec.version == model.spec.version:
                 continue
             for supervisor_id, plan in model.review(now, settling=self.settling).items():
@@ -187,19 +141,6 @@ class Steering:
         roster.awaited = {name for status in holding for name in (status.model, *status.aliases)}
 
 
-def _check(revision: Revision, changes: Revision) -> None:
-    if revision.ByteSize() > MAX_REVISION_BYTES:
-        raise _invalid(
-            f"the weights' name and the flags are over the limit of {MAX_REVISION_BYTES >> 10} KiB"
-        )
-    if any("\0" in word for word in (revision.weights, *revision.flags)) or revision.weights.startswith("-"):
-        raise _invalid("a command line cannot hold a NUL, nor a name of weights that starts with a dash")
-    if not all(map(flag_key, (*changes.flags[:1], *changes.without))):
-        raise _invalid("the flags must start with the name of one, such as --max-model-len")
-    if not 0 < revision.ready_timeout_s <= MAX_WAIT_S:
-        raise _invalid(f"ready_timeout_s must be from 0 to {MAX_WAIT_S}")
-
-
 def _log_changes(before: pb.ModelProgress, after: pb.ModelProgress) -> None:
     name, error = after.spec.name, after.spec.rollout_error
     if after.supervisors and before.wanted_replicas != after.wanted_replicas:
@@ -207,7 +148,3 @@ def _log_changes(before: pb.ModelProgress, after: pb.ModelProgress) -> None:
     if before.spec.HasField("previous") != after.spec.HasField("previous"):
         outcome = f"is rolled back: {error!r}" if error else "is complete"
         _log.info("the rollout of %r %s", name, "begins" if after.spec.HasField("previous") else outcome)
-
-
-def _invalid(message: str) -> MeshError:
-    return MeshError(reasons.INVALID_REQUEST, message)

@@ -93,7 +93,8 @@ class WantedModel:
         for part, unit in leaving:
             states = {key: members[key].state for key in unit.replica_ids if key in members}
             self.to_drain += [key for key, state in states.items() if state not in _DRAINS]
-            if not settling and all(state in _DONE for state in states.values()):
+            # One that is not heard may still be busy. If it is dead, its supervisor knows.
+            if all(states.get(key) in _DONE for key in unit.replica_ids):
                 part.plan.stop.append(unit.id)
         changed = {}
         for (supervisor_id, supervisor), part in zip(supervisors, parts, strict=True):
@@ -133,7 +134,8 @@ class WantedModel:
             delay_s=max((now - ticket.arrived_at for queue in queues for ticket in queue.front()), default=0),
             active=bool(queues) or self._served > served or any(member.sequences for member in members),
             loading=any(unit.state in _LOADING for unit in staying),
-            parked=sum(unit.state in (*_DRAINS, *BROKEN) and not unit.leaving for unit in units),
+            drained=sum(unit.state in _DRAINS and not unit.leaving for unit in units),
+            broken=sum(unit.state in BROKEN and not unit.leaving for unit in units),
         )
 
     def _steer(self, parts: Sequence[Part], count: int, now: float) -> None:

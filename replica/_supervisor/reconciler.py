@@ -103,11 +103,10 @@ class Reconciler:
         name, index = next(self._names), next(index for index in count() if index not in taken)
         job = self.launcher.job(name, index)
 
-        def on_change(slot: Slot) -> None:
-            self._witness.unit_changed(self, unit)
-
         log = next(iter(job.logs.values()))
-        slot = Slot(name, job.start, log, on_change, START_ATTEMPTS, self._silence_limit_s)
+        slot = Slot(
+            name, job.start, log, lambda _: self._changed(unit), START_ATTEMPTS, self._silence_limit_s
+        )
         self.units.append(unit := Unit(job, slot, index, self.revision))
         task = asyncio.create_task(self._keep(unit))
         self._tasks[task] = None
@@ -116,9 +115,12 @@ class Reconciler:
     def _retire(self, unit: Unit) -> None:
         if not unit.leaving.is_set():
             unit.leaving.set()
-            if unit.slot.state is not State.UP:
-                unit.empty.set()
-            self._witness.unit_changed(self, unit)
+            self._changed(unit)
+
+    def _changed(self, unit: Unit) -> None:
+        if unit.leaving.is_set() and unit.slot.state is not State.UP:
+            unit.empty.set()
+        self._witness.unit_changed(self, unit)
 
     async def _keep(self, unit: Unit) -> None:
         async def run() -> None:

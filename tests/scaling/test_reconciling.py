@@ -6,7 +6,7 @@ import pytest
 
 from dpmesh.scheduler._wanted import WantedModel
 from dpmesh.v1 import fleet_pb2 as fleet
-from tests.scaling.world import DRAINED, world_of
+from tests.scaling.world import DRAINED, DRAINING, world_of
 from tests.scheduler.fleet import Fleet
 
 SEEDS = range(12)
@@ -67,6 +67,31 @@ async def test_a_replica_that_an_operator_has_drained_is_the_first_to_go(drained
         world.set_state(world.jobs[f"r{drained}"], DRAINED)
         world.scale(3)
         await world.until(lambda: world.has_settled_on(["old"] * 3), upsets(world, 3))
+
+
+async def test_a_leaving_replica_whose_heartbeats_are_lost_is_not_taken_for_empty():
+    async with world_of((1, 1)) as world:
+        world.scale(0)
+        await world.until(lambda: world.jobs["r0"].state == DRAINING)
+        world.jobs.clear()
+        world.fleet.leave("r0")
+        for _ in range(200):
+            await world.step()
+        assert [unit.id for unit in world.wanted.progress.units] == ["r0"]
+        world.set_state(world.hosts[0].model.units[0].job, DRAINED)
+        await world.until(lambda: world.has_settled_on([]))
+
+
+async def test_an_only_replica_that_cannot_start_is_replaced_on_another_host(monkeypatch):
+    monkeypatch.setattr("dpmesh.replica._supervisor.slot._FIRST_PAUSE_S", 0)
+    async with world_of((1, 1), (1, 1)) as world:
+        world.scale(0)
+        await world.until(lambda: world.has_settled_on([]))
+        world.hosts[0].unloadable.add("old")
+        world.scale(1)
+        world.wanted.spec.scaling.max_replicas = 4
+        await world.until(lambda: world.wanted.progress.wanted_replicas == 2)
+        await world.until(lambda: world.has_settled_on(["old"]))
 
 
 async def test_flags_that_a_host_refuses_stop_no_replica():

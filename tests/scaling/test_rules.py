@@ -80,7 +80,7 @@ def test_a_load_that_comes_in_waves_keeps_its_replicas_between_them():
 
 
 AMOUNTS = st.sampled_from([0, 0.5, 3])
-READINGS = st.builds(Reading, st.integers(0, 2), AMOUNTS, AMOUNTS, AMOUNTS, parked=st.integers(0, 3))
+READINGS = st.builds(Reading, st.integers(0, 2), AMOUNTS, AMOUNTS, AMOUNTS, broken=st.integers(0, 3))
 
 
 @given(READINGS, st.integers(0, 3))
@@ -91,7 +91,7 @@ def test_even_a_reading_that_contradicts_itself_gives_a_count_in_bounds(reading,
 
 def test_a_drained_replica_does_not_stand_in_the_way_of_growth():
     scaler, scaling = Autoscaler(), Scaling(max_replicas=9, scale_down_after_s=CALM_S)
-    reading = Reading(ready=1, busy=1, queued=5, delay_s=5, active=True, parked=1)
+    reading = Reading(ready=1, busy=1, queued=5, delay_s=5, active=True, drained=1)
     assert [scaler.decide(2, reading, scaling, now) for now in range(5)][-1] == 3
 
 
