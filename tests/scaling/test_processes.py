@@ -125,7 +125,7 @@ async def test_a_stream_does_not_move_to_other_weights_and_an_abort_rolls_back()
             await caller.client.rollout("m", weights="v2")
             await progress_when(caller, lambda now: now.units[0].state == fleet.REPLICA_STATE_DRAINING)
             os.kill(first.info.pid, signal.SIGKILL)
-            with pytest.raises(MeshError, match="no other has .*weights"):
+            with pytest.raises(MeshError, match=r"no other has .*weights"):
                 _ = [response async for response in stream]
 
             await progress_when(caller, lambda now: not now.rolling)
