@@ -40,6 +40,9 @@ class Catalog:
         is_news = self.take(report.held)
         if report.replica_id:
             self.reports.setdefault(report.held.model, {})[report.replica_id] = report
+            self._roster.adapter_errors.pop(report.replica_id, None)
+            for name, why in sorted(report.errors.items())[:1]:
+                self._roster.adapter_errors[report.replica_id] = f"it cannot load adapter {name!r}: {why}"
             self._review(report.held.model)
         return is_news
 
@@ -47,6 +50,7 @@ class Catalog:
         model = report.held.model
         if (reports := self.reports.get(model, {})).get(report.replica_id) is report:
             del reports[report.replica_id]
+            self._roster.adapter_errors.pop(report.replica_id, None)
             if not reports:
                 del self.reports[model]
             self._review(model)

@@ -29,7 +29,7 @@ class Record:
 
     def explain(self, request_id: str, now: float) -> pb.Explanation:
         known = chain(self._troubled, self._recent) if request_id else ()
-        tickets = [ticket for ticket in known if ticket.request_id == request_id]
+        tickets = [ticket for ticket in known if request_id in ticket.request_id.split(" ")]
         return pb.Explanation(attempts=[_attempt(ticket, now) for ticket in tickets[-_MAX_ATTEMPTS:]])
 
 

@@ -22,6 +22,7 @@ class Roster:
         self.awaited: set[str] = set()  # names whose requests wait, since a supervisor will start a replica
         self.bases: dict[str, str] = {}  # the model of each added adapter, even before a replica has it
         self.unloadable: set[str] = set()  # those that every replica has failed to load
+        self.adapter_errors: dict[str, str] = {}  # by replica id: the first that it cannot load, and why
         self._pools: dict[str, Pool] = {}
         self._reports: dict[int, tuple[float, SupervisorReport]] = {}
         self.once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first

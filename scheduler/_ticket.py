@@ -11,7 +11,7 @@ from dpmesh.v1.error_pb2 import ERROR_REASON_UNSPECIFIED, ErrorReason
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
 MAX_TENANT_CHARS = 256
-MAX_REQUEST_ID_CHARS = 128
+MAX_REQUEST_ID_CHARS = 256
 MAX_MODEL_NAME_CHARS = 1025  # one over the clients' limit, so that a longer name matches none
 _MAX_AVOIDED = 256
 _COMMON_FORKS = 5  # a prefix that so many prompts branch from is worth having on every replica

@@ -70,6 +70,8 @@ class WantedModel:
         ready = [member for member in members.values() if member.ready]
         parts = [_part(supervisor, members) for _, supervisor in supervisors]
         units = [unit for part in parts for unit in part.units]
+        if self.spec.HasField("previous"):
+            self._require_adapters(units, members)
         names = {alias for member in ready for alias in member.info.models}
         aliases = sorted((names or {alias for part in parts for alias in part.plan.aliases}) - {name})
         supervised = {replica_id for unit in units for replica_id in unit.replica_ids}
@@ -103,6 +105,17 @@ class WantedModel:
             if part.plan != supervisor.sent:
                 changed[supervisor_id] = supervisor.sent = part.plan
         return changed
+
+    def _require_adapters(self, units: Sequence[Unit], members: dict[str, Member]) -> None:
+        """A rollout's new unit has loaded only once it serves them all, and has failed if it cannot."""
+        roster = self._core.roster
+        needed = {adapter for adapter, base in roster.bases.items() if base == self.spec.name}
+        for unit in units:
+            if unit.revision == self.spec.revision.id and unit.state == _READY:
+                for key in unit.replica_ids:
+                    unit.failure = unit.failure or roster.adapter_errors.get(key, "")
+                    if not needed.issubset(members[key].models):
+                        unit.state = fleet.REPLICA_STATE_LOADING
 
     def _scaling(self, parts: Sequence[Part], loose: int) -> Scaling:
         if not parts:

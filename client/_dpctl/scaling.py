@@ -33,6 +33,7 @@ _NOT_THE_ENGINES = {
     "replicas": "use `dpctl scale`",
     "min-replicas": "use `dpctl scale`",
     "max-replicas": "use `dpctl scale`",
+    "hf-token": "set HF_TOKEN where the replicas are started",
     **dict.fromkeys(("engine", "gpus", "listen", "advertise", "replica-id"), "it is fixed when `up` starts"),
 }
 

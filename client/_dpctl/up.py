@@ -1,12 +1,15 @@
 """`dpctl up`: supervises a scheduler, a shim and the replicas, each in a process of its own."""
 
-from argparse import Namespace
+import os
+from argparse import ArgumentParser, Namespace
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import count
 
-from dpmesh._tasks import background, cancel_and_wait
+from dpmesh._errors import UsageError
+from dpmesh._tasks import background, cancel_and_wait, vital
 from dpmesh.client._dpctl.parts import Parts, failure
 from dpmesh.client._dpctl.progress import Progress
 from dpmesh.replica._adapters import Holder
@@ -32,7 +35,7 @@ async def supervise(
     needs_token: bool = False,
 ) -> None:
     """Runs replicas on this host, unless `launching` says otherwise. `needs_token` makes one if need be."""
-    models = args.models if args.file else [_only_model(args)]
+    models = _without_hub_token(args.models if args.file else [_only_model(args)])
     for model in models:  # so that a plain mistake starts nothing
         with model.located():
             model.counts(1)
@@ -58,6 +61,21 @@ def _only_model(args: Namespace) -> Wanted:
     return Wanted(
         spec, args.replicas, args.gpus, str, args.min_replicas, args.max_replicas, args.scale_down_after
     )
+
+
+def _without_hub_token(models: Sequence[Wanted]) -> list[Wanted]:
+    """Moves it to the environment, since each replica's command line shows to every user of its machine."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--hf-token", "--hf_token", nargs="?")
+    parsed = [parser.parse_known_args(model.spec.flags) for model in models]
+    if tokens := {found.hf_token for found, _ in parsed} - {None}:
+        os.environ["HF_TOKEN"] = tokens.pop()
+    if tokens:
+        raise UsageError("the models of one `dpctl up` cannot have different values of hf-token")
+    return [
+        replace(model, spec=replace(model.spec, flags=others)) if found.hf_token else model
+        for model, (found, others) in zip(models, parsed, strict=True)
+    ]
 
 
 @asynccontextmanager
@@ -92,7 +110,7 @@ class _Replicas:
             await self._parts.keep(model.run())
         for holder in self._adapters:
             await self._parts.keep(holder.run(str(self._parts.scheduler), self._parts.credentials))
-        async with background(self._reporter.run()), background(self._progress.show_loading(self._slots)):
+        async with vital(self._reporter.run()), background(self._progress.show_loading(self._slots)):
             await self._parts.until(self._is_hopeless)
         raise failure(self._slots()[0])
 

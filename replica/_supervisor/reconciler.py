@@ -118,7 +118,7 @@ class Reconciler:
             self._changed(unit)
 
     def _changed(self, unit: Unit) -> None:
-        if unit.leaving.is_set() and unit.slot.state is not State.UP:
+        if unit.leaving.is_set() and unit.slot.state is not State.UP and not unit.slot.is_draining:
             unit.empty.set()
         self._witness.unit_changed(self, unit)
 

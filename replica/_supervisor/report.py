@@ -49,7 +49,8 @@ class Reporter:
                 while True:
                     call, outbox = stub.Supervise(), Outbox(pb.SupervisorMessage)
                     try:
-                        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                        # An OSError is from a log or a lock file, which may be there at the next try.
+                        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError, OSError):
                             await first_of(
                                 _send(call, outbox), self._report(outbox), self._obey(call, outbox)
                             )
@@ -126,7 +127,7 @@ def _model_report(model: Reconciler, spare: int) -> pb.ModelReport:
     report = pb.ModelReport(
         plan=model.plan,
         own=model.launcher.scaling,
-        spare=spare,
+        spare=0 if model.revision_error else spare,
         revision=model.revision,
         revision_error=model.revision_error,
     )

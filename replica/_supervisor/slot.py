@@ -42,7 +42,7 @@ class Process(Protocol):
 
 
 class DisplacedError(Exception):
-    """A process lost its machine, through no fault of its own. The message says how."""
+    """A process lost its machine. The message says how."""
 
 
 # Entering waits for room, and passes what it waits for to the function. Leaving stops the process gracefully.
@@ -80,16 +80,20 @@ class Slot:
         """Stops the process gracefully, and starts it again without a pause."""
         self._ordered.set()
 
+    @property
+    def is_draining(self) -> bool:
+        """For a restart that was ordered."""
+        return self.state is State.RESTARTING and self._ordered.is_set()
+
     async def run(self) -> None:
         while True:
             try:
                 await self._run_once()
-                if not self._ordered.is_set():
-                    await self._pause()
             except DisplacedError as error:
                 self.cause, self.last_lines = str(error), ""
-                self._enter(State.RESTARTING)
-                await asyncio.sleep(_FIRST_PAUSE_S)
+                self.exits_in_a_row += self.state is State.STARTING  # its load may be what killed the machine
+            if not self._ordered.is_set():
+                await self._pause()
             if self._ordered.is_set():
                 self._ordered.clear()
                 self.exits_in_a_row = 0

@@ -71,7 +71,9 @@ def test_list_status_and_drain(up):
     assert first.keys() >= {*fields.split(), "utilization", "served", "restarts"}
     assert up.dpctl("replicas", "drain", first["id"]).stdout == f"{first['id']} is drained\n"
     assert up.dpctl("status").stdout.splitlines()[1].split()[:4] == ["m", "1/2", "no", "0%"]
-    assert "1 of 2 replica(s) ready" in error_line(up.dpctl("wait", "--ready", 2, "--timeout", 2))
+    wait_until(
+        lambda: "1 of 2 replica(s) ready" in error_line(up.dpctl("wait", "--ready", 2, "--timeout", 2))
+    )
     up.dpctl("replicas", "drain", first["id"], "--undo")
     assert up.dpctl("replicas", "list").stdout.count(" ready ") == 2
 

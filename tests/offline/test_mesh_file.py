@@ -1,6 +1,7 @@
 """`dpctl up -f`."""
 
 import codecs
+import os
 import re
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 from dpmesh._address import Address
 from dpmesh._errors import UsageError
 from dpmesh.client._dpctl.arguments import parse
+from dpmesh.client._dpctl.up import _without_hub_token
 from dpmesh.replica._engine import EngineSpec
 from dpmesh.replica._supervisor.launcher import Wanted
 from tests.support.caller import HELLO
@@ -174,3 +176,13 @@ def test_what_the_engine_or_the_gpus_refuse_is_named_with_its_line_before_any_lo
     ran = dpctl("up", "-f", tmp_path / "mesh.yaml", "--engine", "sim", *FREE_PORTS, env=env)
     assert message in error_line(ran)
     assert "starting" not in ran.stdout
+
+
+def test_a_hub_token_goes_to_the_environment_and_not_to_a_command_line(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")
+    flags = ["--seed", "1", "--hf-token", "hf_a", "-tp", "2"], ["--hf_token=hf_a"], ["--hf-token"]
+    models = [Wanted(EngineSpec("sim", "m", flags=each)) for each in flags]
+    assert [m.spec.flags for m in _without_hub_token(models)] == [["--seed", "1", "-tp", "2"], [], flags[2]]
+    assert os.environ["HF_TOKEN"] == "hf_a"
+    with pytest.raises(UsageError, match="different values of hf-token"):
+        _without_hub_token([*models, Wanted(EngineSpec("sim", "m", flags=["--hf-token", "hf_b"]))])

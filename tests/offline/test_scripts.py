@@ -116,4 +116,4 @@ def test_a_private_mesh_refuses_others_survives_ctrl_c_and_dies_with_its_script(
         os.killpg(run.popen.pid, signal.SIGINT)
         run.expect("answers True")
         run.popen.kill()
-        wait_until(lambda: not run.family(), limit_s=10)
+        wait_until(lambda: not run.family())

@@ -5,7 +5,7 @@ import pytest
 from dpmesh._tasks import background
 from dpmesh.replica._supervisor.child import Command, running
 from dpmesh.replica._supervisor.log import Log
-from dpmesh.replica._supervisor.slot import CRASH_LOOP_EXITS, Slot, State
+from dpmesh.replica._supervisor.slot import CRASH_LOOP_EXITS, DisplacedError, Slot, State
 from tests.support.waiting import until
 
 SCRIPT = """
@@ -52,6 +52,18 @@ async def test_one_that_never_worked_fails_and_starts_again_on_an_order(slot_for
         assert (slot.restarts, slot.cause) == (2, "RuntimeError: failure 0")
         slot.restart()
         await until(lambda: State.UP in states)
+
+
+async def test_one_that_loses_its_machine_at_each_load_is_given_up(monkeypatch, tmp_path):
+    monkeypatch.setattr("dpmesh.replica._supervisor.slot._FIRST_PAUSE_S", 0.001)
+
+    def start(waiting_for):
+        raise DisplacedError("its node died")
+
+    slot = Slot("s", start, Log(tmp_path / "log"), lambda slot: None, attempts=3)
+    async with background(slot.run()):
+        await until(lambda: slot.state is State.FAILED)
+    assert (slot.restarts, slot.cause) == (2, "its node died")
 
 
 def test_a_log_is_read_in_whole_lines_and_again_from_the_top_after_rotation(tmp_path):

@@ -111,6 +111,20 @@ async def test_the_only_replica_on_the_only_gpu_finishes_its_stream_while_new_re
             assert [replica.info.capacity.max_num_seqs for replica in await caller.ready()] == [7]
 
 
+async def test_a_rollout_keeps_the_adapters_or_rolls_back(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "adapter_model.safetensors").write_text("weights")
+    with sim_up() as up:
+        async with up.calling() as caller:
+            await caller.client.add_adapter("sql", str(tmp_path))
+            adapted = await caller.text("Once", model="sql", **GREEDY)
+            failed = await command(up, "rollout", "m", "--no-enable-lora")
+            assert "cannot load adapter 'sql'" in error_line(failed)
+            assert (await command(up, "rollout", "m", "--max-num-seqs", 7)).returncode == 0
+            assert [list(replica.info.adapters) for replica in await caller.ready()] == [["sql"]]
+            assert await caller.text("Once", model="sql", **GREEDY) == adapted
+
+
 async def _has_stepped(caller, steps):
     return (await caller.loads())[0].steps > steps
 

@@ -39,7 +39,8 @@ def test_the_runners_up_come_after_the_choice_with_higher_costs():
     fleet = Fleet()
     for index in range(8):
         fleet.join(str(index), running=1 + 10 * index)
-    fleet.ask(request_id="x")
+    fleet.ask(request_id="minted x")
+    assert story(fleet, "minted") == story(fleet, "x")
     candidates = story(fleet, "x")[0].candidates
     assert [(each.replica_id, each.sequences) for each in candidates] == [
         (str(i), 1 + 10 * i) for i in range(4)

@@ -98,4 +98,4 @@ async def local_mesh():
     before = asyncio.all_tasks()
     async with AsyncExitStack() as stack:
         yield LocalMesh(stack)
-    await until(lambda: not asyncio.all_tasks() - before - {asyncio.current_task()}, limit_s=10)
+    await until(lambda: not asyncio.all_tasks() - before - {asyncio.current_task()})

@@ -99,7 +99,7 @@ def running(*command, env=None, kind=Process):
         try:
             yield process
             process.interrupt()
-            wait_until(lambda: not process.family(), limit_s=15)
+            wait_until(lambda: not process.family())
         except BaseException:
             print(process.output, process.logs()[-20_000:])
             raise

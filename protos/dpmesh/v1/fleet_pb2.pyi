@@ -30,7 +30,7 @@ class _ReplicaStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplicaS
     REPLICA_STATE_STARTING: _ReplicaState.ValueType  # 1
     """Its supervisor has launched it, and it has sent no heartbeat yet."""
     REPLICA_STATE_LOADING: _ReplicaState.ValueType  # 2
-    """Its engine is loading the model."""
+    """Its engine is loading the model, or it is a rank that waits for the rest of its group."""
     REPLICA_STATE_READY: _ReplicaState.ValueType  # 3
     """It takes requests."""
     REPLICA_STATE_DRAINING: _ReplicaState.ValueType  # 4
@@ -46,7 +46,7 @@ class _ReplicaStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplicaS
     REPLICA_STATE_UNREACHABLE: _ReplicaState.ValueType  # 9
     """It sends heartbeats, but the scheduler cannot connect to its address."""
     REPLICA_STATE_UNHEALTHY: _ReplicaState.ValueType  # 10
-    """It has failed several requests in a row, and waits for a probe to succeed."""
+    """It, or another rank of its group, has failed several requests in a row, and waits for a probe to succeed."""
     REPLICA_STATE_CRASH_LOOP: _ReplicaState.ValueType  # 11
     """It has exited five times in a row. Its supervisor keeps trying, at longer intervals."""
     REPLICA_STATE_PENDING: _ReplicaState.ValueType  # 12
@@ -62,7 +62,7 @@ REPLICA_STATE_UNSPECIFIED: ReplicaState.ValueType  # 0
 REPLICA_STATE_STARTING: ReplicaState.ValueType  # 1
 """Its supervisor has launched it, and it has sent no heartbeat yet."""
 REPLICA_STATE_LOADING: ReplicaState.ValueType  # 2
-"""Its engine is loading the model."""
+"""Its engine is loading the model, or it is a rank that waits for the rest of its group."""
 REPLICA_STATE_READY: ReplicaState.ValueType  # 3
 """It takes requests."""
 REPLICA_STATE_DRAINING: ReplicaState.ValueType  # 4
@@ -78,7 +78,7 @@ REPLICA_STATE_FAILED: ReplicaState.ValueType  # 8
 REPLICA_STATE_UNREACHABLE: ReplicaState.ValueType  # 9
 """It sends heartbeats, but the scheduler cannot connect to its address."""
 REPLICA_STATE_UNHEALTHY: ReplicaState.ValueType  # 10
-"""It has failed several requests in a row, and waits for a probe to succeed."""
+"""It, or another rank of its group, has failed several requests in a row, and waits for a probe to succeed."""
 REPLICA_STATE_CRASH_LOOP: ReplicaState.ValueType  # 11
 """It has exited five times in a row. Its supervisor keeps trying, at longer intervals."""
 REPLICA_STATE_PENDING: ReplicaState.ValueType  # 12

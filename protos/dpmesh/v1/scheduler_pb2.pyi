@@ -104,7 +104,7 @@ class AssignRequest(_message.Message):
     NO_REPLICA if every replica has others.
     """
     request_id: _builtins.str
-    """The id that the caller sees, by which the assignment can be explained later. At most 128 characters."""
+    """The ids by which the assignment can be explained later, with a space between, in 256 characters."""
     @_builtins.property
     def demand(self) -> _lease_pb2.Demand:
         """The size of the request."""
