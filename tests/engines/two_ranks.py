@@ -50,6 +50,10 @@ async def test_both_ranks_serve_and_a_stream_outlives_the_kill_of_one(tmp_path, 
             streams = [caller.client.generate(prompt, max_tokens=TOKENS, **GREEDY) for prompt in PROMPTS]
             answers = await asyncio.gather(*map(collect, streams))
             assert len({responses[0].replica_id for responses in answers}) == 2
+            if engine == "real":
+                command = [find_bin() / "python", "-c", REFERENCE, model, json.dumps(PROMPTS), str(TOKENS)]
+                reference = await asyncio.to_thread(subprocess.check_output, command, env=environment(**env))
+                assert list(map(token_ids, answers)) == list(map(json.loads, reference.splitlines()))
 
             unbroken = await collect(caller.client.generate(PROMPTS[0], max_tokens=200, **GREEDY))
             stream = caller.client.generate(PROMPTS[0], max_tokens=200, **GREEDY)
@@ -59,7 +63,3 @@ async def test_both_ranks_serve_and_a_stream_outlives_the_kill_of_one(tmp_path, 
             assert token_ids([first, *await collect(stream)]) == token_ids(unbroken)
             await caller.until_ready(2, limit_s=engines.BOOT_LIMIT_S)
             assert [replica.restarts for replica in await caller.ready()] == [1, 1]
-    if engine == "real":
-        command = [find_bin() / "python", "-c", REFERENCE, model, json.dumps(PROMPTS), str(TOKENS)]
-        reference = await asyncio.to_thread(subprocess.check_output, command, env=environment(**env))
-        assert list(map(token_ids, answers)) == list(map(json.loads, reference.splitlines()))
