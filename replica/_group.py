@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
@@ -37,17 +37,18 @@ class Group:
         self._own = RankState(
             rank=info.rank, replica_id=info.id, incarnation=info.incarnation, model=info.models[0]
         )
-        if info.rank.index == 0:
-            host = ranks.host or Address.parse(info.address).host
-            self._own.rendezvous = str(Address(host, ranks.port or _free_port(host)))
         self._formation = Formation(self._own)
         self._failure_is_known = asyncio.Event()
 
     @asynccontextmanager
     async def joined(self, scheduler: str, credentials: Credentials) -> AsyncIterator[None]:
-        async with vital(
-            relay(scheduler, credentials, lambda channel: GroupsStub(channel).Meet(), self._state, self._hear)
-        ):
+        async with AsyncExitStack() as stack:
+            if self._own.rank.index == 0:
+                host = self._ranks.host or Address.parse(self._ledger.info.address).host
+                port = self._ranks.port or stack.enter_context(_reserved_port(host))
+                self._own.rendezvous = str(Address(host, port))
+            meeting = relay(scheduler, credentials, lambda c: GroupsStub(c).Meet(), self._state, self._hear)
+            await stack.enter_async_context(vital(meeting))
             try:
                 yield
             except StartError as error:
@@ -117,13 +118,15 @@ class Group:
             self._failure_is_known.clear()
 
 
-def _free_port(host: str) -> int:
-    """A new one at each start, so that no process of an earlier start can take part."""
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+@contextmanager
+def _reserved_port(host: str) -> Iterator[int]:
+    """New at each start, so that no process of an earlier one can take part. vLLM can bind it as well."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind((host, 0))
+            holder.bind((host, 0))
         except OSError as error:
             raise UsageError(
                 f"--data-parallel-address {host} must be an address of rank 0's host: {error.strerror}"
             ) from None
-        return int(probe.getsockname()[1])
+        yield holder.getsockname()[1]

@@ -86,6 +86,8 @@ class _Loaded:
 
 def _fetch(source: str, copy: Path | None) -> Path:
     if not os.path.isabs(source):
+        if copy is None:
+            raise AdapterError("a replica that spans hosts needs a folder that is on all of them")
         source = snapshot_download(source, allow_patterns="adapter_*")
     files = adapter_files(Path(source))
     if copy is None:

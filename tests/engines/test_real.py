@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import signal
+import socket
 
 import openai
 import pytest
@@ -26,13 +27,21 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 @pytest.fixture(scope="module")
-def servers(unused_tcp_port_factory, tmp_path_factory):
+def port():
+    """It stays bound, so that nobody is given it before vLLM binds it too."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def servers(port, tmp_path_factory):
     """They load side by side."""
     # The `vllm` command looks up its own version under a name that the community build does not have.
     alias = tmp_path_factory.mktemp("alias") / "vllm.dist-info"
     alias.mkdir()
     (alias / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
-    port = unused_tcp_port_factory()
     serve = [real_bin() / "vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", port]
     serve += ["--served-model-name", *LIMITS[1:], *FLAGS]
     serve += ["--lora-modules", f"sql={tiny.adapter(tmp_path_factory.mktemp('sql'), seed=1)}"]
