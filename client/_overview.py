@@ -15,7 +15,6 @@ _SERIES = (
     "requests_per_s",
     "output_tokens_per_s",
     "prefilled_tokens_per_s",
-    "cached_tokens_per_s",
     "queued_requests",
     "running",
 )
@@ -80,20 +79,28 @@ def _verdict(models: list[Row], replicas: list[Row]) -> Row:
     return {"health": findings[0][0], "summary": ". ".join(text for _, text in findings)}
 
 
-def _model(model: fleet.ModelStatus) -> Row:
+def model_row(model: fleet.ModelStatus) -> Row:
     resource = _name(fleet.Resource, model.limiting_resource, "RESOURCE_")
     return {
-        "model": _plain(model.model),
+        "model": model.model,
+        "aliases": list(model.aliases),
         "replicas": model.replicas,
         "ready_replicas": model.ready_replicas,
         "wanted_replicas": model.wanted_replicas,
-        "full": model.full and model.ready_replicas > 0,
+        "min_replicas": model.min_replicas,
+        "max_replicas": model.max_replicas,
+        "full": model.full,
         "utilization": model.utilization,
         "limiting_resource": resource if model.limiting_resource else None,
         "running": model.running,
         "queued_requests": model.queued_requests,
         "queued_tokens": model.queued_tokens,
     }
+
+
+def _model(model: fleet.ModelStatus) -> Row:
+    names = {"model": _plain(model.model), "aliases": list(map(_plain, model.aliases))}
+    return model_row(model) | names | {"full": model.full and model.ready_replicas > 0}
 
 
 def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:

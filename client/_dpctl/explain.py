@@ -6,6 +6,7 @@ from google.protobuf.message import Message
 
 from dpmesh._errors import StartError, one_line
 from dpmesh.client._dpctl import access, tables
+from dpmesh.client._dpctl.tables import duration
 from dpmesh.v1 import explain_pb2 as pb
 from dpmesh.v1.error_pb2 import ErrorReason
 
@@ -42,7 +43,7 @@ async def explain(args: Namespace) -> None:
     for number, attempt in enumerate(attempts, 1):
         retried = number < len(attempts) and attempts[number].retry
         title = f"Attempt {number} of {len(attempts)}" if len(attempts) > 1 else "Request"
-        print("\n" * (number > 1) + one_line(f"{title}, {_time(attempt.age_s)} ago: {_subject(attempt)}"))
+        print("\n" * (number > 1) + one_line(f"{title}, {duration(attempt.age_s)} ago: {_subject(attempt)}"))
         _show(attempt, retried)
 
 
@@ -53,12 +54,12 @@ def _subject(attempt: pb.Attempt) -> str:
 
 def _show(attempt: pb.Attempt, retried: bool) -> None:
     late = ", too long to start in time, so others could go first" if attempt.late else ""
-    print(f"  Queued       {_time(attempt.queued_s)}{late}")
+    print(f"  Queued       {duration(attempt.queued_s)}{late}")
     if attempt.HasField("first_token_s"):
         cached = f"{attempt.cached_tokens} of {attempt.prompt_tokens} prompt tokens cached"
-        print(f"  First token  {_time(attempt.first_token_s)} later, with {cached}")
+        print(f"  First token  {duration(attempt.first_token_s)} later, with {cached}")
     if attempt.HasField("decoding_s"):
-        print(f"  Decoding     {_time(attempt.decoding_s)}")
+        print(f"  Decoding     {duration(attempt.decoding_s)}")
     if attempt.outcome == pb.OUTCOME_REFUSED:
         print(f"  The scheduler refused it: {ErrorReason.Name(attempt.refusal).lower()}.")
     elif ending := _ENDINGS.get(attempt.outcome, "Its replica failed or refused it." * retried):
@@ -69,8 +70,8 @@ def _show(attempt: pb.Attempt, retried: bool) -> None:
             | {
                 "mark": "chosen" if index == 0 else " ",
                 "harm": f"{each.harm:.3f}" if each.HasField("harm") else None,
-                "wait": _time(each.wait_s),
-                "prefill": _time(each.prefill_s),
+                "wait": duration(each.wait_s),
+                "prefill": duration(each.prefill_s),
             }
             for index, each in enumerate(attempt.candidates)
         ]
@@ -93,7 +94,3 @@ def _fields(message: Message) -> tables.Row:
         else getattr(message, field.name)
         for field in message.DESCRIPTOR.fields
     }
-
-
-def _time(seconds: float) -> str:
-    return f"{1000 * seconds:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"

@@ -11,6 +11,7 @@ from dpmesh import _errors, _transport
 from dpmesh._errors import StartError, printable
 from dpmesh.client._control import Control
 from dpmesh.client._dpctl import access, tables
+from dpmesh.client._overview import state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ShimDrainRequest
 from dpmesh.v1.operations_pb2_grpc import ShimStub
@@ -35,7 +36,7 @@ async def drain(args: Namespace) -> None:
 def _drain_news(replica: fleet.ReplicaStatus) -> str:
     left = replica.load.running + replica.load.waiting
     open_now = f", with {left} sequence(s) open" if left else ""
-    return f"{replica.info.id} is {tables.state_name(replica)}{open_now}"
+    return f"{replica.info.id} is {state_name(replica.state)}{open_now}"
 
 
 async def _on_host(client: Control, host: str) -> list[str]:

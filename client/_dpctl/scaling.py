@@ -10,6 +10,7 @@ from dpmesh._errors import MeshError, StartError, one_line
 from dpmesh._scaling import flag_key
 from dpmesh.client._control import Control
 from dpmesh.client._dpctl import access, tables
+from dpmesh.client._overview import state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND
 from dpmesh.v1.operations_pb2 import ModelProgress, Unit
@@ -154,7 +155,7 @@ async def _following(control: Control, progress: ModelProgress) -> AsyncIterator
 def _doing(unit: Unit) -> str:
     if unit.waiting_for:
         return f"waiting for {unit.waiting_for}"
-    return "draining" if unit.leaving else tables.state_name(fleet.ReplicaStatus(state=unit.state))
+    return "draining" if unit.leaving else state_name(unit.state)
 
 
 def _row(progress: ModelProgress) -> tables.Row:

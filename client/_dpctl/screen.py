@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from dpmesh.client._dpctl.tables import duration
 from dpmesh.client._overview import Row
 
 _HEALTH_STYLES = {"ok": "green", "full": "yellow", "waiting": "default", "broken": "red", "down": "red"}
@@ -79,7 +80,7 @@ class Screen:
         totals = (
             f"{_count(last['output_tokens_per_s'])} tokens/s out, {_count(last['prefilled_tokens_per_s'])} "
             f"prefilled; {_count(last['requests_per_s'])} req/s; first token "
-            f"{_seconds(last['first_token_p50_s'])}, p95 {_seconds(last['first_token_p95_s'])}"
+            f"{duration(last['first_token_p50_s'])}, p95 {duration(last['first_token_p95_s'])}"
         )
         made_up = "  (sim engine)" if any(r["engine"] == "sim" for r in view["replicas"]) else ""
         verdict = (view["summary"], f"bold {_HEALTH_STYLES[view['health']]}")
@@ -204,7 +205,3 @@ def _count(value: float | None) -> str:
 
 def _percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.0f}%"
-
-
-def _seconds(value: float | None) -> str:
-    return "-" if value is None else f"{value * 1000:.0f} ms" if value < 1 else f"{value:.1f} s"

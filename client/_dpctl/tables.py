@@ -8,15 +8,12 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from dpmesh._errors import one_line, printable
+from dpmesh.client._overview import model_row, state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 
 Row = dict[str, Any]
 _NO_REPLICA = "No replica has joined the mesh."
 _CLEAR_SCREEN = "\x1b[2J\x1b[H"
-
-
-def state_name(replica: fleet.ReplicaStatus) -> str:
-    return fleet.ReplicaState.Name(replica.state).removeprefix("REPLICA_STATE_").lower()
 
 
 def show_replicas(replicas: Sequence[fleet.ReplicaStatus], output: str, *, watching: bool = False) -> None:
@@ -53,7 +50,7 @@ def show_status(models: Sequence[fleet.ModelStatus], output: str, *, watching: b
         "QUEUED-REQUESTS": "{queued_requests}",
         "QUEUED-TOKENS": "{queued_tokens}",
     }
-    show(list(map(_model_row, models)), columns, output, watching=watching, if_empty=_NO_REPLICA)
+    show(list(map(model_row, models)), columns, output, watching=watching, if_empty=_NO_REPLICA)
 
 
 def report(replicas: Sequence[fleet.ReplicaStatus], text: str, output: str) -> None:
@@ -69,7 +66,7 @@ def replica_row(replica: fleet.ReplicaStatus) -> Row:
         "id": info.id,
         "model": info.models[0],
         "engine": info.engine,
-        "state": state_name(replica),
+        "state": state_name(replica.state),
         "address": info.address,
         "host": info.host,
         "pid": info.pid,
@@ -84,25 +81,6 @@ def replica_row(replica: fleet.ReplicaStatus) -> Row:
         "restarts": replica.restarts,
         "waiting_for": replica.waiting_for,
         "last_error": replica.last_error.partition("\n")[0],
-    }
-
-
-def _model_row(model: fleet.ModelStatus) -> Row:
-    resource = fleet.Resource.Name(model.limiting_resource).removeprefix("RESOURCE_").lower()
-    return {
-        "model": model.model,
-        "aliases": list(model.aliases),
-        "replicas": model.replicas,
-        "ready_replicas": model.ready_replicas,
-        "wanted_replicas": model.wanted_replicas,
-        "min_replicas": model.min_replicas,
-        "max_replicas": model.max_replicas,
-        "full": model.full,
-        "utilization": model.utilization,
-        "limiting_resource": resource if model.limiting_resource else None,
-        "running": model.running,
-        "queued_requests": model.queued_requests,
-        "queued_tokens": model.queued_tokens,
     }
 
 
@@ -128,6 +106,10 @@ def show(
 def show_json(value: object, *, watching: bool = False) -> None:
     """A watch prints one line for each update."""
     print(json.dumps(value, indent=None if watching else 2), flush=True)
+
+
+def duration(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
 def _cell(value: object) -> object:

@@ -19,6 +19,7 @@ from rich.cells import cell_len
 from dpmesh._errors import UsageError
 from dpmesh.client._dpctl import tables
 from dpmesh.client._dpctl.arguments import build, parse
+from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from tests.dpctl.commands import calls, check, parsers, run
 from tests.support.local import FAST
 from tests.support.processes import ROOT, THIS_BIN, dpctl, environment, error_line
@@ -50,7 +51,7 @@ def test_each_command_that_prints_data_has_json():
 
 def test_the_root_help_lists_each_command_once(capsys):
     with pytest.raises(SystemExit, match="0"):
-        parse([])
+        parse(["help"])
     listed = re.findall(r"^  (?!dpctl )(\S+)  +\w", capsys.readouterr().out, re.M)
     assert sorted(listed) == sorted(build().commands.choices)
     assert all(check(words) for example in build().examples for words in calls(example))
@@ -73,7 +74,12 @@ def test_a_slip_gets_a_suggestion(words, hint):
 
 
 @pytest.mark.parametrize(
-    ("words", "hint"), [("-o json status", "the command first, and -o after"), ("replicas", "list,drain")]
+    ("words", "hint"),
+    [
+        ("-o json status", "the command first, and -o after"),
+        ("replicas", "list,drain"),
+        ("", "give a COMMAND"),
+    ],
 )
 def test_a_missing_word_is_named(words, hint):
     with pytest.raises(UsageError, match=hint):
@@ -98,6 +104,12 @@ async def test_actions_print_one_json_document(mesh, capsys):
     assert [row["state"] for row in await printed("wait")] == ["ready"]
     assert [row["state"] for row in await printed("replicas", "drain", "r0", "--wait")] == ["drained"]
     assert await printed("drain-shim", mesh.shim.grpc) == {"state": "draining", "open_requests": 0}
+
+
+def test_values_from_a_newer_scheduler_show_as_numbers(capsys):
+    tables.show_replicas([ReplicaStatus(info={"models": ["m"]}, state=98)], "table")
+    tables.show_status([ModelStatus(limiting_resource=99)], "table")
+    assert {"98", "99"} <= set(capsys.readouterr().out.split())
 
 
 @given(st.lists(st.text(max_size=20) | st.sampled_from(["[red]x", "\x1b[2J", "日本語", "{a}"]), max_size=4))

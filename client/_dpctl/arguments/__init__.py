@@ -1,17 +1,22 @@
 """dpctl's command line. Each module here that has `add(commands)` declares some of the commands."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 
+from dpmesh._errors import UsageError
 from dpmesh.client._dpctl.arguments.kinds import Parser, suggestion
 from dpmesh.client._dpctl.arguments.root import Root
 
 
 def parse(argv: Sequence[str]) -> Namespace:
-    if not argv or argv[0] == "help":
+    if not argv:
+        print(build().format_help(), file=sys.stderr)
+        raise UsageError("give a COMMAND")
+    if argv[0] == "help":
         argv = [*argv[1:], "--help"]
     elif argv[0] == "version":
         argv = ["--version"]

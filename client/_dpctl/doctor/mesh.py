@@ -14,7 +14,7 @@ from dpmesh import _transport
 from dpmesh._credentials import Credentials
 from dpmesh._errors import MeshError, no_scheduler
 from dpmesh.client._dpctl.doctor.finding import Finding
-from dpmesh.client._dpctl.tables import state_name
+from dpmesh.client._overview import state_name
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as fleet
 
@@ -87,7 +87,7 @@ def _bad_state(replica: fleet.ReplicaStatus) -> Finding | None:
     if replica.state not in _FIXES:
         return None
     info, cause = replica.info, replica.last_error.partition("\n")[0]
-    detail = f"{info.id} is {state_name(replica)}"
+    detail = f"{info.id} is {state_name(replica.state)}"
     if replica.state == fleet.REPLICA_STATE_UNREACHABLE:
         detail += f" at {info.address}"
     elif cause:
