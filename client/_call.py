@@ -62,6 +62,10 @@ class Call:
         if self._attempt:
             self._attempt.abort(error)
 
+    def close(self) -> None:
+        if self._attempt:
+            self._attempt.close()
+
     def timed_out(self) -> MeshError:
         return MeshError(reasons.TIMED_OUT, f"the answer was not complete after {self._timeout_s:g} s")
 

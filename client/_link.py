@@ -18,8 +18,17 @@ from dpmesh.v1.replica_pb2 import ClientFrame, Event, ReplicaFrame, Start
 from dpmesh.v1.replica_pb2_grpc import ReplicaStub
 
 UNREAD_LIMIT_BYTES = 16 << 20
+ALL_UNREAD_LIMIT_BYTES = 1 << 30  # in this process; past it, an answer may be only this far behind:
+_SLIGHTLY_BEHIND_BYTES = 64 << 10
 # Takes a part at once, from within the frame's reader, or returns False to have it buffered.
 Sink = Callable[[bytes], bool]
+
+
+class _Unread:
+    size_bytes = 0
+
+
+_all_unread = _Unread()
 
 
 class Attempt:
@@ -61,7 +70,7 @@ class Attempt:
     def take(self) -> bytes | None:
         if not self._parts:
             return None
-        self._unread_bytes -= len(self._parts[0])
+        self._count_unread(-len(self._parts[0]))
         return self._parts.popleft()
 
     def abort(self, error: MeshError | None = None) -> None:
@@ -69,6 +78,16 @@ class Attempt:
         if self.link.cancel(self._id):
             self._error = error
             self._wake()
+
+    def close(self, error: MeshError | None = None) -> None:
+        """Like `abort`, and drops what is unread. Whoever starts an attempt must read it all or close it."""
+        self._parts.clear()
+        self._count_unread(-self._unread_bytes)
+        self.abort(error)
+
+    def _count_unread(self, size_bytes: int) -> None:
+        self._unread_bytes += size_bytes
+        _all_unread.size_bytes += size_bytes
 
     def receive(self, event: Event) -> bool:
         """Returns whether this was the replica's last word on the call."""
@@ -78,18 +97,17 @@ class Attempt:
             return False
         if event.HasField("error"):
             self._error, self.suspects = _errors.from_proto(event.error), event.error.suspects
-        elif self._unread_bytes > UNREAD_LIMIT_BYTES:
-            self._parts.clear()
-            self.abort(
-                MeshError(READER_TOO_SLOW, f"over {UNREAD_LIMIT_BYTES >> 20} MiB of the answer is unread")
-            )
+        elif self._unread_bytes > (
+            UNREAD_LIMIT_BYTES if _all_unread.size_bytes <= ALL_UNREAD_LIMIT_BYTES else _SLIGHTLY_BEHIND_BYTES
+        ):
+            self.close(MeshError(READER_TOO_SLOW, f"{self._unread_bytes:,} bytes of the answer are unread"))
             return False
         else:
             if event.HasField("head"):
                 self.status, self.content_type = event.head.status, event.head.content_type
             if part := body or event.generate.SerializeToString():
                 self._parts.append(part)
-                self._unread_bytes += len(part)
+                self._count_unread(len(part))
             self._journal.MergeFrom(event.journal)
             self.complete = event.end
         self._wake()

@@ -100,7 +100,7 @@ class Router:
             trace_context=start.trace_context,
             priority=PRIORITIES[priority],
             tenant=tenant,
-            request_id=callers_id or start.request_id,
+            request_id=f"{start.request_id} {callers_id}" if callers_id else start.request_id,
         )
         del start.demand.prefix_hashes[:], start.demand.prefix_ends[:]  # only the scheduler reads them
         call = Call(self, start, ask, timeout_s)
@@ -109,7 +109,7 @@ class Router:
             await call.begin()
             yield call
         finally:
-            call.abort()
+            call.close()
             if timer:
                 timer.cancel()
 

@@ -56,7 +56,13 @@ def _request(max_tokens: int) -> bytes:
     """No cache holds its prompt."""
     prompt = "".join(random.choices(WORDS, k=_PROMPT_TOKENS))
     return wire.post(
-        KEY, "/v1/completions", prompt=prompt, max_tokens=max_tokens, ignore_eos=True, stream=True
+        KEY,
+        "/v1/completions",
+        prompt=prompt,
+        max_tokens=max_tokens,
+        ignore_eos=True,
+        stream=True,
+        stream_options={"include_usage": True},
     )
 
 
@@ -73,8 +79,9 @@ async def _under_load(front: Front, callers: int, requests: int = _REQUESTS) -> 
     """Tokens a second, and the front end's CPU microseconds for each, over the same answers every time."""
     lengths = random.Random(0).choices(range(128, 385), k=requests)
     next_request = partial(next, iter([_request(length) for length in lengths]), None)
-    began, cpu_before_s = time.monotonic(), cpu_s(front.processes)
-    await asyncio.gather(*(wire.keep_asking(front.url, wire.Counts(), next_request) for _ in range(callers)))
+    counts, began, cpu_before_s = wire.Counts(), time.monotonic(), cpu_s(front.processes)
+    await asyncio.gather(*(wire.keep_asking(front.url, counts, next_request) for _ in range(callers)))
+    assert counts.completion_tokens == sum(lengths), counts
     return sum(lengths) / (time.monotonic() - began), 1e6 * (cpu_s(front.processes) - cpu_before_s) / sum(
         lengths
     )

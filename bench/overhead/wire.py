@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 import time
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 CHAT = "/v1/chat/completions"
+_USAGE = re.compile(rb'"completion_tokens": ?(\d+)')
 _STREAM_END = b"\r\n0\r\n\r\n"
 
 
@@ -14,6 +16,7 @@ _STREAM_END = b"\r\n0\r\n\r\n"
 class Counts:
     events: int = 0
     answers: int = 0
+    completion_tokens: int = 0  # by the usage of streams that asked for it
     served_connections: int = 0
 
 
@@ -77,10 +80,11 @@ class Connection(asyncio.Protocol):
             self._counts.events += events
             if events and self.first_event_s is None:
                 self.first_event_s = time.perf_counter() - self._asked_at
-            self._tail = self._tail[-8:] + data[-8:]
+            self._tail = self._tail[-1000:] + data
             over = self._tail.endswith(_STREAM_END) or (events and self._until_first_event)
         if over:
             self._counts.answers += 1
+            self._counts.completion_tokens += sum(map(int, _USAGE.findall(self._tail)[-1:]))
             self._answered.set_result(self.first_event_s)
 
     def connection_lost(self, error: Exception | None) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import resource
 import sys
 from argparse import Namespace
@@ -14,6 +15,7 @@ from dpmesh import _logs, _telemetry
 from dpmesh._address import Address, check_exposure, local_host_towards
 from dpmesh._credentials import Credentials
 from dpmesh._errors import StartError, UsageError
+from dpmesh._gate import Gate
 from dpmesh._lifeline import Lifeline
 from dpmesh._tasks import background
 from dpmesh.client._dpctl import access
@@ -58,18 +60,23 @@ async def shim(args: Namespace) -> None:
 
     host = args.host.strip("[]")
     listen = [Address(host, args.port), Address(host, args.grpc_port)]
-    lifeline, credentials = _become_server(args, listen[0])
     if post := workers.Post.own():
+        args.token_file = None  # the parent has read it, and it may be a pipe
+        gate = Gate(_become_server(args, listen[0])[1], post.keys())
         crew, listen = post.crew(), [Address(post.host, port) for port in post.ports]
-        async with AsyncExitStack() as pulsing, _one_shim(args, credentials, listen, crew):
+        async with AsyncExitStack() as pulsing, _one_shim(args, gate, listen, crew):
             await pulsing.enter_async_context(background(post.pulse(crew)))  # it goes on through the drain
             await workers.told_to_stop()
         return
+    lifeline, credentials = _become_server(args, listen[0])
+    gate = access.gate(args, credentials)
+    for name in (workers.METRICS_VARIABLE, workers.METRICS_VARIABLE.lower()):
+        os.environ.pop(name, None)  # one that was set for vLLM would mix in other processes' counts
     words = ["-P", "-m", __name__.rpartition(".")[0], *sys.argv[1:]]
     serving = (
-        workers.running(args.workers, listen, words)
+        workers.running(args.workers, listen, words, gate)
         if args.workers > 1
-        else _one_shim(args, credentials, listen)
+        else _one_shim(args, gate, listen)
     )
     try:
         async with background(lifeline.pulse()), serving as (http, grpc):
@@ -83,7 +90,7 @@ async def shim(args: Namespace) -> None:
 
 @asynccontextmanager
 async def _one_shim(
-    args: Namespace, credentials: Credentials, listen: list[Address], crew: "Crew | None" = None
+    args: Namespace, gate: Gate, listen: list[Address], crew: "Crew | None" = None
 ) -> AsyncIterator[list[Address]]:
     from dpmesh.client._shim.server import Addresses, serve_shim
 
@@ -91,7 +98,7 @@ async def _one_shim(
         async with serve_shim(
             Addresses(*listen),
             args.scheduler,
-            access.gate(args, credentials),
+            gate,
             tracer,
             meter,
             drain_limit_s=args.drain_timeout,

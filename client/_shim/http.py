@@ -23,12 +23,10 @@ from dpmesh.client._starts import http_start, too_large
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.fleet_pb2 import ModelStatus
 from dpmesh.v1.operations_pb2 import ApiKey
-from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
 HEALTH_ROUTE = "/health"  # the only one that needs no key
 BODY_GRACE_S = 30.0  # a body gets this long, and more for each byte that arrives
 SLOWEST_BODY_BYTES_PER_S = 16 << 10
-_SCRAPE_LIMIT_S = 10.0
 _CALLERS_ID = re.compile(r"[\x21-\x7e]{1,128}")
 _NOT_HEADER_TEXT = re.compile(r"[^\x20-\x7e]")
 _KEY = web.RequestKey[ApiKey | None]("key")
@@ -50,7 +48,6 @@ class Routes:
         app.router.add_get("/v1/models/{name:.+}", self._model)
         app.router.add_get(HEALTH_ROUTE, self._health)
         app.router.add_routes(Monitoring(self._client, self._door).routes())
-        app.router.add_get("/replicas/{id}/metrics", self._replica_metrics)
         return app
 
     @web.middleware
@@ -68,7 +65,8 @@ class Routes:
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         request_id = _requests.new_request_id()
         callers_id = request.headers.get("x-request-id", "")
-        headers = {"x-request-id": callers_id if _CALLERS_ID.fullmatch(callers_id) else request_id}
+        callers_id = callers_id if _CALLERS_ID.fullmatch(callers_id) else ""
+        headers = {"x-request-id": callers_id or request_id}
         try:
             with self._door.visit(request.path, request.headers, request[_KEY]) as visit:
                 body = await _read(request, visit, self._door.max_request_bytes)
@@ -76,7 +74,7 @@ class Routes:
                 trace_context = _telemetry.trace_context(visit.observed.span)
                 model, start = http_start(request.path, body, trace_context, content_type, request_id)
                 del body
-                async with visit.call(model, start, headers["x-request-id"]) as call:
+                async with visit.call(model, start, callers_id) as call:
                     headers["x-dpmesh-replica"] = _header_text(call.replica_id)
                     headers["x-dpmesh-expected-cached-tokens"] = str(call.expected_cached_tokens)
                     return await _relay(request, call, headers, visit.observed)
@@ -126,26 +124,6 @@ class Routes:
             raise MeshError(reasons.NO_REPLICA, "no replica is ready")
         return web.json_response({"status": "ok"})
 
-    async def _replica_metrics(self, request: web.Request) -> web.Response:
-        wanted = request.match_info["id"]
-        routes = self._door.router.directory.routes()  # so that a scrape of each does not list them all
-        for address in [route.address for route in routes if route.replica_id == wanted] or [
-            replica.info.address
-            for replica in await self._client.replicas()
-            if replica.info.id == wanted and replica.info.HasField("capacity")
-        ]:
-            start = Start(http=HttpRequest(path=_requests.METRICS_ROUTE))
-            attempt, body = self._door.router.link(address).start(start), b""
-            silent = MeshError(reasons.REPLICA_LOST, f"replica {wanted!r} does not answer")
-            timer = asyncio.get_running_loop().call_later(_SCRAPE_LIMIT_S, attempt.abort, silent)
-            while not attempt.complete:
-                await attempt.wait()
-                body += b"".join(iter(attempt.take, None))
-            timer.cancel()
-            headers = {"content-type": attempt.content_type}
-            return web.Response(status=attempt.status, body=body, headers=headers)
-        raise MeshError(reasons.REPLICA_NOT_FOUND, f"no replica with the id {wanted!r} has a model loaded")
-
 
 async def _read(request: web.Request, visit: Visit, limit_bytes: int) -> bytes:
     if (request.content_length or 0) > limit_bytes:
@@ -174,9 +152,13 @@ async def _relay(
 ) -> web.StreamResponse:
     if not call.content_type.startswith("text/event-stream"):
         body = b"".join([part async for part in call])
-        return web.Response(
+        whole = web.Response(
             status=call.status, body=body, headers={**headers, "content-type": call.content_type}
         )
+        if len(body) > _UNSENT_LIMIT_BYTES:  # it must count as open, for drains and limits, until it is read
+            await whole.prepare(request)
+            await whole.write_eof()
+        return whole
     response = web.StreamResponse(
         status=call.status,
         headers={**headers, "content-type": call.content_type, "cache-control": "no-cache"},

@@ -1,4 +1,4 @@
-"""The routes for watching the mesh: the dashboard, the metrics, and where to find each engine's own."""
+"""The routes for watching the mesh: the dashboard, the metrics, and each engine's own."""
 
 import asyncio
 import json
@@ -13,14 +13,18 @@ from aiohttp import web
 
 from dpmesh._errors import MeshError
 from dpmesh._gate import Role
+from dpmesh._requests import METRICS_ROUTE
 from dpmesh.client._control import Control
 from dpmesh.client._overview import describe
+from dpmesh.v1.error_pb2 import REPLICA_LOST, REPLICA_NOT_FOUND
+from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
 if TYPE_CHECKING:
     from dpmesh.client._shim.door import Door
 
 PAGE_ROUTE = "/dashboard"  # it checks the key itself
 SHARED_FOR_S = 1.0  # however many are watching, the scheduler is asked no more often
+_SCRAPE_LIMIT_S = 10.0
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -38,6 +42,7 @@ class Monitoring:
             web.get(f"{PAGE_ROUTE}/data", self._data),
             web.get("/metrics", self._metrics),
             web.get("/replicas/targets", self._targets),
+            web.get("/replicas/{id}/metrics", self._replica_metrics),
         ]
 
     async def _page(self, request: web.Request) -> web.Response:
@@ -89,6 +94,29 @@ class Monitoring:
                 if info.HasField("capacity") and info.engine != "sim"  # which has no metrics of its own
             ]
         )
+
+    async def _replica_metrics(self, request: web.Request) -> web.Response:
+        wanted = request.match_info["id"]
+        routes = self._door.router.directory.routes()  # so that a scrape of each does not list them all
+        for address in [route.address for route in routes if route.replica_id == wanted] or [
+            replica.info.address
+            for replica in await self._control.replicas()
+            if replica.info.id == wanted and replica.info.HasField("capacity")
+        ]:
+            start = Start(http=HttpRequest(path=METRICS_ROUTE))
+            attempt, body = self._door.router.link(address).start(start), b""
+            silent = MeshError(REPLICA_LOST, f"replica {wanted!r} does not answer")
+            timer = asyncio.get_running_loop().call_later(_SCRAPE_LIMIT_S, attempt.abort, silent)
+            try:
+                while not attempt.complete:
+                    await attempt.wait()
+                    body += b"".join(iter(attempt.take, None))
+            finally:
+                timer.cancel()
+                attempt.close()
+            headers = {"content-type": attempt.content_type}
+            return web.Response(status=attempt.status, body=body, headers=headers)
+        raise MeshError(REPLICA_NOT_FOUND, f"no replica with the id {wanted!r} has a model loaded")
 
 
 @cache

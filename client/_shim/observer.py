@@ -150,7 +150,9 @@ class Observer:
         span.set_status(trace.StatusCode.ERROR)
         span.end()
         level = logging.DEBUG if error.reason == REPLICA_REFUSED else logging.WARNING
-        about = _logs.about(ask.request_id, span, model=ask.model, replica=replica_id, outcome=reason)
+        about = _logs.about(
+            ask.request_id.rpartition(" ")[2], span, model=ask.model, replica=replica_id, outcome=reason
+        )
         _log.log(level, "attempt failed", extra=about)
 
     def finish(self, seen: Observed) -> None:

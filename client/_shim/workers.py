@@ -11,17 +11,20 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from dpmesh._address import Address, listening_socket
+from dpmesh._gate import Gate
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.client._shim.crew import PULSES, SharedCrew
+from dpmesh.v1.operations_pb2 import ApiKey, Directory
 
 _log = logging.getLogger(__name__)
 _VARIABLE = "DPMESH_SHIM_WORKER"
+METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it, in either case, when imported
 _POLL_INTERVAL_S = 0.1
 _SILENCE_LIMIT_S = 25.0
 _START_LIMIT_S = 120.0
@@ -48,6 +51,10 @@ class Post:
     def crew(self) -> SharedCrew:
         return SharedCrew(Path(self.folder), self.size, self.index)
 
+    def keys(self) -> Sequence[ApiKey]:
+        """The parent has read them for all, since its file may be a pipe."""
+        return Directory.FromString(Path(self.folder, "keys").read_bytes()).keys
+
     async def pulse(self, crew: SharedCrew) -> None:
         """Tells the parent that this worker serves, and ends the worker if the parent is killed."""
         while os.getppid() == self.parent:
@@ -65,9 +72,9 @@ async def told_to_stop() -> None:
 
 
 class _Worker:
-    def __init__(self, command: Sequence[str], post: Post) -> None:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], post: Post) -> None:
         self.is_up = asyncio.Event()
-        self._command, self._post = command, post
+        self._command, self._env, self._post = command, env, post
 
     async def run(self) -> int:
         """Returns the exit code if the first start fails. Every later exit leads to a restart."""
@@ -84,7 +91,7 @@ class _Worker:
 
     async def _run_once(self, crew: SharedCrew) -> int:
         post = self._post
-        env = {**os.environ, _VARIABLE: json.dumps(asdict(post)), "PROMETHEUS_MULTIPROC_DIR": post.folder}
+        env = {**self._env, _VARIABLE: json.dumps(asdict(post)), METRICS_VARIABLE: post.folder}
         # Popen uses vfork; an event loop's spawn would run gRPC's fork handlers. Only the parent gets Ctrl-C.
         process = subprocess.Popen(self._command, env=env, start_new_session=True)  # noqa: ASYNC220
         try:
@@ -111,7 +118,9 @@ class _Worker:
 
 
 @asynccontextmanager
-async def running(size: int, listen: Sequence[Address], words: Sequence[str]) -> AsyncIterator[list[Address]]:
+async def running(
+    size: int, listen: Sequence[Address], words: Sequence[str], gate: Gate
+) -> AsyncIterator[list[Address]]:
     """Enters, with the bound addresses, when `size` copies of `python WORDS` serve. Leaving drains them."""
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dpmesh-shim-"))
@@ -125,7 +134,11 @@ async def running(size: int, listen: Sequence[Address], words: Sequence[str]) ->
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             holder.bind(address)
         post = Post(os.getpid(), folder, size, found[0][1][0], [address[1] for _, address in found])
-        workers = [_Worker([sys.executable, *words], replace(post, index=index)) for index in range(size)]
+        Path(folder, "keys").write_bytes(Directory(keys=gate.keys.values()).SerializeToString())  # noqa: ASYNC240
+        env = {**os.environ, **gate.credentials.environment()}
+        workers = [
+            _Worker([sys.executable, *words], env, replace(post, index=index)) for index in range(size)
+        ]
         tasks: list[asyncio.Task[int]] = []
         try:
             for batch in (workers[:1], workers[1:]):  # so that a mistake in the flags is reported once

@@ -96,12 +96,14 @@ async def test_a_stream_that_cannot_continue_faithfully_makes_the_sdk_raise(mesh
 
 async def test_a_frozen_engine_is_given_up_while_its_heartbeats_and_new_requests_continue(mesh):
     caller = await mesh.start(replicas=0)
-    frozen = await mesh.add_replica("--sim-freeze-on", "ice", stall_timeout_s=1)
+    frozen = await mesh.add_replica("--sim-freeze-on", "ice", "--sim-speed", 0.05, stall_timeout_s=1)
     stream = caller.client.generate("Once", **GREEDY)
     responses = [await anext(stream) for _ in range(3)]
-    others = [asyncio.create_task(caller.text("ice", max_tokens=2))]
-    await caller.until_sequences(2)
     await mesh.add_replica(*FAST)
+    async with grpc.aio.insecure_channel(frozen.address) as channel:
+        ice, others = InferenceStub(channel).Generate(GenerateRequest(text="ice")), []
+        await until(lambda: frozen.engine._frozen)
+        ice.cancel()
     while not frozen.task.done():
         others.append(asyncio.create_task(caller.text("more", max_tokens=2)))
         await asyncio.wait([frozen.task], timeout=0.1)

@@ -11,8 +11,10 @@ import pytest
 from bench.overhead import wire
 from dpmesh._credentials import Credentials
 from dpmesh._gate import Gate, digest
+from dpmesh.client import _link
 from dpmesh.client._call import Call
-from dpmesh.v1.operations_pb2 import ApiKey
+from dpmesh.v1.operations_pb2 import ApiKey, ShimDrainRequest
+from dpmesh.v1.operations_pb2_grpc import ShimStub
 from tests.support.caller import COMPLETIONS
 from tests.support.processes import THIS_BIN, dpctl, running
 from tests.support.scripted import ScriptedEngine
@@ -47,8 +49,9 @@ async def test_3000_streams_fit_in_250_mb_despite_a_soft_limit_of_1024_files(mes
     barrier, counts = asyncio.Event(), wire.Counts()
     await mesh.start(replicas=0)
     await mesh.add_replica(open_engine=held_at(barrier).open, stall_timeout_s=900)
+    words = ["shim", "--port", 0, "--grpc-port", 0, "--scheduler", mesh.scheduler]
     limited = ["sh", "-c", 'ulimit -S -n 1024 && exec "$@"', "sh", THIS_BIN / "dpctl"]
-    with running(*limited, "shim", "--port", 0, "--grpc-port", 0, "--scheduler", mesh.scheduler) as shim:
+    with running(*limited, *words, env={"PROMETHEUS_MULTIPROC_DIR": "/set/for/vllm"}) as shim:
         url = (await asyncio.to_thread(shim.expect, r"listening on (\S+),"))[1]
         connections = [await wire.Connection.open(url, counts) for _ in range(3000)]
         try:
@@ -88,6 +91,7 @@ class Flood:
 
     def __init__(self, events):
         self.engine = ScriptedEngine(self._answer)
+        self.may_end = asyncio.Event()
         self.events, self.sent, self.ended = events, 0, False
 
     @staticmethod
@@ -100,6 +104,8 @@ class Flood:
             return reply.write(EVENT, last=True)
         try:
             for self.sent in range(1, self.events + 1):  # noqa: B020
+                if self.sent == self.events:
+                    await self.may_end.wait()
                 reply.write(self.event(self.sent), last=self.sent == self.events)
                 await asyncio.sleep(0.001 if self.sent % 20 == 0 else 0)
         finally:
@@ -133,27 +139,43 @@ async def ask_and_stall(mesh, version="1.1"):
 
 
 @pytest.mark.parametrize("version", ["1.1", "1.0"])
-async def test_a_reader_that_falls_behind_gets_every_byte_in_order(mesh, version):
+async def test_a_reader_that_falls_behind_holds_up_nobody_and_gets_every_byte_in_order(mesh, version):
     flood = Flood(3000)  # more than the sockets hold, and less than the limit
     await mesh.start(replicas=0)
     await mesh.add_replica(open_engine=flood.engine.open)
     read = await ask_and_stall(mesh, version)
-    await until(lambda: flood.sent > 2000)
+    await until(lambda: flood.sent == flood.events)
+    assert await mesh.caller.events(COMPLETIONS, prompt="another") == [{}]
+    flood.may_end.set()
     assert await read() == b"".join(map(flood.event, range(1, 3001)))
 
 
-async def test_a_reader_that_stalls_is_cut_off_at_the_limit_and_holds_up_nobody(mesh, monkeypatch):
-    monkeypatch.setattr("dpmesh.client._link.UNREAD_LIMIT_BYTES", 1 << 20)
+@pytest.mark.parametrize("limit", ["UNREAD_LIMIT_BYTES", "ALL_UNREAD_LIMIT_BYTES"])
+async def test_a_reader_that_stalls_is_cut_off_at_either_limit(mesh, monkeypatch, limit):
+    monkeypatch.setattr(_link, "UNREAD_LIMIT_BYTES", 1 << 40)
+    monkeypatch.setattr(_link, limit, 1 << 20)
+    before = _link._all_unread.size_bytes
     flood = Flood(50_000)
-    caller = await mesh.start(replicas=0)
+    await mesh.start(replicas=0)
     await mesh.add_replica(open_engine=flood.engine.open)
     read = await ask_and_stall(mesh)
-    while not flood.ended:
-        assert await caller.events(COMPLETIONS, prompt="another") == [{}]
-    assert flood.sent < flood.events
+    await until(lambda: flood.ended)
+    assert _link._all_unread.size_bytes <= before
     whole, _, error = (await read()).partition(b"event: error")
     assert whole == b"".join(map(flood.event, range(1, whole.count(b"data") + 1)))
     assert b"reader_too_slow" in error
+
+
+async def test_a_large_unstreamed_answer_counts_as_open_until_it_is_read(mesh):
+    async def answer(request, reply):
+        reply.start(200, "application/json")
+        reply.write(bytes(32 << 20), last=True)
+
+    caller = await mesh.start(replicas=0)
+    await mesh.add_replica(open_engine=ScriptedEngine(answer).open)
+    async with caller.post(COMPLETIONS, prompt="a") as response:
+        assert (await ShimStub(caller.channel).Drain(ShimDrainRequest())).open_requests == 1
+        assert len(await response.read()) == 32 << 20
 
 
 async def test_a_failed_request_frees_its_body_without_the_collector(mesh):

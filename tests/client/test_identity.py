@@ -43,9 +43,10 @@ async def test_the_scheduler_gets_the_id_that_the_caller_sees(mesh, asks):
     for headers in ({}, {"x-request-id": "mine"}):
         async with caller.http.post(caller.url + COMPLETIONS, json={"prompt": "a"}, headers=headers) as reply:
             shown.append(reply.headers["x-request-id"])
+            minted = (await reply.json())["id"].removeprefix("cmpl-")
     first, *_ = [response async for response in caller.stub.Generate(GenerateRequest(text="a"))]
     shown.append(first.request_id)
-    assert [request_id for request_id, _ in asks] == shown
+    assert [request_id for request_id, _ in asks] == [shown[0], f"{minted} mine", shown[2]]
     assert shown[1] == "mine"
 
 

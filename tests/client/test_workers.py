@@ -18,7 +18,7 @@ from dpmesh._transport import channel
 from dpmesh.client._shim.crew import OPEN_REQUESTS, Crew, SharedCrew, cell_of
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from dpmesh.v1.inference_pb2_grpc import InferenceStub
-from dpmesh.v1.operations_pb2 import ApiKey, ShimDrainRequest
+from dpmesh.v1.operations_pb2 import ShimDrainRequest
 from dpmesh.v1.operations_pb2_grpc import ShimStub
 from tests.support.caller import COMPLETIONS
 from tests.support.processes import THIS_BIN, dpctl, error_line, running
@@ -32,9 +32,11 @@ class Shim:
     def __init__(self, process, url, grpc):
         self.process, self.url, self.grpc = process, url, grpc
         self.sessions = []
+        self._pipes = [c for c in psutil.Process(process.popen.pid).children() if c.name() == "bash"]
 
     def workers(self):
-        return psutil.Process(self.process.popen.pid).children()
+        children = psutil.Process(self.process.popen.pid).children()
+        return [child for child in children if child not in self._pipes]
 
     async def session_with(self, worker):
         """One that keeps its one connection, which the kernel gave to that worker."""
@@ -64,9 +66,10 @@ class Shim:
 
 @asynccontextmanager
 async def two_workers(mesh):
-    await mesh.start(gate=Gate(Credentials(TOKEN), [ApiKey(digest=digest("key"), max_requests=2)]))
+    await mesh.start(gate=Gate(Credentials(TOKEN)))
     words = ["shim", "--workers", 2, "--port", 0, "--grpc-port", 0, "--scheduler", mesh.scheduler]
-    with running(THIS_BIN / "dpctl", *words, "--drain-timeout", 600, env={"DPCTL_TOKEN": TOKEN}) as process:
+    piped = f'exec "$@" --token-file <(echo {TOKEN}) --api-key-file <(echo key,max-requests=2)'
+    with running("bash", "-c", piped, "bash", THIS_BIN / "dpctl", *words, "--drain-timeout", 600) as process:
         found = await asyncio.to_thread(process.expect, r"listening on (\S+), and for gRPC on (\S+)\n")
         shim = Shim(process, *found.groups())
         try:
@@ -112,7 +115,7 @@ async def test_limits_drains_and_metrics_cover_all_workers_and_survive_a_death(m
         workers[1].terminate()
         steps = mesh.replicas[0].engine.load().steps
         await until(lambda: mesh.replicas[0].engine.load().steps > steps + 50)
-        assert b"error" not in await streams[1].content.readany()
+        assert workers[1].is_running()
         streams[1].close()
         await until(lambda: shim.process.popen.poll() is not None)
         assert shim.process.popen.returncode == 0
