@@ -177,7 +177,7 @@ async def _relay(
 
 
 def _chunks_to(transport: asyncio.Transport) -> Sink:
-    """Waking a task for each token, to write it through aiohttp, would nearly double the cost."""
+    """Waking a task for each token, to write it through aiohttp, would cost over half as much again."""
 
     def write(part: bytes) -> bool:
         if transport.is_closing() or transport.get_write_buffer_size() > _UNSENT_LIMIT_BYTES:
