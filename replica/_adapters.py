@@ -4,7 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from dpmesh._credentials import Credentials
+import grpc
+
 from dpmesh._errors import one_line
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._engine import AdapterError, Engine, LoadedAdapter
@@ -25,11 +26,9 @@ class Holder:
         self._report = pb.AdapterReport(held=pb.AdapterSet(model=model), replica_id=replica_id)
         self._reportable = asyncio.Event()
 
-    async def run(self, scheduler: str, credentials: Credentials) -> None:
+    async def run(self, channel: grpc.aio.Channel) -> None:
         await relay(
-            scheduler,
-            credentials,
-            lambda channel: AdaptersStub(channel).FollowAdapters(),
+            AdaptersStub(channel).FollowAdapters,
             lambda: self._report,
             lambda order: self._hear(order) if order else None,
             self._reportable,
@@ -49,8 +48,8 @@ class Keeper(Holder):
         self._trial = pb.AdapterTrial()
         self._ordered = asyncio.Event()
 
-    async def run(self, scheduler: str, credentials: Credentials) -> None:
-        await first_of(super().run(scheduler, credentials), self._keep())
+    async def run(self, channel: grpc.aio.Channel) -> None:
+        await first_of(super().run(channel), self._keep())
 
     def _hear(self, order: pb.AdapterOrder) -> None:
         self._trial = order.trial

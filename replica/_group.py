@@ -8,8 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
+import grpc
+
 from dpmesh._address import Address
-from dpmesh._credentials import Credentials
 from dpmesh._errors import StartError, UsageError, one_line
 from dpmesh._tasks import first_of, vital, wait_up_to
 from dpmesh.replica._engine import Engine, EngineSpec
@@ -41,13 +42,13 @@ class Group:
         self._failure_is_known = asyncio.Event()
 
     @asynccontextmanager
-    async def joined(self, scheduler: str, credentials: Credentials) -> AsyncIterator[None]:
+    async def joined(self, channel: grpc.aio.Channel) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             if self._own.rank.index == 0:
                 host = self._ranks.host or Address.parse(self._ledger.info.address).host
                 port = self._ranks.port or stack.enter_context(_reserved_port(host))
                 self._own.rendezvous = str(Address(host, port))
-            meeting = relay(scheduler, credentials, lambda c: GroupsStub(c).Meet(), self._state, self._hear)
+            meeting = relay(GroupsStub(channel).Meet, self._state, self._hear)
             await stack.enter_async_context(vital(meeting))
             try:
                 yield

@@ -8,8 +8,6 @@ from typing import Any
 
 import grpc
 
-from dpmesh import _transport
-from dpmesh._credentials import Credentials
 from dpmesh._directory import RECONNECT_PAUSE_S
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._ledger import Ledger
@@ -26,30 +24,27 @@ class Heartbeat:
         self,
         ledger: Ledger,
         scheduler: str,
-        credentials: Credentials,
         set_serving: Callable[[bool], Awaitable[None]],
     ) -> None:
         self._ledger = ledger
         self._scheduler = scheduler
-        self._credentials = credentials
         self._set_serving = set_serving
         self._sequence = count(1)
         self._interval_s = 0.01
         self._connected: bool | None = None
 
-    async def run(self) -> None:
-        async with _transport.channel(self._scheduler, self._credentials) as channel:
-            while True:
-                call = SchedulerStub(channel).Heartbeat()
-                try:
-                    await first_of(self._send(call), self._obey(call))
-                except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-                    pass  # InvalidStateError is a write to a call that has ended
-                finally:
-                    call.cancel()
-                self._note_connected(False)
-                await self._set_serving(self._ledger.heartbeat().state == REPLICA_STATE_READY)
-                await asyncio.sleep(RECONNECT_PAUSE_S)
+    async def run(self, channel: grpc.aio.Channel) -> None:
+        while True:
+            call = SchedulerStub(channel).Heartbeat()
+            try:
+                await first_of(self._send(call), self._obey(call))
+            except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                pass  # InvalidStateError is a write to a call that has ended
+            finally:
+                call.cancel()
+            self._note_connected(False)
+            await self._set_serving(self._ledger.heartbeat().state == REPLICA_STATE_READY)
+            await asyncio.sleep(RECONNECT_PAUSE_S)
 
     async def _send(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
         ledger, sent_info, sent_state = self._ledger, ReplicaInfo(), None

@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 
 import grpc
 
-from dpmesh import _transport
-from dpmesh._credentials import Credentials
 from dpmesh._directory import RECONNECT_PAUSE_S
 from dpmesh._tasks import first_of
 
@@ -19,9 +17,7 @@ Down = TypeVar("Down")
 
 
 async def relay(
-    scheduler: str,
-    credentials: Credentials,
-    open_call: Callable[[grpc.aio.Channel], "grpc.aio.StreamStreamCall[Up, Down]"],
+    open_call: Callable[[], "grpc.aio.StreamStreamCall[Up, Down]"],
     state: Callable[[], Up],
     hear: Callable[[Down | None], None],
     changed: asyncio.Event | None = None,
@@ -44,13 +40,12 @@ async def relay(
         async for message in call:
             hear(message)
 
-    async with _transport.channel(scheduler, credentials) as channel:
-        while True:
-            call = open_call(channel)
-            try:
-                with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # a write after its end
-                    await first_of(send(call), receive(call))
-            finally:
-                call.cancel()
-            hear(None)
-            await asyncio.sleep(RECONNECT_PAUSE_S)
+    while True:
+        call = open_call()
+        try:
+            with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # a write after its end
+                await first_of(send(call), receive(call))
+        finally:
+            call.cancel()
+        hear(None)
+        await asyncio.sleep(RECONNECT_PAUSE_S)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
+import grpc
 from opentelemetry import trace
 
 from dpmesh import _transport
@@ -106,16 +107,15 @@ async def serve_replica(
         _transport.serve(settings.listen, services, gate, grace_s=1) as server,
     ):
         info.address = str(_advertised(server.address, settings))
-        scheduler, credentials = str(settings.scheduler), settings.credentials
         group = Group(ledger, ranks) if ranks and ranks.is_one else None
         async with (
-            _in_the_mesh(ledger, gate, settings, server),
-            group.joined(scheduler, credentials) if group else nullcontext(),
+            _in_the_mesh(ledger, gate, settings, server) as channel,
+            group.joined(channel) if group else nullcontext(),
         ):
             engine = await (group.load(load, spec) if group else load(spec))
             ledger.loaded(engine)
             async with (
-                vital(Keeper(ledger, engine).run(scheduler, credentials)),
+                vital(Keeper(ledger, engine).run(channel)),
                 background(group.watch(watch(engine)) if group else watch(engine)) as watching,
             ):
                 try:
@@ -130,19 +130,21 @@ async def serve_replica(
 @asynccontextmanager
 async def _in_the_mesh(
     ledger: Ledger, gate: Gate, settings: Settings, server: _transport.Server
-) -> AsyncIterator[None]:
+) -> AsyncIterator[grpc.aio.Channel]:
+    """All calls to the scheduler share this channel, since each connection costs it memory and pings."""
+
     def follow(directory: operations_pb2.Directory) -> None:
         gate.learn(directory.keys)
         ledger.reached(directory.reachable)
 
     scheduler, credentials = str(settings.scheduler), settings.credentials
     directory = Directory(scheduler, credentials, follow, ledger.info.address)
-    async with vital(directory.run()):
+    async with _transport.channel(scheduler, credentials) as channel, vital(directory.follow(channel)):
         await directory.tried.wait()
         if directory.error and not directory.error.retryable:
             raise UsageError(f"the scheduler at {scheduler} refuses this replica: {directory.error}")
-        async with vital(Heartbeat(ledger, scheduler, credentials, server.set_serving).run()):
-            yield
+        async with vital(Heartbeat(ledger, scheduler, server.set_serving).run(channel)):
+            yield channel
 
 
 async def _warm_up(engine: Engine, spec: EngineSpec) -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from dpmesh import _errors
-from dpmesh._errors import MeshError
+from dpmesh._errors import MeshError, invalid
 from dpmesh._requests import new_id
 from dpmesh._tasks import first_of
 from dpmesh._transport import Context
@@ -105,23 +105,23 @@ class AdaptersService:
         name = request.name
         for what, text, limit in ("name", name, MAX_NAME_CHARS), ("source", request.source, MAX_SOURCE_CHARS):
             if not (0 < len(text) <= limit and text.isprintable()):
-                raise _invalid(f"an adapter's {what} must be from 1 to {limit} printable characters")
+                raise invalid(f"an adapter's {what} must be from 1 to {limit} printable characters")
         if known := self._catalog.find(name):
             if not known.adapter.source:
                 raise _from_a_flag(name)
             if known.model != model:
-                raise _invalid(f"{name!r} is already an adapter of {known.model!r}; choose another name")
+                raise invalid(f"{name!r} is already an adapter of {known.model!r}; choose another name")
         elif name in self._roster.wanted or any(name in s.info.models for s in self._roster.statuses()):
-            raise _invalid(f"{name!r} is the name of a model; choose another for the adapter")
+            raise invalid(f"{name!r} is the name of a model; choose another for the adapter")
         elif len(self._catalog.wanted(model).adapters) >= MAX_ADAPTERS:
-            raise _invalid(f"{model!r} has {MAX_ADAPTERS} adapters, which is the limit")
+            raise invalid(f"{model!r} has {MAX_ADAPTERS} adapters, which is the limit")
 
     async def _try(self, model: str, adapter: pb.Adapter) -> pb.Adapter:
         """Returns it with its version."""
         loaded = [m for m in self._roster.pool(model).members.values() if m.info.HasField("capacity")]
         able = {member.id: member for member in loaded if member.info.capacity.max_loras}
         if loaded and not able:
-            raise _invalid(f"the replicas of {model!r} take no adapters: start them with --enable-lora")
+            raise invalid(f"the replicas of {model!r} take no adapters: start them with --enable-lora")
 
         def unfitness(follower: _Follower) -> tuple[bool, bool, bool]:
             return (
@@ -152,7 +152,7 @@ class AdaptersService:
             message = f"{where} was lost, or took over {LOAD_LIMIT_S:g} s, while it loaded {adapter.name!r}"
             raise MeshError(reasons.REPLICA_LOST, message)
         if outcome.error:
-            raise _invalid(f"adapter {adapter.name!r} does not load on {where}: {outcome.error}")
+            raise invalid(f"adapter {adapter.name!r} does not load on {where}: {outcome.error}")
         return outcome.adapter
 
     def _is_loaded(self, replica_id: str) -> bool:
@@ -178,9 +178,5 @@ class AdaptersService:
             await asyncio.sleep(_POLL_INTERVAL_S * (1 + len(self._roster.members) / 50))
 
 
-def _invalid(message: str) -> MeshError:
-    return MeshError(reasons.INVALID_REQUEST, message)
-
-
 def _from_a_flag(name: str) -> MeshError:
-    return _invalid(f"adapter {name!r} comes from --lora-modules, so only new flags can change it")
+    return invalid(f"adapter {name!r} comes from --lora-modules, so only new flags can change it")

@@ -1,6 +1,5 @@
 """`dpctl lora`: adds, removes and lists LoRA adapters."""
 
-import os
 from argparse import Namespace
 from typing import Any
 
@@ -11,7 +10,7 @@ from dpmesh.v1.adapters_pb2 import AdapterStatus
 
 async def add(args: Namespace) -> None:
     async with access.control(args) as control:
-        status = await control.add_adapter(args.name, _source(args.source), model=args.model or "")
+        status = await control.add_adapter(args.name, args.source, model=args.model or "")
     row = _row(status)
     if args.output == "json":
         tables.show_json(row)
@@ -48,12 +47,6 @@ async def list_adapters(args: Namespace) -> None:
     if any(row["error"] for row in rows):
         columns["ERROR"] = "{error}"
     tables.show(rows, columns, args.output, if_empty="No adapter has been added.")
-
-
-def _source(given: str) -> str:
-    """A replica has another working folder, and reads what is not an absolute path as a name on the Hub."""
-    is_path = given.startswith((".", "~")) or os.path.exists(given)
-    return os.path.abspath(os.path.expanduser(given)) if is_path else given
 
 
 def _row(status: AdapterStatus) -> dict[str, Any]:

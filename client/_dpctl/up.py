@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 
+from dpmesh import _transport
 from dpmesh._errors import UsageError
 from dpmesh._tasks import background, cancel_and_wait, vital
 from dpmesh.client._dpctl.parts import Parts, failure
@@ -108,8 +109,10 @@ class _Replicas:
         stack.push_async_callback(self._stop)
         for model in self._models:
             await self._parts.keep(model.run())
+        channel = _transport.channel(str(self._parts.scheduler), self._parts.credentials)
+        await stack.enter_async_context(channel)
         for holder in self._adapters:
-            await self._parts.keep(holder.run(str(self._parts.scheduler), self._parts.credentials))
+            await self._parts.keep(holder.run(channel))
         async with vital(self._reporter.run()), background(self._progress.show_loading(self._slots)):
             await self._parts.until(self._is_hopeless)
         raise failure(self._slots()[0])

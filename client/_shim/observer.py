@@ -86,7 +86,7 @@ class Observed:
             self.outcome = "invalid_request" if call.status < 500 else "internal"
 
     def failed(self, error: MeshError) -> None:
-        self.outcome, self.grpc_code = _errors.reason_name(error), _telemetry.grpc_status(error)
+        self.outcome, self.grpc_code = _errors.reason_name(error), _errors.grpc_status(error)
         if not self.streamed:
             self.http_status = _errors.http_status(error)
 

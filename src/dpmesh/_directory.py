@@ -46,23 +46,26 @@ class Directory:
 
     async def run(self) -> None:
         async with _transport.channel(self._scheduler, self._credentials) as channel:
-            stub = OperationsStub(channel)
-            call: grpc.aio.UnaryStreamCall[Any, pb.Directory]
-            while True:
-                if self._replica_address:
-                    call = stub.WatchOwnRoute(pb.OwnRouteRequest(address=self._replica_address))
-                else:
-                    call = stub.WatchDirectory(pb.DirectoryRequest())
-                try:
-                    async for directory in call:
-                        self._take(directory)
-                    self.error = _errors.no_scheduler(self._scheduler)
-                except grpc.aio.AioRpcError as error:
-                    self.error = _errors.from_scheduler_rpc(error, self._scheduler)
-                finally:
-                    call.cancel()
-                self.tried.set()
-                await asyncio.sleep(RECONNECT_PAUSE_S)
+            await self.follow(channel)
+
+    async def follow(self, channel: grpc.aio.Channel) -> None:
+        stub = OperationsStub(channel)
+        call: grpc.aio.UnaryStreamCall[Any, pb.Directory]
+        while True:
+            if self._replica_address:
+                call = stub.WatchOwnRoute(pb.OwnRouteRequest(address=self._replica_address))
+            else:
+                call = stub.WatchDirectory(pb.DirectoryRequest())
+            try:
+                async for directory in call:
+                    self._take(directory)
+                self.error = _errors.no_scheduler(self._scheduler)
+            except grpc.aio.AioRpcError as error:
+                self.error = _errors.from_scheduler_rpc(error, self._scheduler)
+            finally:
+                call.cancel()
+            self.tried.set()
+            await asyncio.sleep(RECONNECT_PAUSE_S)
 
     def _take(self, directory: pb.Directory) -> None:
         kept = self._routes if directory.settling else {}

@@ -68,6 +68,10 @@ class UsageError(StartError, ValueError):
     exit_code = 2
 
 
+def invalid(message: str) -> MeshError:
+    return MeshError(reasons.INVALID_REQUEST, message)
+
+
 def printable(text: str) -> str:
     """Escapes all that a terminal would act on, except newlines and tabs."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
@@ -82,6 +86,10 @@ def one_line(text: str) -> str:
 
 def http_status(error: MeshError) -> int:
     return _KINDS[error.reason].http_status
+
+
+def grpc_status(error: MeshError) -> str:
+    return _KINDS[error.reason].code.name
 
 
 def reason_name(error: MeshError) -> str:

@@ -11,7 +11,7 @@ from uuid import uuid4
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from dpmesh._errors import _KINDS, MeshError, UsageError, reason_name
+from dpmesh._errors import MeshError, UsageError, grpc_status, reason_name
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Meter
@@ -60,10 +60,6 @@ def record_error(span: trace.Span, error: MeshError) -> None:
     """For an RPC's span. Leaves out the message, which can quote the prompt."""
     span.set_attributes({"error.type": reason_name(error), "rpc.status_code": grpc_status(error)})
     span.set_status(trace.StatusCode.ERROR)
-
-
-def grpc_status(error: MeshError) -> str:
-    return _KINDS[error.reason].code.name
 
 
 def record_cancel(span: trace.Span) -> trace.Span:

@@ -10,6 +10,7 @@ import pytest
 from dpmesh import MeshError
 from dpmesh._credentials import Credentials
 from dpmesh._tasks import background
+from dpmesh._transport import channel
 from dpmesh.replica._adapters import Holder
 from dpmesh.v1 import error_pb2 as reasons
 from tests.engines.contract import collect
@@ -145,12 +146,12 @@ async def test_a_removed_adapter_is_not_found_even_after_a_replica_that_missed_i
     caller = await mesh.start(*FAST)
     await caller.client.add_adapter("sql", trained("1"))
     stale = Holder("m")
-    async with background(stale.run(str(mesh.scheduler), Credentials())):
+    async with channel(str(mesh.scheduler), Credentials()) as way, background(stale.run(way)):
         await until(lambda: stale._report.held.adapters)
     await caller.client.remove_adapter("sql")
     assert (await refusal(answers(caller, 1))).reason == reasons.MODEL_NOT_FOUND
     assert "no adapter 'sql'" in str(await refusal(caller.client.remove_adapter("sql")))
-    async with background(stale.run(str(mesh.scheduler), Credentials())):
+    async with channel(str(mesh.scheduler), Credentials()) as way, background(stale.run(way)):
         await until(lambda: not stale._report.held.adapters)
     assert await caller.client.adapters() == []
 

@@ -1,6 +1,7 @@
 """The pieces that commands are declared with: the parser, and the kinds of value."""
 
 import math
+import os
 from argparse import Action, ArgumentParser, ArgumentTypeError, _SubParsersAction
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn, TypeAlias, TypeVar
@@ -61,6 +62,12 @@ def text(text: str) -> str:
     if not text or any("\ud800" <= char <= "\udfff" for char in text):
         raise ArgumentTypeError("must be UTF-8 text, and not empty")
     return text
+
+
+def weights(given: str) -> str:
+    """A name on the Hub, or a folder. A path is made absolute, since a replica has another working folder."""
+    is_path = text(given).startswith((".", "~")) or os.path.exists(given)
+    return os.path.abspath(os.path.expanduser(given)) if is_path else given
 
 
 def group(commands: Commands, name: str, summary: str) -> Commands:

@@ -1,6 +1,6 @@
 """The flags of `dpctl lora`."""
 
-from dpmesh.client._dpctl.arguments.kinds import Commands, add_output, command, group, text
+from dpmesh.client._dpctl.arguments.kinds import Commands, add_output, command, group, text, weights
 
 
 def add(commands: Commands) -> None:
@@ -21,7 +21,10 @@ def add(commands: Commands) -> None:
     for parser in (adding, removing):
         parser.add_argument("name", type=text, metavar="NAME", help="what requests give as their model")
     adding.add_argument(
-        "source", type=text, metavar="SOURCE", help="a folder on the replicas' hosts, or a Hugging Face name"
+        "source",
+        type=weights,
+        metavar="SOURCE",
+        help="a folder on the replicas' hosts, or a Hugging Face name",
     )
     adding.add_argument(
         "--model", type=text, help="the one that it adapts; needed when the mesh serves several"

@@ -1,7 +1,7 @@
 """The flags of the commands that change a running model: scale and rollout."""
 
 from dpmesh._scaling import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S
-from dpmesh.client._dpctl.arguments.kinds import Commands, add_output, command, number, text
+from dpmesh.client._dpctl.arguments.kinds import Commands, add_output, command, number, text, weights
 from dpmesh.client._dpctl.arguments.servers import add_bounds
 
 
@@ -9,7 +9,7 @@ def add(commands: Commands) -> None:
     scale = command(
         commands,
         "scale",
-        "scaling:scale",
+        "scale:scale",
         "set how many replicas a model has, or let its load decide",
         examples=[
             "dpctl scale Qwen/Qwen3-8B 4 --wait",
@@ -20,7 +20,7 @@ def add(commands: Commands) -> None:
     rollout = command(
         commands,
         "rollout",
-        "scaling:rollout",
+        "rollout:rollout",
         "give a model new weights or flags, one replica at a time",
         examples=[
             "dpctl rollout Qwen/Qwen3-8B --weights /models/qwen3-tuned",
@@ -46,7 +46,7 @@ def add(commands: Commands) -> None:
     rollout.epilog = "Any other flag after MODEL goes to the engine, in place of one with the same name."
     rollout.set_defaults(engine_flags=[])
     rollout.add_argument(
-        "--weights", type=text, metavar="MODEL", help="a Hugging Face name, or a folder on each host"
+        "--weights", type=weights, metavar="MODEL", help="a Hugging Face name, or a folder on each host"
     )
     rollout.add_argument(
         "--without",

@@ -1,32 +1,17 @@
-"""`dpctl scale` and `dpctl rollout`."""
+"""`dpctl rollout`."""
 
-import asyncio
 import shlex
-import sys
 from argparse import Namespace
-from collections.abc import AsyncIterator
 
-from dpmesh._errors import MeshError, StartError, one_line
+from dpmesh._errors import StartError, one_line
 from dpmesh._scaling import flag_key
 from dpmesh.client._control import Control
 from dpmesh.client._dpctl import access, tables
+from dpmesh.client._dpctl.following import BROKEN, counts_row, following, note
 from dpmesh.client._overview import state_name
 from dpmesh.v1 import fleet_pb2 as fleet
-from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND
 from dpmesh.v1.operations_pb2 import ModelProgress, Unit
 
-_POLL_INTERVAL_S = 0.2
-_OUTAGE_LIMIT_S = 60.0
-_BROKEN = (fleet.REPLICA_STATE_FAILED, fleet.REPLICA_STATE_CRASH_LOOP)
-_LOADED = (fleet.REPLICA_STATE_READY, fleet.REPLICA_STATE_DRAINED)
-_COLUMNS = {
-    "MODEL": "{model}",
-    "READY": "{ready_replicas}",
-    "WANTED": "{wanted_replicas}",
-    "MIN": "{min_replicas}",
-    "MAX": "{max_replicas}",
-    "SCALE-DOWN-AFTER": "{scale_down_after_s:g} s",
-}
 # They belong to `up`, and a replica that was given one would leave its supervisor's sight.
 _NOT_THE_ENGINES = {
     "model": "give new weights with --weights",
@@ -37,39 +22,6 @@ _NOT_THE_ENGINES = {
     "hf-token": "set HF_TOKEN where the replicas are started",
     **dict.fromkeys(("engine", "gpus", "listen", "advertise", "replica-id"), "it is fixed when `up` starts"),
 }
-
-
-async def scale(args: Namespace) -> None:
-    bounds = {
-        "min_replicas": args.min_replicas,
-        "max_replicas": args.max_replicas,
-        "scale_down_after_s": args.scale_down_after,
-    }
-    ways = [args.replicas is not None, any(value is not None for value in bounds.values()), args.reset]
-    if sum(ways) > 1:
-        args.parser.error("give only one of N, the bounds and --reset")
-    async with access.control(args) as control:
-        if any(ways):
-            progress = await control.scale(args.model, args.replicas, **bounds, reset=args.reset)
-        else:
-            progress = await control.progress(args.model)
-        if progress.supervisors and progress.wanted_replicas > progress.room:
-            _note(f"There is room for {progress.room} now; the others will wait for GPUs.")
-        if args.wait:
-            progress = await _until_scaled(control, progress)
-    tables.show([_row(progress)], _COLUMNS, args.output)
-
-
-async def _until_scaled(control: Control, first: ModelProgress) -> ModelProgress:
-    async for progress in _following(control, first):
-        if broken := [unit for unit in progress.units if unit.state in _BROKEN and not unit.leaving]:
-            raise StartError(f"replica {broken[0].id} failed: {broken[0].failure}")
-        wanted = max(0, progress.wanted_replicas - progress.unsupervised_replicas)
-        if len(progress.units) == wanted and all(
-            u.state in _LOADED and not u.leaving for u in progress.units
-        ):
-            break
-    return progress
 
 
 async def rollout(args: Namespace) -> None:
@@ -101,7 +53,7 @@ async def rollout(args: Namespace) -> None:
             )
         if not args.no_wait:
             progress = await _until_rolled(control, progress)
-    row = _row(progress) | _rollout_row(progress)
+    row = counts_row(progress) | _rollout_row(progress)
     if args.output == "json":
         tables.show_json(row)
     if row["state"] in ("rolled_back", "stuck") and not (args.abort and row["state"] == "rolled_back"):
@@ -113,13 +65,13 @@ async def rollout(args: Namespace) -> None:
 async def _until_rolled(control: Control, first: ModelProgress) -> ModelProgress:
     known = {unit.id: _doing(unit) for unit in first.units if unit.state == fleet.REPLICA_STATE_READY}
     error = ""
-    async for progress in _following(control, first):
+    async for progress in following(control, first):
         if progress.rolling and error != progress.spec.rollout_error:
-            _note(f"Rolling back: {(error := progress.spec.rollout_error)}")
+            note(f"Rolling back: {(error := progress.spec.rollout_error)}")
         now = {unit.id: _doing(unit) for unit in progress.units}
         for unit_id in known | now:
             if known.get(unit_id) != now.get(unit_id):
-                _note(f"{unit_id}: {now.get(unit_id, 'removed')}")
+                note(f"{unit_id}: {now.get(unit_id, 'removed')}")
         known = now
         # The replica that takes over from the last failed one may still be loading.
         coming = (fleet.REPLICA_STATE_STARTING, fleet.REPLICA_STATE_LOADING)
@@ -130,50 +82,16 @@ async def _until_rolled(control: Control, first: ModelProgress) -> ModelProgress
     return progress
 
 
-async def _following(control: Control, progress: ModelProgress) -> AsyncIterator[ModelProgress]:
-    """It outlasts a restart of the scheduler, as the work does."""
-    name, supervised = progress.spec.name, progress.supervisors
-    while True:
-        yield progress
-        give_up_at = asyncio.get_running_loop().time() + _OUTAGE_LIMIT_S
-        while True:
-            await asyncio.sleep(_POLL_INTERVAL_S)
-            try:
-                progress = await control.progress(name)
-            except MeshError as error:
-                if not error.retryable and error.reason != MODEL_NOT_FOUND:
-                    raise
-                missing = error.message
-            else:
-                if progress.supervisors or not supervised:
-                    break
-                missing = f"the supervisors of {name!r} have gone"
-            if asyncio.get_running_loop().time() > give_up_at:
-                raise StartError(missing)
-
-
 def _doing(unit: Unit) -> str:
     if unit.waiting_for:
         return f"waiting for {unit.waiting_for}"
     return "draining" if unit.leaving else state_name(unit.state)
 
 
-def _row(progress: ModelProgress) -> tables.Row:
-    ready = sum(unit.state == fleet.REPLICA_STATE_READY for unit in progress.units)
-    return {
-        "model": progress.spec.name,
-        "ready_replicas": ready + progress.unsupervised_replicas,
-        "wanted_replicas": progress.wanted_replicas,
-        "min_replicas": progress.scaling.min_replicas,
-        "max_replicas": progress.scaling.max_replicas,
-        "scale_down_after_s": progress.scaling.scale_down_after_s,
-    }
-
-
 def _rollout_row(progress: ModelProgress) -> tables.Row:
     spec = progress.spec
     updated = sum(unit.revision == spec.revision.id for unit in progress.units)
-    broken = [unit.failure for unit in progress.units if unit.state in _BROKEN]
+    broken = [unit.failure for unit in progress.units if unit.state in BROKEN]
     if progress.rolling:
         state = "rolling_back" if spec.rollout_error else "rolling"
     elif updated < len(progress.units) or (spec.rollout_error and broken):
@@ -203,7 +121,3 @@ def _summary(row: tables.Row) -> str:
         + f" {row['unsupervised_replicas']} with no supervisor stay as they were."
         * bool(row["unsupervised_replicas"]),
     }[row["state"]]
-
-
-def _note(text: str) -> None:
-    print(one_line(text), file=sys.stderr, flush=True)
