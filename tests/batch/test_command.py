@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.support.processes import THIS_BIN, dpctl, error_line, running, sim_up
+from tests.support.processes import THIS_BIN, dpctl, error_line, running, sim_up, starting_up
 from tests.support.waiting import wait_until
 
 OWN = ["--model", "m", "--engine", "sim"]
@@ -174,8 +174,9 @@ def test_a_row_that_kills_engines_is_an_error_row_and_the_others_finish(tmp_path
 @pytest.mark.slow
 def test_a_model_at_zero_replicas_is_woken_unless_it_was_told_to_stay_there(tmp_path):
     write(tmp_path / "in", 3)
-    with sim_up("--min-replicas", 0, "--scale-down-after", 1) as up:
-        wait_until(lambda: not up.replicas())
+    with starting_up("m", "--engine", "sim", "--min-replicas", 0, "--scale-down-after", 1) as up:
+        up.scheduler = up.expect(r"Scheduler +(\S+)\n")[1]
+        up.expect("removed")
         assert "3 answered" in up.dpctl("batch", tmp_path / "in", "-o", tmp_path / "out").stderr
         assert up.dpctl("scale", "m", 0, "--wait").returncode == 0
         assert "zero" in error_line(up.dpctl("batch", tmp_path / "in", "-o", tmp_path / "other"))

@@ -114,6 +114,8 @@ async def test_a_pipeline_spans_nodes_that_are_each_too_small(cluster):
             assert len((await caller.text("Once", max_tokens=5)).split()) == 5
         (group,) = cluster.groups()
         assert len(set(group["bundles_to_node_id"].values())) == 2
+        up.popen.terminate()  # Ray has a handler of its own for this signal, which aborts
+        assert up.popen.wait() == 0
 
 
 async def test_the_ranks_of_an_expert_parallel_group_span_nodes(cluster):
