@@ -36,7 +36,8 @@ async def connected(address: str) -> AsyncIterator[str]:
     try:
         await asyncio.wait_for(asyncio.wrap_future(connecting), CONNECT_LIMIT_S)
     except Exception as error:
-        why = str(error) or f"no answer in {CONNECT_LIMIT_S} s; is this machine one of its nodes?"
+        why = str(error).replace("`--address`", "`--ray-address`")
+        why = why or f"no answer in {CONNECT_LIMIT_S} s; is this machine one of its nodes?"
         raise StartError(f"cannot join the Ray cluster at {address}: {why}") from error
     try:
         yield own_ip()
