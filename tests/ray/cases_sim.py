@@ -153,7 +153,7 @@ async def test_rollout_scale_and_restart_lose_no_request(cluster):
 
 def test_a_flag_that_the_node_refuses_ends_the_command_with_its_reason(cluster, tmp_path):
     ran = dpctl("ray", "up", *SIM, "--replicas", 1, "--log-dir", tmp_path, "--no-such-flag", limit_s=LIMIT_S)
-    assert "--no-such-flag" in error_line(ran)
+    assert ran.stderr.endswith(": sim engine: unrecognized arguments: --no-such-flag\n")
     assert ran.returncode == 2
 
 
