@@ -1,6 +1,7 @@
 """The launcher that gives each unit a placement group, and leaves it to Ray to find or add the nodes."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from dpmesh.replica._supervisor.launcher import Setup, Wanted
 from dpmesh.replica._supervisor.slot import DisplacedError, Process
 
 _POLL_INTERVAL_S = 1.0
+_ASK_LIMIT_S = 3.0
 _RUNNER: Any = ray.remote(Runner)
 
 
@@ -45,7 +47,11 @@ class RayLauncher:
         self._shape, self._revised = read_shape(spec, self._settings.resources), spec
 
     async def spare(self) -> int:
-        return self._room()
+        """None while Ray's head is in trouble, which must not stop the reports to the scheduler."""
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(self._room), _ASK_LIMIT_S)
+        except (RayError, OSError):  # OSError includes the timeout
+            return 0
 
     def _room(self) -> int:
         """On the nodes that are there, since a cluster may have no autoscaler."""
@@ -53,8 +59,10 @@ class RayLauncher:
         return self._shape.room(list(nodes.values()))
 
     def job(self, name: str, index: int) -> "_Job":
-        settings = self._settings
-        unit = Unit(name, index, self._revised, self._shape, self._setup, settings.scheduler, settings.own_ip)
+        settings, spec = self._settings, self._revised
+        if os.path.exists(spec.model):  # each node has a working folder of its own
+            spec = replace(spec, model=os.path.abspath(spec.model))
+        unit = Unit(name, index, spec, self._shape, self._setup, settings.scheduler, settings.own_ip)
         return _Job(unit, settings.silence_limit_s)
 
 
@@ -84,8 +92,9 @@ class _Job:
                 return
             self.host, self.label = sites[0].host, ", ".join(dict.fromkeys(site.host for site in sites))
             commands, logs = self._unit.commands(sites), list(self.logs.values()) * shape.stages
+            sharing = self._unit.spec.engine if shape.bundle.get("GPU", 0) % 1 else ""
             members = [
-                Member(runners[i], site.host, commands[i], logs[i], serves=bool(shape.ranks) or not i)
+                Member(runners[i], site.host, commands[i], logs[i], bool(shape.ranks) or not i, sharing)
                 for i, site in enumerate(sites)
             ]
             async with running_remotely(members, self._silence_limit_s) as processes:

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
 
 from dpmesh._errors import ERROR_PREFIX, one_line
 from dpmesh._tasks import cancel_and_wait
@@ -15,6 +15,7 @@ from dpmesh.replica._supervisor.child import Command
 from dpmesh.replica._supervisor.log import Log
 from dpmesh.replica._supervisor.slot import DisplacedError
 
+_UNAVAILABLE_LIMIT_S = 60  # for a node that Ray cannot reach, and has not yet declared dead
 _KILL_LIMIT_S = 40.0  # after a process's own limit, for its node to say that it is gone
 
 
@@ -25,17 +26,27 @@ class Member:
     command: Command | None
     log: Log
     serves: bool  # unlike a later stage of a pipeline, which has no lifeline
+    sharing: str = ""  # as for Runner.start
     news: News = field(default_factory=News)
 
 
 def is_loss(error: RayError) -> bool:
     """Whether an actor has gone, as with its node. The alternative is that it cannot do its work."""
-    return isinstance(error, RayActorError) and not error.actor_init_failed
+    return not (isinstance(error, RayTaskError) or getattr(error, "actor_init_failed", False))
 
 
 def explain(error: RayError) -> str:
     cause = str(error).strip().rpartition("\n")[2]
-    return f"a Ray node cannot run it; each needs this version of dpmesh: {cause}"
+    advice = "" if isinstance(error, OSError) else "; each needs this version of dpmesh"
+    return f"a Ray node cannot run it{advice}: {cause}"
+
+
+async def _next_news(member: Member) -> News:
+    for _ in range(_UNAVAILABLE_LIMIT_S):
+        with suppress(ActorUnavailableError):
+            return cast(News, await member.runner.news.remote(replace(member.news, output="")))
+        await asyncio.sleep(1)
+    raise RayError(f"{member.host} does not answer")
 
 
 def _record(cause: str, log: Log) -> None:
@@ -97,16 +108,19 @@ class Processes:
     async def follow(self, member: Member, silence_limit_s: float) -> None:
         outcome: int | DisplacedError = 1
         try:
-            await member.runner.start.remote(member.command, silence_limit_s if member.serves else None)
+            limit_s = silence_limit_s if member.serves else None
+            await member.runner.start.remote(member.command, limit_s, member.sharing)
             while member.news.exit_code is None:
-                member.news = await member.runner.news.remote()
+                member.news = await _next_news(member)
                 with suppress(OSError), member.log.path.open("a") as file:  # a full disk must not stop it
                     file.write(member.news.output)
                     member.log.rotate_if_large()
                 self._changed.set()
             outcome = member.news.exit_code
         except RayError as error:
-            if is_loss(error):
+            if isinstance(error, OutOfMemoryError):
+                outcome = DisplacedError(f"Ray ended it, since {member.host} ran out of memory")
+            elif is_loss(error):
                 outcome = DisplacedError(f"Ray lost its node, {member.host}, or its actor there")
             else:
                 _record(explain(error), member.log)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import tempfile
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from dpmesh._address import Address, listening_socket
 from dpmesh._tasks import first_of
 from dpmesh.replica._ray.unit import Site
 from dpmesh.replica._supervisor.child import Child, Command, running
-from dpmesh.replica._supervisor.gpus import VISIBLE
+from dpmesh.replica._supervisor.gpus import VISIBLE, installed
 from dpmesh.replica._supervisor.log import Log
+from dpmesh.replica._supervisor.shares import Shares
 
 _POLL_INTERVAL_S = 0.25
 
@@ -22,6 +24,7 @@ _POLL_INTERVAL_S = 0.25
 @dataclass(frozen=True)
 class News:
     output: str = ""  # whole lines, since the last news
+    offset: int = 0  # where they end
     announcement: str = ""
     fell_silent: bool = False
     exit_code: int | None = None  # set in the last news, once the process and its descendants are gone
@@ -35,9 +38,8 @@ class Runner:
     """The command comes in a call, since Ray keeps an actor's own arguments and shows its environment."""
 
     def __init__(self) -> None:
-        self._news = self._told = News()
+        self._news = News()
         self._stopping = asyncio.Event()
-        self._offset = 0
 
     async def site(self) -> Site:
         ip, node_id = own_ip(), ray.get_runtime_context().get_node_id()
@@ -45,23 +47,26 @@ class Runner:
             free = Address(ip, probe.getsockname()[1])
         return Site(node_id, socket.gethostname(), os.environ.get(VISIBLE, ""), free)
 
-    async def start(self, command: Command | None, silence_limit_s: float | None) -> None:
-        """With no command, it only keeps the bundle until it is stopped."""
+    async def start(self, command: Command | None, silence_limit_s: float | None, sharing: str) -> None:
+        """With no command, it only keeps the bundle until it is stopped.
+
+        `sharing` is the engine's name if others may use the same GPU, and so must not load at the same time.
+        """
         self._folder = tempfile.TemporaryDirectory(prefix="dpmesh-")
         self._log = Log(Path(self._folder.name, "output"))
-        self._task = asyncio.create_task(self._run(command, silence_limit_s) if command else self._idle())
+        work = self._run(command, silence_limit_s, sharing) if command else self._idle()
+        self._task = asyncio.create_task(work)
 
     async def stop(self) -> None:
         self._stopping.set()
 
-    async def news(self) -> News:
-        """Waits until there is some."""
+    async def news(self, last: News) -> News:
+        """Waits until there is some since `last`. A call whose answer was lost may be repeated."""
         while True:
             ended = self._task.done()
-            output, self._offset = self._log.read(self._offset)
-            if output or self._news != self._told:
-                self._told = self._news
-                return replace(self._news, output=output)
+            output, offset = self._log.read(last.offset)
+            if output or self._news.announcement != last.announcement:
+                return replace(self._news, output=output, offset=offset)
             if ended:
                 self._folder.cleanup()
                 return replace(self._news, exit_code=self._task.result())
@@ -71,12 +76,22 @@ class Runner:
         await self._stopping.wait()
         return 0
 
-    async def _run(self, command: Command, silence_limit_s: float | None) -> int:
+    async def _run(self, command: Command, silence_limit_s: float | None, sharing: str) -> int:
         async def watch(child: Child) -> int:
             self._news = News(announcement=await child.announcement() or "")
+            await turn.aclose()
             code = await child.wait(silence_limit_s)
             self._news = replace(self._news, fell_silent=child.fell_silent)
             return code
 
-        async with running(command, self._log) as child:
-            return await first_of(watch(child), self._idle())
+        async def take_turn() -> None:
+            shares = Shares(sharing, installed())
+            await turn.enter_async_context(shares.turn_to_load(os.environ.get(VISIBLE, "").split(",")))
+
+        async with AsyncExitStack() as turn:
+            if sharing:
+                await first_of(take_turn(), self._stopping.wait())
+            if self._stopping.is_set():
+                return 0
+            async with running(command, self._log) as child:
+                return await first_of(watch(child), self._idle())

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from dpmesh._errors import UsageError
+from dpmesh._scaling import flag_key
 from dpmesh.replica._engine import EngineSpec
 from dpmesh.replica._ranks import read_ranks
 from dpmesh.replica._supervisor.launcher import Wanted
@@ -17,6 +18,7 @@ _SIZES = {
     "pcp": "prefill-context-parallel-size",
     "dp": "data-parallel-size",
 }
+_MEMORY = {"gpu-memory-utilization", "kv-cache-memory-bytes"}
 _PLACEMENT_FLAGS = ("nnodes", "node-rank", "master-addr", "master-port", "device-ids")
 
 
@@ -98,4 +100,6 @@ def read_shape(spec: EngineSpec, resources: Mapping[str, float]) -> Shape:
     bundle = {"GPU": gpus // (len(ranks) or stages), **resources}
     if not (bundle := {name: amount for name, amount in bundle.items() if amount}):
         raise UsageError('--ray-resources leaves nothing to ask for; without GPUs, try {"GPU": 0, "CPU": 1}')
+    if spec.engine == "vllm" and bundle.get("GPU", 0) < 1 and not _MEMORY & set(map(flag_key, spec.flags)):
+        raise UsageError("without whole GPUs, give --gpu-memory-utilization, or one replica takes it all")
     return Shape(spec.name or (args.served_model_name or [spec.model])[0], args.seed, bundle, ranks, stages)

@@ -216,6 +216,7 @@ async def test_replicas_wait_for_a_node_outlive_its_loss_and_end_with_their_owne
                 )
                 endless = asyncio.create_task(caller.text("Once", max_tokens=30_000))
                 await caller.until_sequences(1)
+                await asyncio.to_thread(wait_until, lambda: "with the sim engine" in up.logs(), LIMIT_S)
 
             await until_states(caller, fleet.REPLICA_STATE_PENDING, fleet.REPLICA_STATE_PENDING)
             assert "serves 'm' with the sim engine" in await run(up, "replicas", "logs", replica.info.id)

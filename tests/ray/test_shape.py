@@ -56,8 +56,8 @@ def test_a_bundle_holds_what_must_be_on_one_node(flags, gpus, bundles):
 
 def test_resources_add_to_a_bundle_or_replace_its_gpus():
     assert shape("-tp 2", CPU=8).need() == "a Ray node with 2 GPU and 8 CPU free"
-    assert shape("", GPU=0, CPU=1).bundle == {"CPU": 1}
-    assert shape("", GPU=0.1).room([{"GPU": 0.3}, {"CPU": 4}]) == 3
+    assert shape("--kv-cache-memory-bytes 1G", GPU=0, CPU=1).bundle == {"CPU": 1}
+    assert shape("--gpu-memory-utilization=0.1", GPU=0.1).room([{"GPU": 0.3}, {"CPU": 4}]) == 3
 
 
 @given(st.lists(st.integers(0, 8), max_size=5), st.integers(1, 4), st.integers(1, 3))
@@ -114,6 +114,7 @@ def test_a_scheduler_on_loopback_is_out_of_reach_only_for_other_hosts(unit):
         ("""--ray-resources '{"GPU": NaN}'""", "whole number"),
         ("""--ray-resources '{"GPU": "1"}'""", "whole number"),
         ("""--ray-resources '{"GPU": 0}'""", "nothing to ask for"),
+        ("""--ray-resources '{"GPU": 0.5}'""", "give --gpu-memory-utilization"),
         ("--ray-address ray://127.0.0.1:10001", "ray job submit"),
     ],
 )
