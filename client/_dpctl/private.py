@@ -10,7 +10,7 @@ from dpmesh.client._offline.private import EVENT_PREFIX
 from dpmesh.replica._supervisor.slot import Slot, State
 
 
-class _Events(Progress):
+class Events(Progress):
     def tell(self, text: str) -> None:
         pass
 
@@ -27,4 +27,4 @@ class _Events(Progress):
 
 
 async def private(args: Namespace) -> None:
-    await supervise(args, _Events(), with_shim=False)
+    await supervise(args, Events(), with_shim=False)

@@ -11,9 +11,9 @@ from pathlib import Path
 from dpmesh._address import DEFAULT_SCHEDULER, Address, is_loopback
 from dpmesh._errors import StartError, UsageError, one_line
 from dpmesh.client._dpctl import tables
-from dpmesh.client._dpctl.private import _Events
+from dpmesh.client._dpctl.private import Events
 from dpmesh.client._dpctl.progress import Progress
-from dpmesh.client._dpctl.up import _only_model, supervise
+from dpmesh.client._dpctl.up import supervise, wanted_models
 from dpmesh.replica._ray.shape import read_shapes
 from dpmesh.replica._supervisor.launcher import Launcher, Setup, Wanted
 
@@ -33,13 +33,13 @@ async def up(args: Namespace) -> None:
 
 
 async def private(args: Namespace) -> None:
-    await _supervise(args, _Events(), is_private=True)
+    await _supervise(args, Events(), is_private=True)
 
 
 async def _supervise(args: Namespace, progress: Progress, *, is_private: bool) -> None:
     if args.advertise:
         raise UsageError("leave out --advertise: each replica gives the address of its own node")
-    models = args.models if args.file else [_only_model(args)]
+    models = wanted_models(args)
     shapes = read_shapes(models, args.ray_resources or {})  # so that a plain mistake starts nothing
     async with _cluster(args) as own_ip, AsyncExitStack() as stack:
         from dpmesh.replica._ray.launcher import RayLauncher, Settings

@@ -36,7 +36,7 @@ async def supervise(
     needs_token: bool = False,
 ) -> None:
     """Runs replicas on this host, unless `launching` says otherwise. `needs_token` makes one if need be."""
-    models = _without_hub_token(args.models if args.file else [_only_model(args)])
+    models = wanted_models(args)
     for model in models:  # so that a plain mistake starts nothing
         with model.located():
             model.counts(1)
@@ -57,11 +57,12 @@ async def supervise(
             progress.stopping()
 
 
-def _only_model(args: Namespace) -> Wanted:
+def wanted_models(args: Namespace) -> list[Wanted]:
+    if args.file:
+        return _without_hub_token(args.models)
     spec = EngineSpec(args.engine, args.model, args.name, args.engine_flags)
-    return Wanted(
-        spec, args.replicas, args.gpus, str, args.min_replicas, args.max_replicas, args.scale_down_after
-    )
+    bounds = args.min_replicas, args.max_replicas, args.scale_down_after
+    return _without_hub_token([Wanted(spec, args.replicas, args.gpus, str, *bounds)])
 
 
 def _without_hub_token(models: Sequence[Wanted]) -> list[Wanted]:
