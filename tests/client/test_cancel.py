@@ -82,10 +82,11 @@ async def cancel_many(caller, count):
 
 
 @pytest.mark.slow
-async def test_cancels_leak_no_task_and_under_100_bytes_each(mesh):
-    caller = await mesh.start(
-        "--sim-kv-tokens", 480
-    )  # so that the prefix caches are soon as full as they get
+async def test_cancels_leak_no_task_and_under_100_bytes_each(mesh, monkeypatch):
+    """The prefix caches and the record of requests are small, so that they are soon as full as they get."""
+    for limit in ("RECENT_REQUESTS", "TROUBLED_REQUESTS"):
+        monkeypatch.setattr(f"dpmesh.scheduler._record.{limit}", 20)
+    caller = await mesh.start("--sim-kv-tokens", 480)
     await cancel_many(caller, 100)
     tasks = len(asyncio.all_tasks())
     tracemalloc.start()
