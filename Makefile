@@ -14,20 +14,24 @@ DEMO_ENV = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo vllm || echo 
 # Without cached bytecode, each start of vLLM takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-with-vllm test-without-vllm quick chaos lint stubs pins clean
+.PHONY: demo test test-with-vllm test-without-vllm test-extra quick chaos lint stubs pins clean
 .PHONY: bench-routing bench-batch bench-live bench-failover bench-overhead bench-scale bench-start soak interop
 .SECONDARY:
 
 demo: .venv/$(DEMO_ENV)/installed
 	.venv/$(DEMO_ENV)/bin/python examples/demo.py
 
-test: lint $(foreach env,oldest vllm vllm-cpu,.venv/$(env)/installed) $(GRPCURL) $(VALIDATORS) $(SYSTEM) $(PROMETHEUS)
+test: $(foreach env,dev oldest vllm vllm-cpu,.venv/$(env)/installed) $(GRPCURL) $(VALIDATORS) $(SYSTEM) $(PROMETHEUS)
 	$(MAKE) -j2 --output-sync test-with-vllm test-without-vllm
 
 test-with-vllm:
-	$(DEV)/pytest -q --durations=10 -m vllm
+	$(DEV)/pytest -q --durations=10 -m "vllm and not extra"
 
-test-without-vllm:
+test-extra: $(foreach env,dev vllm vllm-cpu,.venv/$(env)/installed)
+	$(DEV)/pytest -q -m extra
+	$(DEV)/pytest -q tests/engines/two_ranks.py
+
+test-without-vllm: lint
 	$(OLDEST)/pytest -q -p no:cacheprovider tests/client/test_cancel.py tests/test_transport.py
 	$(DEV)/pytest -q --durations=10 -p no:cacheprovider -m "not vllm"
 

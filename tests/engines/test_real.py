@@ -187,6 +187,7 @@ async def test_after_sigkill_mid_stream_the_text_is_the_same_and_the_replica_ret
     await caller.client.remove_adapter("sql")
 
 
+@pytest.mark.extra
 async def test_an_embedding_model_joins_the_same_mesh(up, caller):
     words = ["replica", EMBEDDER, "--name", "e", "--scheduler", up.scheduler, *REAL_FLAGS]
     with running(real_bin() / "dpctl", *words, env=REAL_ENV) as replica:

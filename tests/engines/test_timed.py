@@ -164,7 +164,9 @@ def streamed(events):
 
 
 @pytest.mark.parametrize(
-    "fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda fault: fault.name
+    "fault",
+    [signal.SIGKILL, signal.SIGSTOP, pytest.param(signal.SIGTERM, marks=pytest.mark.extra)],
+    ids=lambda fault: fault.name,
 )
 async def test_every_kind_of_answer_outlives_the_engine_core(up, caller, fault):
     common = {"temperature": 0, "max_tokens": 150, "stream_options": {"include_usage": True}}
@@ -222,6 +224,7 @@ async def across_a_cut(up, caller, body, after):
     return streamed([*map(json.loads, data[:-1]), data[-1]])
 
 
+@pytest.mark.extra
 def test_a_replica_run_alone_takes_its_engine_with_it_when_killed(up):
     words = ["replica", MODEL, "--name", "alone", "--scheduler", up.scheduler, *TIMED_FLAGS]
     with running(timed_bin() / "dpctl", *words, env=TIMED_ENV) as replica:
