@@ -214,7 +214,7 @@ class Core:
             pool.target.note_start(late=ticket.late, harm=quote.harm or 0)
         self._leases[ticket.id] = member, ticket
         assignment = Assignment()
-        assignment.CopyFrom(member.blank_assignment)  # a third of the cost of setting each field
+        assignment.CopyFrom(member.blank_assignment)  # cheaper than setting each field
         lease = assignment.lease
         assignment.id = lease.id = ticket.id
         lease.cached_tokens = quote.cached_tokens - quote.cached_tokens % member.block_tokens

@@ -146,7 +146,7 @@ class Member:
         if stepped and self.ready:
             self._learn_speed(before, load)
         self.state, self.reported = heartbeat.state, load
-        for report in heartbeat.first_tokens[:]:  # upb iterates by catching IndexError, which is slow
+        for report in heartbeat.first_tokens[:]:
             self._begin(report, heard)
         for key in ended:
             self._end(key, heard)

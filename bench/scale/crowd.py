@@ -95,9 +95,11 @@ async def joined(crowd: Crowd, scheduler: str, credentials: Credentials) -> Asyn
             channel = await stack.enter_async_context(_transport.channel(scheduler, credentials))
             reports = Outbox(AdapterReport)
             reports.alone().CopyFrom(AdapterReport(held={"model": MODEL}, replica_id=name, settled=True))
-            jobs.append(crowd.take_commands(SchedulerStub(channel).Heartbeat(heartbeats)))
-            jobs.append(_ignore(OperationsStub(channel).WatchOwnRoute(route)))
-            jobs.append(_ignore(AdaptersStub(channel).FollowAdapters(reports)))
+            jobs.append(
+                crowd.take_commands(SchedulerStub(channel).Heartbeat(heartbeats, wait_for_ready=True))
+            )
+            jobs.append(_ignore(OperationsStub(channel).WatchOwnRoute(route, wait_for_ready=True)))
+            jobs.append(_ignore(AdaptersStub(channel).FollowAdapters(reports, wait_for_ready=True)))
         own = SchedulerStub(await stack.enter_async_context(_transport.channel(scheduler, credentials)))
         jobs += [crowd.take_assignments(own.AssignStream(crowd.asks)), crowd.keep_time()]
         async with asyncio.TaskGroup() as group:
