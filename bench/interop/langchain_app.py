@@ -21,15 +21,19 @@ question = "What is the capital of France?"
 
 whole = chat.invoke(question)
 chunks = list(chat.stream(question))
+# A model this small needs an example of the format.
+shown = [
+    ("user", "What is the capital of Italy?"),
+    ("assistant", '<tool_call>\n{"name": "Capital", "arguments": {"city": "Rome"}}\n</tool_call>'),
+    ("user", "What is the capital of France?"),
+]
 answers = {
     "invoke": whole.content,
     "usage": whole.usage_metadata["total_tokens"],
     "stream": "".join(chunk.content for chunk in chunks),
     "batch": [reply.content for reply in chat.batch([question] * 2)],
     "schema": chat.with_structured_output(Capital).invoke(question).city,
-    "tool": [
-        call["args"] for call in chat.bind_tools([Capital], tool_choice="Capital").invoke(question).tool_calls
-    ],
+    "tool": [call["args"] for call in chat.bind_tools([Capital], tool_choice="any").invoke(shown).tool_calls],
     "completion": OpenAI(**settings, max_tokens=8).invoke("The capital of France is"),
 }
 print(json.dumps(answers))
