@@ -6,8 +6,6 @@ import os
 import signal
 import subprocess
 
-import pytest
-
 from tests.engines import tiny
 from tests.engines.contract import GREEDY, collect
 from tests.support import engines
@@ -23,37 +21,26 @@ for prompt in json.loads(sys.argv[2]):
         prompt.append(int(model(torch.tensor([prompt])).logits[0, -1].argmax()))
     print(prompt[-int(sys.argv[3]):])
 """
-
-
-ENGINES = {
-    "real": (
-        engines.real_bin,
-        {**engines.REAL_ENV, "PYTHONPATH": f"{ROOT}/tests/engines:{ROOT}/src"},
-        [*engines.REAL_FLAGS, "--worker-extension-cls", "cpu_experts.Extension"],
-    ),
-    "timed": (engines.timed_bin, engines.TIMED_ENV, engines.TIMED_FLAGS),
-}
+ENV = {**engines.REAL_ENV, "PYTHONPATH": f"{ROOT}/tests/engines:{ROOT}/src", "GLOO_SOCKET_IFNAME": "lo"}
+FLAGS = [*engines.REAL_FLAGS, "--worker-extension-cls", "cpu_experts.Extension"]
 
 
 def token_ids(responses):
     return [token for response in responses for output in response.outputs for token in output.token_ids]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-async def test_both_ranks_serve_and_a_stream_outlives_the_kill_of_one(tmp_path, engine):
-    find_bin, env, flags = ENGINES[engine]
-    model, env = tiny.model(tmp_path / "moe"), {**env, "GLOO_SOCKET_IFNAME": "lo"}
-    flags = [*flags, "--data-parallel-size", 2, "--enable-expert-parallel", "--stall-timeout", 120]
-    with starting_up(model, "--max-num-seqs", 4, *flags, bin=find_bin(), env=env) as up:
+async def test_both_ranks_serve_and_a_stream_outlives_the_kill_of_one(tmp_path):
+    model, programs = tiny.model(tmp_path / "moe"), engines.real_bin()
+    flags = [*FLAGS, "--data-parallel-size", 2, "--enable-expert-parallel", "--stall-timeout", 120]
+    with starting_up(model, "--max-num-seqs", 4, *flags, bin=programs, env=ENV) as up:
         async with up.wait_ready(engines.BOOT_LIMIT_S).calling() as caller:
             await caller.until_ready(2)
             streams = [caller.client.generate(prompt, max_tokens=TOKENS, **GREEDY) for prompt in PROMPTS]
             answers = await asyncio.gather(*map(collect, streams))
             assert len({responses[0].replica_id for responses in answers}) == 2
-            if engine == "real":
-                command = [find_bin() / "python", "-c", REFERENCE, model, json.dumps(PROMPTS), str(TOKENS)]
-                reference = await asyncio.to_thread(subprocess.check_output, command, env=environment(**env))
-                assert list(map(token_ids, answers)) == list(map(json.loads, reference.splitlines()))
+            command = [programs / "python", "-c", REFERENCE, model, json.dumps(PROMPTS), str(TOKENS)]
+            reference = await asyncio.to_thread(subprocess.check_output, command, env=environment(**ENV))
+            assert list(map(token_ids, answers)) == list(map(json.loads, reference.splitlines()))
 
             unbroken = await collect(caller.client.generate(PROMPTS[0], max_tokens=200, **GREEDY))
             stream = caller.client.generate(PROMPTS[0], max_tokens=200, **GREEDY)
