@@ -11,12 +11,12 @@ import grpc
 from dpmesh._directory import RECONNECT_PAUSE_S
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._ledger import Ledger
+from dpmesh.replica._pace import IDLE_INTERVAL_S, LAG_S
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, ReplicaInfo
 from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
 _log = logging.getLogger(__name__)
-_IDLE_INTERVAL_S = 1.0
 
 
 class Heartbeat:
@@ -60,7 +60,9 @@ class Heartbeat:
                 await self._set_serving(sent_state == REPLICA_STATE_READY)
             await call.write(heartbeat)
             await asyncio.sleep(self._interval_s)
-            await wait_up_to(ledger.changed, _IDLE_INTERVAL_S - self._interval_s)
+            if not ledger.changed.is_set():
+                await wait_up_to(ledger.changed, IDLE_INTERVAL_S - self._interval_s - LAG_S)
+                await asyncio.sleep(LAG_S)
 
     async def _obey(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
         async for command in call:

@@ -2,12 +2,14 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from dpmesh._errors import MeshError
 from dpmesh._requests import check_sequences
 from dpmesh.replica._engine import Engine
+from dpmesh.replica._pace import step_is_news
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
 from dpmesh.v1.lease_pb2 import Demand, Lease
@@ -38,6 +40,7 @@ class Ledger:
         self.suspects: int | None = None  # requests that were open when the engine died
         self._reachable: bool | None = None  # by the scheduler, once it has tried
         self._news = HeartbeatRequest()  # what has become of leases since the last heartbeat
+        self._reported, self._reported_at = fleet.Load(), 0.0
         self.drains = 0  # operators' drains and their undoings
         self.stopping = False
         self.peers_empty = asyncio.Event()  # the other ranks of its group need this one no longer
@@ -173,6 +176,10 @@ class Ledger:
         self._unsubmitted.discard(entry)
         self.changed.set()
 
+    def stepped(self) -> None:
+        if step_is_news(self._reported, time.monotonic() - self._reported_at):
+            self.changed.set()
+
     def first_token(self, entry: Entry, prompt_tokens: int, cached_tokens: int) -> None:
         if entry.lease_id and not entry.has_output:
             self._news.first_tokens.add(
@@ -181,6 +188,7 @@ class Ledger:
         if entry is self._isolated and self.engine and not entry.has_output:
             entry.isolated_until_step = self.engine.load().steps + ISOLATION_STEPS
         entry.has_output = True
+        self.changed.set()
 
     def close(self, entry: Entry, *, served: bool) -> None:
         self.submitted(entry)
@@ -211,4 +219,5 @@ class Ledger:
             load.waiting += sum(entry.sequences for entry in self._unsubmitted)
             load.seq_headroom = max(0, self.info.capacity.max_num_seqs - load.running - load.waiting)
             load.served = self._served
+        self._reported, self._reported_at = heartbeat.load, time.monotonic()
         return heartbeat

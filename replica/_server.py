@@ -92,7 +92,7 @@ async def serve_replica(
     }
 
     async def load(spec: EngineSpec) -> Engine:
-        engine = await engine_stack.enter_async_context(open_engine(spec, ledger.changed.set))
+        engine = await engine_stack.enter_async_context(open_engine(spec, ledger.stepped))
         await _warm_up(engine, spec)
         return engine
 

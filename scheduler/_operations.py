@@ -57,11 +57,12 @@ class OperationsService:
 
     async def _keep_listing(self) -> None:
         while True:
+            heard_since = time.monotonic() - SILENCE_LIMIT_S
             # Counted in turns of this loop, so that a pause of the scheduler evicts nobody.
             self._silent = {
                 member.info.address: self._silent.get(member.info.address, 0) + _PUBLISH_INTERVAL_S
                 for member in self._roster.members.values()
-                if time.monotonic() - member.heard_at > SILENCE_LIMIT_S
+                if member.heard_at < heard_since
             }
             self._publish()
             await asyncio.sleep(_PUBLISH_INTERVAL_S)
@@ -98,7 +99,7 @@ class OperationsService:
         except ValueError as error:
             await _errors.abort(context, MeshError(reasons.INVALID_REQUEST, str(error)))
         verdicts = {grpc.ChannelConnectivity.READY: True, grpc.ChannelConnectivity.TRANSIENT_FAILURE: False}
-        async with _transport.channel(address, self._gate.credentials) as channel:
+        async with _transport.channel(address, self._gate.credentials, unused=True) as channel:
             while True:
                 state = channel.get_state(try_to_connect=True)
                 if state in verdicts:

@@ -113,7 +113,7 @@ class Steering:
 
     def _review_all(self) -> None:
         roster = self._core.roster
-        live = {member.info.models[0] for member in roster.members.values()}
+        live = {member.models[0] for member in roster.members.values()}
         live.update(name for link in self._links.values() for name in link.models)
         for name in self._models.keys() - live:  # a changed spec waits for a host that is rebooting
             roster.wanted.pop(name, None)

@@ -64,15 +64,13 @@ class WantedModel:
         """The plans that have changed. While the scheduler is `settling`, it may not know the whole fleet."""
         self.reviewed_at = now
         name, supervisors = self.spec.name, sorted(self._supervisors.items())
-        members = {
-            key: m for key, m in self._core.roster.pool(name).members.items() if m.info.models[0] == name
-        }
+        members = {key: m for key, m in self._core.roster.pool(name).members.items() if m.models[0] == name}
         ready = [member for member in members.values() if member.ready]
         parts = [_part(supervisor, members) for _, supervisor in supervisors]
         units = [unit for part in parts for unit in part.units]
         if self.spec.HasField("previous"):
             self._require_adapters(units, members)
-        names = {alias for member in ready for alias in member.info.models}
+        names = {alias for member in ready for alias in member.models}
         aliases = sorted((names or {alias for part in parts for alias in part.plan.aliases}) - {name})
         supervised = {replica_id for unit in units for replica_id in unit.replica_ids}
         loose = len({_unit_of(member) for member in ready if member.id not in supervised})

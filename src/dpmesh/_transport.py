@@ -24,6 +24,8 @@ _FRAMING_BYTES = 16 << 20  # beside the largest body: its journal, and the small
 # pings, so a peer whose Python is merely busy is not.
 KEEPALIVE_S = 2.0
 KEEPALIVE_TIMEOUT_S = 8.0
+_UNUSED_KEEPALIVE_S = 10.0  # for a channel that carries no call, of which a scheduler has one for each replica
+_UNUSED_LIMIT_S = 600.0  # after which a server closes a connection with no call, since it does not ping those
 _CONNECT_LIMIT_S = 5.0
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -32,12 +34,11 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Service: TypeAlias = tuple[Callable[[Any, grpc.aio.Server], None], object]
 
 
-def _common_options() -> list[tuple[str, int]]:
+def _keepalive(period_s: float) -> list[tuple[str, int]]:
     return [
-        ("grpc.keepalive_time_ms", int(KEEPALIVE_S * 1000)),
+        ("grpc.keepalive_time_ms", int(period_s * 1000)),
         ("grpc.keepalive_timeout_ms", int(KEEPALIVE_TIMEOUT_S * 1000)),
         ("grpc.http2.ping_timeout_ms", int(KEEPALIVE_TIMEOUT_S * 1000)),
-        ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
@@ -66,9 +67,11 @@ def _read(path: str | None) -> bytes | None:
     return Path(path).read_bytes() if path else None
 
 
-def channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+def channel(address: str, credentials: Credentials, *, unused: bool = False) -> grpc.aio.Channel:
+    """An `unused` one is kept only to see whether it stays connected."""
     options: list[tuple[str, int | str]] = [
-        *_common_options(),
+        *_keepalive(_UNUSED_KEEPALIVE_S if unused else KEEPALIVE_S),
+        ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.max_receive_message_length", MAX_REPLY_BYTES + _FRAMING_BYTES),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
@@ -125,8 +128,9 @@ async def serve(
         ("grpc.server_handshake_timeout_ms", int(2 * _CONNECT_LIMIT_S * 1000)),
         ("grpc.so_reuseport", int(shared)),  # by default, a second server shares a used port silently
         ("grpc.http2.max_ping_strikes", 0),  # a quiet call survives any client's keepalive
+        ("grpc.max_connection_idle_ms", int(_UNUSED_LIMIT_S * 1000)),
     ]
-    server = grpc.aio.server(interceptors=[gate], options=_common_options() + options)
+    server = grpc.aio.server(interceptors=[gate], options=_keepalive(KEEPALIVE_S) + options)
     for add, servicer in services.values():
         add(servicer, server)
     health_servicer = health.aio.HealthServicer()

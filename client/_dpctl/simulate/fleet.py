@@ -1,7 +1,7 @@
 """Sim engines on a virtual clock."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, cast
@@ -57,7 +57,7 @@ class Engine:
 
     def __init__(self, clock: Clock, hardware: Hardware, plans_ahead: bool) -> None:
         self.batcher = Batcher(hardware)
-        self.on_step: Callable[[Iterable[Job], Iterable[Job]], None] | None = None  # first and last tokens
+        self.on_step: Callable[[list[Job], list[Job]], None] | None = None  # first and last tokens
         self._clock = clock
         self._plans_ahead = plans_ahead
         self._stepping = False

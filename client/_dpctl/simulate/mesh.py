@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from dpmesh.client._dpctl.simulate.fleet import NEVER, Clock, Engine, Job
+from dpmesh.replica._pace import IDLE_INTERVAL_S, LAG_S, step_is_news
 from dpmesh.scheduler._core import Core
-from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, ReplicaInfo
+from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, Load, ReplicaInfo
 from dpmesh.v1.lease_pb2 import Demand
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 HOP_S = 0.001  # each message between client, scheduler and replica
 _MODEL = "model"
-_IDLE_HEARTBEAT_S = 1.0
 
 
 class Mesh:
@@ -81,7 +81,7 @@ class Mesh:
         self._ticking = True
         for replica in self._replicas.values():
             replica.keep_alive()
-        self.clock.after(_IDLE_HEARTBEAT_S, self._each_second)
+        self.clock.after(IDLE_INTERVAL_S, self._each_second)
 
 
 class Replica:
@@ -94,6 +94,7 @@ class Replica:
         self._next = HeartbeatRequest(info=ReplicaInfo(id=replica_id, models=[_MODEL], capacity=capacity))
         self._sequence = 0
         self._quiet_until = 0.0
+        self._reported, self._reported_at = Load(), 0.0
         self._due = False
         engine.on_step = self._stepped
         self._send()
@@ -108,26 +109,23 @@ class Replica:
         self._changed()
 
     def keep_alive(self) -> None:
-        if self._clock.now > self._quiet_until + _IDLE_HEARTBEAT_S:
+        if self._clock.now > self._quiet_until + IDLE_INTERVAL_S:
             self._changed()
 
-    def _stepped(self, begun: Iterable[Job], ended: Iterable[Job]) -> None:
+    def _stepped(self, begun: Sequence[Job], ended: Sequence[Job]) -> None:
         for job in begun:
             self._next.first_tokens.add(
                 lease_id=job.id, prompt_tokens=job.prompt_tokens, cached_tokens=job.cached_tokens
             )
         for job in ended:
             self._next.ended.append(job.id)
-        self._changed()
+        if begun or ended or step_is_news(self._reported, self._clock.now - self._reported_at):
+            self._changed()
 
     def _changed(self) -> None:
-        if self._due:
-            return
-        if self._clock.now >= self._quiet_until:
-            self._send()
-        else:
-            self._due = True
-            self._clock.after(self._quiet_until - self._clock.now, self._send)
+        if not self._due:
+            self._due, early_s = True, self._quiet_until - self._clock.now
+            self._clock.after(early_s if early_s > 0 else LAG_S, self._send)
 
     def _send(self) -> None:
         heartbeat, self._next = self._next, HeartbeatRequest()
@@ -136,5 +134,6 @@ class Replica:
         load.seq_headroom = max(0, self._hardware.max_num_seqs - len(self._engine.batcher))
         heartbeat.sequence, heartbeat.state = self._sequence, REPLICA_STATE_READY
         heartbeat.load.CopyFrom(load)
+        self._reported, self._reported_at = load, self._clock.now
         self._due, self._quiet_until = False, self._clock.now + self._mesh.heartbeat_interval_s
         self._clock.after(HOP_S, self._mesh.hear, self._id, heartbeat)

@@ -1,0 +1,14 @@
+"""When a replica sends a heartbeat. The simulator follows the same rule."""
+
+from dpmesh.v1.fleet_pb2 import Load
+
+IDLE_INTERVAL_S = 1.0
+# After a change, so that the request or the token that caused it is on its way first.
+LAG_S = 0.001
+# A heartbeat costs a replica as much CPU as three tokens, and the scheduler can foresee steps that only decode.
+_DECODING_INTERVAL_S = 0.1
+
+
+def step_is_news(reported: Load, reported_ago_s: float) -> bool:
+    """For a step in which no request began or ended."""
+    return reported_ago_s >= _DECODING_INTERVAL_S or reported.queued_tokens > 0
