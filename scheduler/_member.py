@@ -42,6 +42,7 @@ class Member:
         self.outlook: Outlook | None = None  # worked out when needed, and dropped at each heartbeat
         self.step_began_at = 0.0
         self.step_tokens = 0  # prompt tokens that were there when the step in progress began
+        self.coasted_s = 0.0  # since then, with no prompt to compute, as far as its leases show
         self.pace_s = 0.0  # its mean step lately
 
         # Each ticket is in one of these, and each is in order of arrival.
@@ -97,7 +98,9 @@ class Member:
         if self.outlook is None or not self.outlook.sequences:
             self.outlook = None
             if not self.sequences:
-                self.step_began_at, self.step_tokens = now, ticket.tokens
+                self.step_began_at, self.step_tokens, self.coasted_s = now, ticket.tokens, 0.0
+        elif now > self.outlook.free_at:
+            self.coasted_s += now - self.outlook.free_at
         self.leased[ticket.id] = ticket
         self._count_lease(ticket, 1)
         if self.outlook:
@@ -154,7 +157,7 @@ class Member:
         while len(self.decoding) + len(self.prefilling) > (sequences and sequences + _UNREPORTED_ENDS):
             self._end(next(iter(self.decoding or self.prefilling)), heard)
         if stepped or (sequences and not before.running + before.waiting):
-            self.step_began_at, self.step_tokens = now, load.queued_tokens
+            self.step_began_at, self.step_tokens, self.coasted_s = now, load.queued_tokens, 0.0
         self.cache.shrink(self.free_tokens)
         return heard
 

@@ -65,7 +65,8 @@ class Outlook:
         unplanned = self._tokens - min(self._tokens, member.step_tokens, budget)
         self.next_step_s = speed.prefill_s(0, unplanned % budget)  # prefill that more could join
         self._steps = 1 + unplanned // budget
-        self.free_at = member.step_began_at + self._prefill_s + self._steps * step_s if sequences else 0.0
+        began_at = member.step_began_at + member.coasted_s
+        self.free_at = began_at + self._prefill_s + self._steps * step_s if sequences else 0.0
         # It has work for the whole of its next step, and until it is next heard from.
         self.fed = unplanned >= budget and (
             not speed.samples or speed.prefill_s(0, 1) * unplanned >= self._heartbeat_interval_s
@@ -106,12 +107,13 @@ class Outlook:
         """Its interactive requests as they will stand after the queued prefill, the most fragile first."""
         member, gain_s = self._member, self._token_s - self._pace_s
         free_at, steps = max(now, self.free_at), member.reported.steps
+        coming_steps = self._steps + int((member.coasted_s + free_at - self.free_at) / self.step_s)
         exposed: list[_Exposed] = []
         stride = 1 + len(member.decoding) // _SAMPLED_REQUESTS
         for ticket in islice(reversed(member.decoding.values()), stride // 2, None, stride):
             if not ticket.batch:
                 age, outputs = steps - ticket.first_token_step, ticket.like_outputs
-                done = age + self._steps
+                done = age + coming_steps
                 behind_s = free_at - ticket.first_token_at - done * self._pace_s
                 bearable_s = max(done, GRACE_TOKENS) * gain_s - behind_s
                 weight = stride / (len(outputs) + 1 - bisect_left(outputs, age))
