@@ -7,7 +7,6 @@ import grpc
 from dpmesh import _errors
 from dpmesh._credentials import Credentials
 from dpmesh._errors import MeshError
-from dpmesh._outbox import Outbox
 from dpmesh._requests import new_id
 from dpmesh.client._stream import SharedStream
 from dpmesh.v1.lease_pb2 import Lease
@@ -17,7 +16,7 @@ from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
 class LeaseStream(SharedStream[AssignFrame, AssignmentFrame]):
     def __init__(self, scheduler: str, credentials: Credentials) -> None:
-        super().__init__(scheduler, credentials, Outbox(AssignFrame))
+        super().__init__(scheduler, credentials, AssignFrame)
         self._waiting: dict[int, asyncio.Future[Assignment]] = {}
 
     async def take(self, request: AssignRequest, also_avoid: list[int]) -> Lease:

@@ -11,7 +11,6 @@ import grpc
 from dpmesh import _errors
 from dpmesh._credentials import Credentials
 from dpmesh._errors import MeshError
-from dpmesh._outbox import PacedOutbox
 from dpmesh.client._stream import SharedStream
 from dpmesh.v1.error_pb2 import READER_TOO_SLOW, REPLICA_LOST
 from dpmesh.v1.replica_pb2 import ClientFrame, Event, ReplicaFrame, Start
@@ -119,10 +118,8 @@ class Attempt:
 
 
 class Link(SharedStream[ClientFrame, ReplicaFrame]):
-    _outbox: PacedOutbox[ClientFrame]
-
     def __init__(self, address: str, credentials: Credentials) -> None:
-        super().__init__(address, credentials, PacedOutbox(ClientFrame))
+        super().__init__(address, credentials, ClientFrame)
         self._attempts: dict[int, Attempt] = {}
         self._ids = count(1)
 
@@ -143,7 +140,6 @@ class Link(SharedStream[ClientFrame, ReplicaFrame]):
         return ReplicaStub(channel).Exchange()
 
     def _receive(self, frame: ReplicaFrame) -> None:
-        self._outbox.heard(frame.frames_read)
         for event in frame.events:
             if (attempt := self._attempts.get(event.call_id)) and attempt.receive(event):
                 del self._attempts[event.call_id]

@@ -14,6 +14,7 @@ from dpmesh import _requests, _transport
 from dpmesh._credentials import Credentials
 from dpmesh._directory import Directory
 from dpmesh._errors import MeshError
+from dpmesh._limits import MAX_MODEL_NAME_CHARS
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.client._call import Call
 from dpmesh.client._leases import LeaseStream
@@ -90,7 +91,7 @@ class Router:
     ) -> AsyncIterator[Call]:
         """Enters when the answer has begun. Leaving early, or reaching the time limit, aborts it."""
         self.check_usable()
-        if len(model) > _requests.MAX_MODEL_NAME_CHARS:
+        if len(model) > MAX_MODEL_NAME_CHARS:
             raise MeshError(reasons.MODEL_NOT_FOUND, f"model {model[:100]!r}… does not exist")
         if priority not in PRIORITIES:
             raise MeshError(reasons.INVALID_REQUEST, f"priority {priority!r} is not interactive or batch")

@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import grpc
@@ -9,20 +10,20 @@ import grpc
 from dpmesh import _errors, _transport
 from dpmesh._credentials import Credentials
 from dpmesh._errors import MeshError
-from dpmesh._outbox import Outbox
+from dpmesh._outbox import Counting, PacedOutbox
 from dpmesh._tasks import background
 
-Out = TypeVar("Out")
-In = TypeVar("In")
+Out = TypeVar("Out", bound=Counting)
+In = TypeVar("In", bound=Counting)
 
 
 class SharedStream(ABC, Generic[Out, In]):
     """It is used until it breaks, and then replaced. Its owner cancels and awaits `task`."""
 
-    def __init__(self, address: str, credentials: Credentials, outbox: Outbox[Out]) -> None:
+    def __init__(self, address: str, credentials: Credentials, new_frame: Callable[[], Out]) -> None:
         self.address = address
         self.was_connected = False
-        self._outbox = outbox
+        self._outbox = PacedOutbox(new_frame)
         self.task = asyncio.create_task(self._run(credentials))
         self.task.add_done_callback(self._ended)
 
@@ -46,6 +47,7 @@ class SharedStream(ABC, Generic[Out, In]):
                 async with background(self._send(call)):
                     async for frame in call:
                         self.was_connected = True
+                        self._outbox.heard(frame.frames_read)
                         self._receive(frame)
             except grpc.aio.AioRpcError as error:
                 return _errors.from_rpc(error)

@@ -5,7 +5,7 @@ from dpmesh.v1.fleet_pb2 import Load
 IDLE_INTERVAL_S = 1.0
 # After a change, so that the request or the token that caused it is on its way first.
 LAG_S = 0.001
-# A heartbeat costs a replica as much CPU as three tokens, and the scheduler can foresee steps that only decode.
+# The scheduler can foresee steps that only decode, and a heartbeat costs a replica as much as three tokens.
 _DECODING_INTERVAL_S = 0.1
 
 

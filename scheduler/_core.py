@@ -6,7 +6,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dpmesh.scheduler._dispatch import next_placement, rank
+from dpmesh.scheduler._dispatch import hold, next_placement, rank
 from dpmesh.scheduler._member import Member
 from dpmesh.scheduler._policy import POLICIES, Context
 from dpmesh.scheduler._queue import ModelQueue
@@ -48,9 +48,9 @@ class Core:
 
     def request(self, request: AssignRequest, now: float) -> list[Assignment]:
         ticket = Ticket.of(request, request.model or self.roster.only_model(), now)
-        # A repeated id replaces its earlier request.
-        assignments = self.release(ticket.id, now) if self.knows(ticket.id) else []
+        assignments = self.release(ticket.id, now)  # a repeated id replaces its earlier request
         self.record.add(ticket)
+        pool = self.roster.pool(ticket.model)
         if fault := ticket.enter(request, self._prompts):
             return [
                 *assignments,
@@ -58,15 +58,16 @@ class Core:
             ]
         if error := refusal(self.roster, ticket.model, ticket.weights):
             return [*assignments, _answer_no(ticket, error, now)]
-        pool = self.roster.pool(ticket.model)
         ticket.like_outputs = pool.history.outputs(ticket.prompt_tokens)
         names = pool.ready[0].models if pool.ready and self.queues else ()
-        if pool.ready and not (ticket.sequences and any(name in self.queues for name in names)):
+        if pool.ready and not (names and ticket.sequences and any(name in self.queues for name in names)):
             # With nothing ahead of it, most requests need not enter the queue.
             offer = POLICIES[self.settings.policy](ticket, context := Context(pool, now, _NO_CLAIMS))
             if (offer.go and offer.in_time) or not ticket.sequences:
                 assignments.append(self._lease(ticket, offer, context))
                 return assignments
+            if offer.in_time:
+                hold(ticket, offer, pool, now)
 
         ticket.due_at = rank(ticket, pool)
         self._waiting[ticket.id] = ticket
@@ -86,9 +87,6 @@ class Core:
                 self._refuse(victim, errors.Error(reason=errors.QUEUE_FULL, message=message), now)
             )
         return assignments + self.wake(now)
-
-    def knows(self, request_id: int) -> bool:
-        return request_id in self._waiting or request_id in self._leases
 
     def release(self, request_id: int, now: float) -> list[Assignment]:
         """Gives up a place in the queue, or a lease that will not be used."""

@@ -53,7 +53,7 @@ def next_placement(
                     continue
                 if offer.go:
                     return ticket, offer, context
-                _hold(ticket, offer, pool, now)
+                hold(ticket, offer, pool, now)
             queue.review_at = min(queue.review_at, ticket.review_at)
             claim_s = math.inf if ticket.overdue(now) else ticket.claim_s
             claims[ticket.waits_for] = claims.get(ticket.waits_for, 0) + claim_s
@@ -76,7 +76,8 @@ def _mark_late(ticket: Ticket, queue: ModelQueue, pool: Pool) -> None:
     queue.push(ticket)
 
 
-def _hold(ticket: Ticket, offer: Quote, pool: Pool, now: float) -> None:
+def hold(ticket: Ticket, offer: Quote, pool: Pool, now: float) -> None:
+    """Notes what a request that cannot go waits for, and when to price it again."""
     ticket.waits_for, ticket.bearable_harm = offer.member.id, offer.bearable_harm
     ticket.waits_by_choice = offer.waits_by_choice
     ticket.claim_s = math.inf if offer.reserves else 0.0 if offer.fits else offer.prefill_s

@@ -15,6 +15,11 @@ REPORT_LIFETIME_S = 5.0
 MAX_REMEMBERED_MODELS = 4096
 
 
+def _heartbeat_interval_s(replicas: int) -> float:
+    """Near every step in a small fleet. A larger one sends 1,000 a second, up to 600 replicas."""
+    return min(0.6, 0.01 * (1 + replicas // 10))
+
+
 class Roster:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
@@ -26,14 +31,11 @@ class Roster:
         self._pools: dict[str, Pool] = {}
         self._reports: dict[int, tuple[float, SupervisorReport]] = {}
         self.once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
-
-    @property
-    def heartbeat_interval_s(self) -> float:
-        """Near every step in a small fleet. A larger one sends 1,000 a second, or 2.5 a replica."""
-        return min(0.4, 0.01 * (1 + len(self.members) // 10))
+        self.heartbeat_interval_s = _heartbeat_interval_s(0)
 
     def add(self, member: Member) -> None:
         self.members[member.id] = member
+        self.heartbeat_interval_s = _heartbeat_interval_s(len(self.members))
         self._enter(member, member.models)
 
     def describe(self, member: Member, info: fleet.ReplicaInfo) -> None:
@@ -46,6 +48,7 @@ class Roster:
 
     def remove(self, member: Member) -> None:
         del self.members[member.id]
+        self.heartbeat_interval_s = _heartbeat_interval_s(len(self.members))
         self._leave(member, member.models)
         self._link_ranks(member)
 

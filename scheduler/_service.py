@@ -12,7 +12,7 @@ from opentelemetry import trace
 from dpmesh import _errors, _telemetry
 from dpmesh._errors import MeshError
 from dpmesh._gate import Gate, text_metadata, too_many_requests
-from dpmesh._outbox import Outbox
+from dpmesh._outbox import Outbox, PacedOutbox
 from dpmesh._requests import new_id
 from dpmesh._tasks import background, wait_up_to
 from dpmesh._transport import Context
@@ -30,24 +30,26 @@ _ASSIGN = "dpmesh.v1.Scheduler/Assign"
 _WATCH_INTERVAL_S, _LONGEST_WATCH_INTERVAL_S = 0.1, 1.0
 _WATCH_SHARE = 0.02  # of the time, for each watcher; listing 1,024 replicas takes about 10 ms
 _UNREAD_LIMIT_BYTES = 64 << 20  # a million assignments
+# Of the event loop. Without heartbeats in between, a long frame would find every replica full.
+_REQUESTS_PER_TURN = 64
 _DRAIN_CONFIRM_LIMIT_S = 5.0
 _DRAIN_STATES = (fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
 
 
 @dataclass(eq=False)
 class _Caller:
-    """One Assign or AssignStream call, with the span of each request that it is waiting on."""
+    """One Assign or AssignStream call, with the requests that it is waiting on, and their spans if any."""
 
     key: ApiKey | None
-    outbox: Outbox[pb.AssignmentFrame] = field(default_factory=lambda: Outbox(pb.AssignmentFrame))
-    waiting: dict[int, trace.Span] = field(default_factory=dict)
+    outbox: PacedOutbox[pb.AssignmentFrame] = field(default_factory=lambda: PacedOutbox(pb.AssignmentFrame))
+    waiting: dict[int, trace.Span | None] = field(default_factory=dict)
 
 
 class SchedulerService:
     def __init__(self, core: Core, tracer: trace.Tracer, gate: Gate) -> None:
         self._gate = gate
         self._core = core
-        self._tracer = tracer
+        self._tracer = None if type(tracer) is trace.NoOpTracer else tracer
         self._queued = Counter[bytes]()  # requests, by the digest of their key
         self._callers: dict[int, _Caller] = {}  # by the id of each request in the queue
         self._commands: dict[str, Outbox[pb.ReplicaCommand]] = {}  # by replica id
@@ -90,10 +92,13 @@ class SchedulerService:
         async def read() -> None:
             try:
                 async for frame in frames:
+                    caller.outbox.heard(frame.frames_read)
                     if caller.outbox.unsent_bytes > _UNREAD_LIMIT_BYTES:
                         return
-                    for request in frame.requests[:]:
-                        self._ask(caller, request, request.trace_context)
+                    for number, request in enumerate(frame.requests[:], 1):
+                        self._ask(caller, request)
+                        if number % _REQUESTS_PER_TURN == 0:
+                            await asyncio.sleep(0)
                     for request_id in frame.releases:
                         self._release(request_id)
             finally:
@@ -106,30 +111,34 @@ class SchedulerService:
             async for frame in caller.outbox:
                 await context.write(frame)
 
-    def _ask(self, caller: _Caller, request: pb.AssignRequest, parent: Mapping[str, str]) -> None:
-        if self._core.knows(request.id):
-            self._release(request.id)
+    def _ask(
+        self, caller: _Caller, request: pb.AssignRequest, parent: Mapping[str, str] | None = None
+    ) -> None:
+        if (request_id := request.id) in self._callers:
+            self._release(request_id)
         if caller.key:
             if self._queued[caller.key.digest] >= caller.key.max_requests:
                 refusal = _errors.to_proto(too_many_requests(caller.key))
-                caller.outbox.frame().assignments.add(id=request.id, error=refusal)
+                caller.outbox.frame().assignments.add(id=request_id, error=refusal)
                 return
             self._queued[caller.key.digest] += 1
             request.tenant = caller.key.tenant
             if caller.key.batch_only:
                 request.priority = pb.PRIORITY_BATCH
-        self._callers[request.id] = caller
-        caller.waiting[request.id] = _telemetry.start_rpc_span(self._tracer, _ASSIGN, parent)
+        self._callers[request_id] = caller
+        caller.waiting[request_id] = self._tracer and _telemetry.start_rpc_span(
+            self._tracer, _ASSIGN, parent or request.trace_context
+        )
         self._deliver(self._core.request(request, time.monotonic()))
-        if self._core.wake_at < self._alarm_at:
+        if caller.waiting and self._core.wake_at < self._alarm_at:
             self._alarm_moved.set()
 
     def _release(self, request_id: int) -> None:
-        if request_id in self._callers:
-            _telemetry.record_cancel(self._forget(request_id)[1]).end()
+        if request_id in self._callers and (span := self._forget(request_id)[1]):
+            _telemetry.record_cancel(span).end()
         self._deliver(self._core.release(request_id, time.monotonic()))
 
-    def _forget(self, request_id: int) -> tuple[_Caller, trace.Span]:
+    def _forget(self, request_id: int) -> tuple[_Caller, trace.Span | None]:
         caller = self._callers.pop(request_id)
         if caller.key:
             self._queued[caller.key.digest] -= 1
@@ -139,11 +148,8 @@ class SchedulerService:
         for assignment in assignments:
             caller, span = self._forget(assignment.id)
             caller.outbox.frame().assignments.append(assignment)
-            if assignment.HasField("error"):
-                _telemetry.record_error(span, _errors.from_proto(assignment.error))
-            else:
-                span.set_attribute("dpmesh.replica.id", assignment.lease.replica_id)
-            span.end()
+            if span:
+                _end_span(span, assignment)
 
     async def Heartbeat(self, heartbeats: AsyncIterator[pb.HeartbeatRequest], context: Context) -> None:
         commands = Outbox(pb.ReplicaCommand)
@@ -239,6 +245,14 @@ class SchedulerService:
                 await asyncio.sleep(_WATCH_INTERVAL_S / 5)
         message = f"replica {replica_id!r} did not confirm: it is not running, not answering or shutting down"
         await _errors.abort(context, MeshError(reasons.REPLICA_LOST, message))
+
+
+def _end_span(span: trace.Span, assignment: pb.Assignment) -> None:
+    if assignment.HasField("error"):
+        _telemetry.record_error(span, _errors.from_proto(assignment.error))
+    else:
+        span.set_attribute("dpmesh.replica.id", assignment.lease.replica_id)
+    span.end()
 
 
 def _check_info(info: fleet.ReplicaInfo, expected_id: str = "") -> None:

@@ -14,6 +14,7 @@ _NOISE = 0.003
 _SURPRISE_LIMIT = 3.0  # deviations: one pause for compiling or paging must not undo what is known
 _SAMPLE_STEPS = 32
 _SAMPLE_TOKENS = 16_384
+_SAMPLE_HEARTBEATS = 4  # so that a large fleet, whose heartbeats each cover many steps, learns no more often
 _EAGER_SAMPLES = 32  # the first ones are not pooled
 
 
@@ -26,7 +27,7 @@ class Speed:
         self.samples = 0
         self._doubt = [[_DOUBT_SHARED + _DOUBT_OWN * (i == j) for j in _TERMS] for i in _TERMS]
         self._work = [0.0] * len(_TERMS)
-        self._busy_s = 0.0
+        self._busy_s, self._heartbeats = 0.0, 0
 
     def prefill_s(self, start: float, end: float) -> float:
         """For these positions of a prompt, without the steps' own cost."""
@@ -41,14 +42,16 @@ class Speed:
     ) -> None:
         work = self._work
         self._busy_s += busy_s
+        self._heartbeats += 1
         work[0] += steps
         work[1] += tokens
         work[2] += pairs
         work[3] += decoded
         work[4] += context
-        if work[0] >= _SAMPLE_STEPS or work[1] >= _SAMPLE_TOKENS or self.samples < _EAGER_SAMPLES:
+        enough = work[0] >= _SAMPLE_STEPS or work[1] >= _SAMPLE_TOKENS
+        if (enough and self._heartbeats >= _SAMPLE_HEARTBEATS) or self.samples < _EAGER_SAMPLES:
             self._learn()
-            self._work, self._busy_s = [0.0] * len(_TERMS), 0.0
+            self._work, self._busy_s, self._heartbeats = [0.0] * len(_TERMS), 0.0, 0
 
     def _learn(self) -> None:
         parts = list(map(mul, self._costs, self._work))

@@ -43,7 +43,8 @@ class Target:
         self._feared += harm
 
     def note_end(self, decode_s: float, output_tokens: int, still_running: int) -> None:
-        self._add(-(decode_s > 1.04 * self.token_s * max(GRACE_TOKENS, output_tokens)))
+        if decode_s > 1.04 * self.token_s * max(GRACE_TOKENS, output_tokens):
+            self._add(-1)
         self._feared *= still_running / (still_running + 1)
 
     def _add(self, misses: float) -> None:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from dpmesh._limits import MAX_PREFIX_HASHES, MAX_SEQUENCES
+from dpmesh._limits import MAX_MODEL_NAME_CHARS, MAX_PREFIX_HASHES, MAX_SEQUENCES
 from dpmesh.scheduler._tree import Node
 from dpmesh.v1.error_pb2 import ERROR_REASON_UNSPECIFIED, ErrorReason
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
 MAX_TENANT_CHARS = 256
 MAX_REQUEST_ID_CHARS = 256
-MAX_MODEL_NAME_CHARS = 1025  # one over the clients' limit, so that a longer name matches none
 _MAX_AVOIDED = 256
 _COMMON_FORKS = 5  # a prefix that so many prompts branch from is worth having on every replica
 
@@ -81,7 +80,7 @@ class Ticket:
         ticket = cls(
             request.id,
             request.request_id[:MAX_REQUEST_ID_CHARS],
-            model[:MAX_MODEL_NAME_CHARS],
+            model[: MAX_MODEL_NAME_CHARS + 1],  # so that a longer name matches none
             demand.prompt_tokens,
             demand.sequences or int(not demand.HasField("sequences")),
             demand.max_output_tokens,

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import re
 import subprocess
@@ -42,7 +43,8 @@ class Case:
 CASES = {
     "64 replicas": Case(64, 64 * 48, 32, Hardware(step_time=_QUICK)),
     "10,000 queued": Case(64, 64 * 48 + 10_000, 32, Hardware(max_num_seqs=48, step_time=_QUICK)),
-    "1,024 replicas": Case(1024, 1024 * 24, 48, Hardware(speed=1 / 10, step_time=_QUICK)),
+    # Its requests are longer, or the crowd would want more than its core, and answer the scheduler late.
+    "1,024 replicas": Case(1024, 1024 * 24, 128, Hardware(speed=1 / 10, step_time=_QUICK)),
     "64 replicas, heartbeats alone": Case(64, 64 * 48, 50_000, Hardware(kv_tokens=10**7)),
     "1,024 replicas, heartbeats alone": Case(
         1024, 1024 * 24, 50_000, Hardware(speed=1 / 10, kv_tokens=10**7)
@@ -165,6 +167,7 @@ async def main() -> None:
     for _ in range(args.rounds):
         rounds["echo"].append(await echo(args.seconds))
         for name in args.cases:
+            gc.collect()
             rounds[name].append(await schedule(CASES[name], args.seconds))
             print(name, {key: round(value, 2) for key, value in rounds[name][-1].items()}, file=sys.stderr)
     report(rounds)
@@ -172,4 +175,5 @@ async def main() -> None:
 
 if __name__ == "__main__":
     psutil.Process().rlimit(psutil.RLIMIT_NOFILE, psutil.Process().rlimit(psutil.RLIMIT_NOFILE)[1:] * 2)
+    gc.disable()  # a collection would stop a thousand engines for half a second
     uvloop.run(main())

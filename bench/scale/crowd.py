@@ -10,7 +10,7 @@ from dpmesh import _transport
 from dpmesh._address import Address
 from dpmesh._credentials import Credentials
 from dpmesh._gate import Gate
-from dpmesh._outbox import Outbox
+from dpmesh._outbox import Outbox, PacedOutbox
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.client._dpctl.simulate.fleet import Clock, Engine, Job
 from dpmesh.client._dpctl.simulate.mesh import Replica
@@ -32,7 +32,7 @@ class Crowd:
         self.clock = Clock()
         self.heartbeat_interval_s = 0.25  # until the scheduler says
         self.assigned = self.heartbeats = self.prompt_tokens = self.cached_tokens = 0
-        self.asks = Outbox(AssignFrame)
+        self.asks = PacedOutbox(AssignFrame)
         self.outboxes = {str(index): Outbox(HeartbeatRequest) for index in range(replicas)}
         self._replicas = {
             name: Replica(self, name, Engine(self.clock, hardware, False)) for name in self.outboxes
@@ -44,8 +44,11 @@ class Crowd:
         self._ask(turns(len(self._users), output_tokens))
 
     def hear(self, replica_id: str, heartbeat: HeartbeatRequest) -> None:
-        self.heartbeats += 1
-        self.outboxes[replica_id].alone().CopyFrom(heartbeat)
+        """As on a replica, news joins a heartbeat that has yet to be written."""
+        unsent = self.outboxes[replica_id].frame(0)
+        self.heartbeats += not unsent.sequence
+        unsent.ClearField("load")
+        unsent.MergeFrom(heartbeat)
         for job_id in heartbeat.ended:
             job, user = self._users.pop(job_id)
             self.prompt_tokens += job.prompt_tokens
@@ -60,6 +63,7 @@ class Crowd:
 
     async def take_assignments(self, frames: AsyncIterator) -> None:
         async for frame in frames:
+            self.asks.heard(frame.frames_read)
             self.assigned += len(frame.assignments)
             self.queued -= len(frame.assignments)
             for assignment in frame.assignments:

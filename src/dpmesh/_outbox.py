@@ -10,12 +10,12 @@ _FRAME_BYTES = 1 << 20
 WINDOW_FRAMES = 32
 
 
-class _Counting(Protocol):
+class Counting(Protocol):
     frames_read: int
 
 
 Frame = TypeVar("Frame")
-CountingFrame = TypeVar("CountingFrame", bound=_Counting)
+CountingFrame = TypeVar("CountingFrame", bound=Counting)
 
 
 class Outbox(Generic[Frame]):

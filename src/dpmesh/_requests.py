@@ -10,7 +10,6 @@ from dpmesh.v1.lease_pb2 import Demand
 
 BYTES_PER_TOKEN = 4
 MAX_MESSAGES = 100_000
-MAX_MODEL_NAME_CHARS = 1024
 QUARANTINE_S = 3600.0
 METRICS_ROUTE = "/metrics"
 CONTINUABLE_ROUTES = ("/v1/chat/completions", "/v1/completions")

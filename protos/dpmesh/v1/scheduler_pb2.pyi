@@ -150,6 +150,9 @@ class AssignFrame(_message.Message):
 
     REQUESTS_FIELD_NUMBER: _builtins.int
     RELEASES_FIELD_NUMBER: _builtins.int
+    FRAMES_READ_FIELD_NUMBER: _builtins.int
+    frames_read: _builtins.int
+    """How many AssignmentFrames the client has read. Always zero means that it sets no limit."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___AssignRequest]:
         """Each gets one Assignment, unless it is released first."""
@@ -163,10 +166,11 @@ class AssignFrame(_message.Message):
         *,
         requests: _abc.Iterable[Global___AssignRequest] | None = ...,
         releases: _abc.Iterable[_builtins.int] | None = ...,
+        frames_read: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["releases", b"releases", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames_read", b"frames_read", "releases", b"releases", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -179,18 +183,22 @@ class AssignmentFrame(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
+    FRAMES_READ_FIELD_NUMBER: _builtins.int
+    frames_read: _builtins.int
+    """How many AssignFrames the scheduler has read."""
     @_builtins.property
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]:
-        """All that were decided together."""
+        """All that were decided together. There may be none."""
 
     def __init__(
         self,
         *,
         assignments: _abc.Iterable[Global___Assignment] | None = ...,
+        frames_read: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assignments", b"assignments", "frames_read", b"frames_read"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

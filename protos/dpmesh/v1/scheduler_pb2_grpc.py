@@ -100,6 +100,7 @@ class SchedulerServicer(object):
 
     def AssignStream(self, request_iterator, context):
         """Assign for many requests at once. When the stream ends, its requests leave the queue.
+        frames_read works as in Replica.Exchange, so that a busy scheduler gets fewer and fuller frames.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,7 +42,9 @@ class SchedulerStub:
     Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
     """
     AssignStream: _grpc.StreamStreamMultiCallable[_scheduler_pb2.AssignFrame, _scheduler_pb2.AssignmentFrame]
-    """Assign for many requests at once. When the stream ends, its requests leave the queue."""
+    """Assign for many requests at once. When the stream ends, its requests leave the queue.
+    frames_read works as in Replica.Exchange, so that a busy scheduler gets fewer and fuller frames.
+    """
     Heartbeat: _grpc.StreamStreamMultiCallable[_scheduler_pb2.HeartbeatRequest, _scheduler_pb2.ReplicaCommand]
     """A replica is in the mesh while its stream is open. It reconnects whenever the stream breaks."""
     ListReplicas: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.ListReplicasRequest, _scheduler_pb2.ListReplicasResponse]
@@ -73,7 +75,9 @@ class SchedulerAsyncStub(SchedulerStub):
     Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
     """
     AssignStream: _aio.StreamStreamMultiCallable[_scheduler_pb2.AssignFrame, _scheduler_pb2.AssignmentFrame]  # type: ignore[assignment]
-    """Assign for many requests at once. When the stream ends, its requests leave the queue."""
+    """Assign for many requests at once. When the stream ends, its requests leave the queue.
+    frames_read works as in Replica.Exchange, so that a busy scheduler gets fewer and fuller frames.
+    """
     Heartbeat: _aio.StreamStreamMultiCallable[_scheduler_pb2.HeartbeatRequest, _scheduler_pb2.ReplicaCommand]  # type: ignore[assignment]
     """A replica is in the mesh while its stream is open. It reconnects whenever the stream breaks."""
     ListReplicas: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListReplicasRequest, _scheduler_pb2.ListReplicasResponse]  # type: ignore[assignment]
@@ -113,7 +117,9 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_scheduler_pb2.AssignFrame],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_scheduler_pb2.AssignmentFrame], _abc.AsyncIterator[_scheduler_pb2.AssignmentFrame]]:
-        """Assign for many requests at once. When the stream ends, its requests leave the queue."""
+        """Assign for many requests at once. When the stream ends, its requests leave the queue.
+        frames_read works as in Replica.Exchange, so that a busy scheduler gets fewer and fuller frames.
+        """
 
     @_abc_1.abstractmethod
     def Heartbeat(
