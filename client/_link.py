@@ -44,7 +44,8 @@ class Attempt:
         self.complete = False  # the last part has arrived, though it may be unread
         self.suspects = 0  # Error.suspects
         self._id = start.call_id
-        self._journal = start.journal  # so `start` is always ready to be sent elsewhere
+        self._journal = start.journal
+        self._unmerged = bytearray()  # events' journals end to end; merging each costs a tenth of a token
         self._parts: deque[bytes] = deque()
         self._unread_bytes = 0
         self._error: MeshError | None = None
@@ -60,6 +61,8 @@ class Attempt:
             self._sink = sink
             while not self._parts and not self.complete:
                 if self._error:
+                    self._journal.MergeFromString(bytes(self._unmerged))  # `start` can now go elsewhere
+                    self._unmerged.clear()
                     raise copy(self._error)  # the original would make a cycle
                 self._arrival = asyncio.get_running_loop().create_future()
                 await self._arrival
@@ -92,7 +95,7 @@ class Attempt:
         """Returns whether this was the replica's last word on the call."""
         body = event.body
         if body and self._sink and not self._parts and not event.end and self._sink(body):
-            self._journal.MergeFrom(event.journal)
+            self._unmerged += event.journal.SerializeToString()
             return False
         if event.HasField("error"):
             self._error, self.suspects = _errors.from_proto(event.error), event.error.suspects
@@ -107,7 +110,7 @@ class Attempt:
             if part := body or event.generate.SerializeToString():
                 self._parts.append(part)
                 self._count_unread(len(part))
-            self._journal.MergeFrom(event.journal)
+            self._unmerged += event.journal.SerializeToString()
             self.complete = event.end
         self._wake()
         return self.complete or self._error is not None
@@ -140,7 +143,7 @@ class Link(SharedStream[ClientFrame, ReplicaFrame]):
         return ReplicaStub(channel).Exchange()
 
     def _receive(self, frame: ReplicaFrame) -> None:
-        for event in frame.events:
+        for event in frame.events[:]:
             if (attempt := self._attempts.get(event.call_id)) and attempt.receive(event):
                 del self._attempts[event.call_id]
 

@@ -15,7 +15,7 @@ from dpmesh._errors import MeshError
 from dpmesh._gate import Role
 from dpmesh.client._call import Call
 from dpmesh.client._control import Control
-from dpmesh.client._link import Sink
+from dpmesh.client._shim.chunks import UNSENT_LIMIT_BYTES, Chunks
 from dpmesh.client._shim.door import Door, Visit
 from dpmesh.client._shim.monitoring import PAGE_ROUTE, Monitoring
 from dpmesh.client._shim.observer import Observed
@@ -30,7 +30,6 @@ SLOWEST_BODY_BYTES_PER_S = 16 << 10
 _CALLERS_ID = re.compile(r"[\x21-\x7e]{1,128}")
 _NOT_HEADER_TEXT = re.compile(r"[^\x20-\x7e]")
 _KEY = web.RequestKey[ApiKey | None]("key")
-_UNSENT_LIMIT_BYTES = 64 << 10  # on a connection; past it, parts wait in the attempt's bounded buffer
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
@@ -38,6 +37,7 @@ class Routes:
     def __init__(self, client: Control, door: Door) -> None:
         self._client = client
         self._door = door
+        self._chunks = Chunks()
         self._started_at = int(time.time())
 
     def app(self) -> web.Application:
@@ -77,7 +77,7 @@ class Routes:
                 async with visit.call(model, start, callers_id) as call:
                     headers["x-dpmesh-replica"] = _header_text(call.replica_id)
                     headers["x-dpmesh-expected-cached-tokens"] = str(call.expected_cached_tokens)
-                    return await _relay(request, call, headers, visit.observed)
+                    return await _relay(request, call, headers, visit.observed, self._chunks)
         except MeshError as error:
             response = _error_response(error)
             response.headers.update(headers)
@@ -148,14 +148,14 @@ async def _read(request: web.Request, visit: Visit, limit_bytes: int) -> bytes:
 
 
 async def _relay(
-    request: web.Request, call: Call, headers: dict[str, str], observed: Observed
+    request: web.Request, call: Call, headers: dict[str, str], observed: Observed, chunks: Chunks
 ) -> web.StreamResponse:
     if not call.content_type.startswith("text/event-stream"):
         body = b"".join([part async for part in call])
         whole = web.Response(
             status=call.status, body=body, headers={**headers, "content-type": call.content_type}
         )
-        if len(body) > _UNSENT_LIMIT_BYTES:  # it must count as open, for drains and limits, until it is read
+        if len(body) > UNSENT_LIMIT_BYTES:  # it must count as open, for drains and limits, until it is read
             await whole.prepare(request)
             await whole.write_eof()
         return whole
@@ -165,7 +165,7 @@ async def _relay(
     )
     await response.prepare(request)
     if request.transport and response.headers.get("transfer-encoding") == "chunked":  # not in HTTP/1.0
-        call.sink = _chunks_to(request.transport)
+        call.sink = chunks.to(request.transport)
     try:
         async for part in call:
             await response.write(part)
@@ -174,18 +174,6 @@ async def _relay(
         observed.failed(error)
         await response.write(b"event: error\ndata: %s\n\n" % json.dumps(_error_body(error)).encode())
     return response
-
-
-def _chunks_to(transport: asyncio.Transport) -> Sink:
-    """Waking a task for each token, to write it through aiohttp, would cost over half as much again."""
-
-    def write(part: bytes) -> bool:
-        if transport.is_closing() or transport.get_write_buffer_size() > _UNSENT_LIMIT_BYTES:
-            return False
-        transport.write(b"%x\r\n%b\r\n" % (len(part), part))
-        return True
-
-    return write
 
 
 def _error_response(error: MeshError) -> web.Response:
