@@ -144,9 +144,9 @@ class Ledger:
 
     def admit(self, lease: Lease, demand: Demand, *, isolate: bool = False) -> Entry:
         """The caller must `close` the entry."""
-        self.changed.set()
         entry = Entry(lease.id, demand.prompt_tokens, demand.sequences if demand.HasField("sequences") else 1)
         check_sequences(entry.sequences)
+        self._note_arrival(entry)
         if lease.id:
             self._news.acknowledged.append(lease.id)
         if why := self._objection(lease, entry):
@@ -174,7 +174,13 @@ class Ledger:
 
     def submitted(self, entry: Entry) -> None:
         self._unsubmitted.discard(entry)
-        self.changed.set()
+        self._note_arrival(entry)
+
+    def _note_arrival(self, entry: Entry) -> None:
+        """The scheduler already counts a leased request, so news of one can wait for the next step."""
+        self._reported_at = -math.inf
+        if not entry.lease_id:
+            self.changed.set()
 
     def stepped(self) -> None:
         if step_is_news(self._reported, time.monotonic() - self._reported_at):
@@ -191,7 +197,7 @@ class Ledger:
         self.changed.set()
 
     def close(self, entry: Entry, *, served: bool) -> None:
-        self.submitted(entry)
+        self._unsubmitted.discard(entry)
         self._end_lease(entry)
         self._open.remove(entry)
         if entry is self._isolated:
@@ -207,6 +213,7 @@ class Ledger:
     def _end_lease(self, entry: Entry) -> None:
         if entry.lease_id:
             self._news.ended.append(entry.lease_id)
+        self.changed.set()
 
     def heartbeat(self) -> HeartbeatRequest:
         """The state and the load now, and the news of leases since the last call."""

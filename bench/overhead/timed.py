@@ -22,7 +22,7 @@ from tests.support.processes import running, starting_up
 SLOTS = 32  # with more, vLLM's own processes fill two cores, and the CPU sets the pace instead of the engine
 _PROMPT_TOKENS = 1000
 _REQUESTS = 96
-_IDLE_REQUESTS = 20
+_IDLE_REQUESTS = 60
 _FLAGS = [*TIMED_FLAGS, "--max-model-len", 4096, "--max-num-seqs", SLOTS, "--max-num-batched-tokens", 8192]
 _PLAIN, _MESH = "vllm serve", "dpmesh"
 
@@ -66,13 +66,16 @@ def _request(max_tokens: int) -> bytes:
     )
 
 
-async def _first_token_ms(front: Front) -> float:
-    connection, times_s = await wire.Connection.open(front.url, wire.Counts()), []
-    for _ in range(_IDLE_REQUESTS):
+async def _first_token_ms(fronts: dict[str, Front]) -> dict[str, float]:
+    """The fronts take turns request by request, since the machine's speed drifts by more than they differ."""
+    connections = {name: await wire.Connection.open(fronts[name].url, wire.Counts()) for name in fronts}
+    times_s = defaultdict(list)
+    for name in list(fronts) * _IDLE_REQUESTS:
         await asyncio.sleep(0.05)
-        times_s.append(await connection.ask(_request(2)))
-    connection.transport.close()
-    return 1000 * statistics.median(times_s)
+        times_s[name].append(await connections[name].ask(_request(2)))
+    for connection in connections.values():
+        connection.transport.close()
+    return {name: 1000 * statistics.median(times_s[name]) for name in fronts}
 
 
 async def _under_load(front: Front, callers: int, requests: int = _REQUESTS) -> tuple[float, float]:
@@ -92,8 +95,9 @@ async def compare(fronts: dict[str, Front], rounds: int) -> None:
         await _under_load(front, 8, 8)  # a warm-up
     rows: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     idle = f"idle: ms to the first token after {_PROMPT_TOKENS:,}"
-    for name in in_turn(list(fronts), rounds):
-        rows[idle][name].append(await _first_token_ms(fronts[name]))
+    for _ in range(rounds):
+        for name, time_ms in (await _first_token_ms(fronts)).items():
+            rows[idle][name].append(time_ms)
     for callers in (SLOTS, 2 * SLOTS):
         for name in in_turn(list(fronts), rounds):
             rate, cpu_us = await _under_load(fronts[name], callers)

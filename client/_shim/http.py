@@ -33,6 +33,10 @@ _KEY = web.RequestKey[ApiKey | None]("key")
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
+class _Stream(web.StreamResponse):
+    _send_headers_immediately = False  # but with the first part, which is already here
+
+
 class Routes:
     def __init__(self, client: Control, door: Door) -> None:
         self._client = client
@@ -159,16 +163,17 @@ async def _relay(
             await whole.prepare(request)
             await whole.write_eof()
         return whole
-    response = web.StreamResponse(
+    response = _Stream(
         status=call.status,
         headers={**headers, "content-type": call.content_type, "cache-control": "no-cache"},
     )
     await response.prepare(request)
-    if request.transport and response.headers.get("transfer-encoding") == "chunked":  # not in HTTP/1.0
-        call.sink = chunks.to(request.transport)
+    chunked = response.headers.get("transfer-encoding") == "chunked"  # not in HTTP/1.0
+    sink = chunks.to(request.transport) if chunked and request.transport else None
     try:
         async for part in call:
             await response.write(part)
+            call.sink = sink
     except MeshError as error:
         # The status has gone out. OpenAI's and Anthropic's SDKs both raise on this event.
         observed.failed(error)

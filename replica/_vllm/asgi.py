@@ -21,7 +21,8 @@ async def call(
     headers = {**headers, "content-type": request.content_type, "content-length": str(len(request.body))}
     scope = {
         "type": "http",
-        "asgi": {"version": "3.0", "spec_version": "2.3"},  # from 2.4, Starlette ignores http.disconnect
+        # From 2.4, Starlette streams in the calling task. A task group would delay the first token by 0.3 ms.
+        "asgi": {"version": "3.0", "spec_version": "2.4"},
         "http_version": "1.1",
         "method": "GET" if request.path == METRICS_ROUTE else "POST",
         "scheme": "http",
@@ -43,14 +44,20 @@ async def call(
         await disconnected.wait()
         return {"type": "http.disconnect"}
 
+    def disconnect() -> None:
+        """Only this event stops a handler, which has a task of its own, and only a cancel stops a stream."""
+        disconnected.set()
+        if status and not answered:
+            running.cancel()
+
     async def send(message: Mapping[str, Any]) -> None:
         nonlocal status, answered, failure
+        status = message.get("status", status)
         if disconnected.is_set():
-            return
+            return disconnect()
         try:
             check_alive()
             if message["type"] == "http.response.start":
-                status = message["status"]
                 reply.start(status, dict(message["headers"]).get(b"content-type", b"").decode())
             elif status == 503:  # one of vLLM's own queue limits; another replica may have room
                 raise MeshError(REPLICA_REFUSED, message["body"].decode())
@@ -59,14 +66,13 @@ async def call(
                 reply.write(message.get("body", b""), last=answered)
         except MeshError as error:
             failure = error
-            disconnected.set()
+            disconnect()
 
-    # The app runs handlers in tasks of their own, which only a disconnect stops: a cancel would orphan them.
     running = asyncio.create_task(app(scope, receive, send))
     try:
         await asyncio.wait([running])
     finally:
-        disconnected.set()
+        disconnect()
         (outcome,) = await asyncio.gather(running, return_exceptions=True)
     if failure:
         raise failure

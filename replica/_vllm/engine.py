@@ -16,6 +16,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from dpmesh._errors import MeshError
+from dpmesh._requests import ENGINE_ROUTES
 from dpmesh.replica._engine import EngineSpec, HttpReply, LoadedAdapter, Work
 from dpmesh.replica._fingerprint import fingerprint, identity
 from dpmesh.replica._scratch import scratch_folder
@@ -112,6 +113,8 @@ class VllmEngine:
             await llm.reset_mm_cache()
             tasks = await llm.get_supported_tasks()
             self._app = app = build_app(self._args, tasks, llm.model_config)
+            # Each request is matched against the routes in turn, twice, and most of them are never called.
+            app.routes.sort(key=lambda route: getattr(route, "path", None) not in ENGINE_ROUTES)
             await init_app_state(self._proxy, app.state, self._args, tasks)
             app.state.server = SimpleNamespace()  # vLLM's handler for a dead engine sets should_exit on it
             served = app.state.openai_serving_models

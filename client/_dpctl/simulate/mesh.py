@@ -106,7 +106,7 @@ class Replica:
     def admit(self, job: Job) -> None:
         self._engine.submit(job)
         self._next.acknowledged.append(job.id)
-        self._changed()
+        self._reported_at = -NEVER
 
     def keep_alive(self) -> None:
         if self._clock.now > self._quiet_until + IDLE_INTERVAL_S:
