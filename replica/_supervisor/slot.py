@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from enum import Enum, auto
 from typing import Protocol
 
@@ -87,8 +87,15 @@ class Slot:
 
     async def run(self) -> None:
         while True:
+            once = asyncio.create_task(self._run_once())
             try:
-                await self._run_once()
+                await asyncio.shield(once)
+            except asyncio.CancelledError:
+                if not self.is_draining:  # or the process would take it for a second cancel, and be killed
+                    once.cancel()
+                with suppress(DisplacedError):
+                    await once
+                raise
             except DisplacedError as error:
                 self.cause, self.last_lines = str(error), ""
                 self.exits_in_a_row += self.state is State.STARTING  # its load may be what killed the machine

@@ -1,5 +1,9 @@
 """One supervised process, with a script in place of a replica."""
 
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
 import pytest
 
 from dpmesh._tasks import background
@@ -64,6 +68,37 @@ async def test_one_that_loses_its_machine_at_each_load_is_given_up(monkeypatch, 
     async with background(slot.run()):
         await until(lambda: slot.state is State.FAILED)
     assert (slot.restarts, slot.cause) == (2, "its node died")
+
+
+@pytest.mark.parametrize("restarting", [False, True])
+@pytest.mark.parametrize("cancels", [1, 2])
+async def test_only_a_second_cancel_cuts_a_drain_short(tmp_path, restarting, cancels):
+    log, draining, may_end, drained = Log(tmp_path / "log"), asyncio.Event(), asyncio.Event(), []
+
+    @asynccontextmanager
+    async def start(waiting_for):
+        try:
+            yield SimpleNamespace(
+                log=log, announcement=lambda: asyncio.sleep(0, "up"), wait=lambda _: asyncio.Future()
+            )
+        finally:
+            draining.set()
+            drained.append(await may_end.wait())
+
+    slot = Slot("s", start, log, lambda slot: None, attempts=3)
+    task = asyncio.create_task(slot.run())
+    await until(lambda: slot.state is State.UP)
+    if restarting:
+        slot.restart()
+        await draining.wait()
+    for _ in range(cancels):
+        task.cancel()
+        await asyncio.sleep(0)
+        await draining.wait()
+    may_end.set()
+    await asyncio.wait([task])
+    assert task.cancelled()
+    assert (bool(drained), slot.restarts) == (cancels == 1, 0)
 
 
 def test_a_log_is_read_in_whole_lines_and_again_from_the_top_after_rotation(tmp_path):

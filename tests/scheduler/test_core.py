@@ -58,6 +58,19 @@ def test_a_burst_between_heartbeats_is_spread_evenly_despite_a_stale_idle_one():
     assert all(90 <= share <= 110 for share in shares.values()), shares
 
 
+def test_a_lease_long_after_the_last_heartbeat_still_counts_as_a_wait_for_the_next():
+    fleet = Fleet()
+    fleet.join("a", running=1)
+    fleet.now += 0.5
+    fleet.ask(tokens=4000, request_id="first")
+    fleet.ask(request_id="second")
+    first, second = (
+        fleet.core.record.explain(name, fleet.now).attempts[0].candidates[0] for name in ("first", "second")
+    )
+    assert first.wait_s == 0
+    assert second.wait_s == pytest.approx(first.prefill_s, rel=0.05)
+
+
 def test_an_acknowledgement_replaces_the_estimate_with_the_true_size():
     fleet = Fleet()
     fleet.join("a")
