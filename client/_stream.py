@@ -23,7 +23,7 @@ class SharedStream(ABC, Generic[Out, In]):
     def __init__(self, address: str, credentials: Credentials, new_frame: Callable[[], Out]) -> None:
         self.address = address
         self.was_connected = False
-        self._outbox = PacedOutbox(new_frame)
+        self._outbox = PacedOutbox(new_frame, leads=True)
         self.task = asyncio.create_task(self._run(credentials))
         self.task.add_done_callback(self._ended)
 

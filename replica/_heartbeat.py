@@ -8,10 +8,10 @@ from typing import Any
 
 import grpc
 
-from dpmesh._directory import RECONNECT_PAUSE_S
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._ledger import Ledger
 from dpmesh.replica._pace import IDLE_INTERVAL_S, LAG_S
+from dpmesh.replica._reconnect import keep_calling
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, ReplicaInfo
 from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
@@ -34,17 +34,10 @@ class Heartbeat:
         self._connected: bool | None = None
 
     async def run(self, channel: grpc.aio.Channel) -> None:
-        while True:
-            call = SchedulerStub(channel).Heartbeat()
-            try:
-                await first_of(self._send(call), self._obey(call))
-            except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-                pass  # InvalidStateError is a write to a call that has ended
-            finally:
-                call.cancel()
-            self._note_connected(False)
-            await self._set_serving(self._ledger.heartbeat().state == REPLICA_STATE_READY)
-            await asyncio.sleep(RECONNECT_PAUSE_S)
+        async def use(call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
+            await first_of(self._send(call), self._obey(call))
+
+        await keep_calling(SchedulerStub(channel).Heartbeat, use, lambda: self._note_connected(False))
 
     async def _send(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
         ledger, sent_info, sent_state = self._ledger, ReplicaInfo(), None

@@ -18,6 +18,7 @@ from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 BACKLOG_LIMIT_REQUESTS = 64  # beyond max_num_seqs; the scheduler alone never gets near it
 FAILURE_LIMIT = 3  # different requests in a row, after which the replica leaves rotation
 ISOLATION_STEPS = 8  # after a suspect's first token
+_ABORT_STEPS = 3  # by when an engine that plans ahead has freed an aborted request's KV blocks
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +42,7 @@ class Ledger:
         self._reachable: bool | None = None  # by the scheduler, once it has tried
         self._news = HeartbeatRequest()  # what has become of leases since the last heartbeat
         self._reported, self._reported_at = fleet.Load(), 0.0
+        self._steps_to_report = 0  # whatever they do
         self.drains = 0  # operators' drains and their undoings
         self.stopping = False
         self.peers_empty = asyncio.Event()  # the other ranks of its group need this one no longer
@@ -178,12 +180,13 @@ class Ledger:
 
     def _note_arrival(self, entry: Entry) -> None:
         """The scheduler already counts a leased request, so news of one can wait for the next step."""
-        self._reported_at = -math.inf
+        self._steps_to_report = max(1, self._steps_to_report)
         if not entry.lease_id:
             self.changed.set()
 
     def stepped(self) -> None:
-        if step_is_news(self._reported, time.monotonic() - self._reported_at):
+        if self._steps_to_report or step_is_news(self._reported, time.monotonic() - self._reported_at):
+            self._steps_to_report = max(0, self._steps_to_report - 1)
             self.changed.set()
 
     def first_token(self, entry: Entry, prompt_tokens: int, cached_tokens: int) -> None:
@@ -204,6 +207,8 @@ class Ledger:
             self._isolated = None
         if served:
             self._served += 1
+        else:
+            self._steps_to_report = _ABORT_STEPS
         if served and entry.sequences:
             self._failures.clear()
             self.ejections = 0

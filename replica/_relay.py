@@ -3,13 +3,12 @@
 import asyncio
 import copy
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import grpc
 
-from dpmesh._directory import RECONNECT_PAUSE_S
 from dpmesh._tasks import first_of
+from dpmesh.replica._reconnect import keep_calling
 
 LOOK_INTERVAL_S = 0.05
 Up = TypeVar("Up")
@@ -40,12 +39,4 @@ async def relay(
         async for message in call:
             hear(message)
 
-    while True:
-        call = open_call()
-        try:
-            with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # a write after its end
-                await first_of(send(call), receive(call))
-        finally:
-            call.cancel()
-        hear(None)
-        await asyncio.sleep(RECONNECT_PAUSE_S)
+    await keep_calling(open_call, lambda call: first_of(send(call), receive(call)), lambda: hear(None))

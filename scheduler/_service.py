@@ -126,9 +126,10 @@ class SchedulerService:
             if caller.key.batch_only:
                 request.priority = pb.PRIORITY_BATCH
         self._callers[request_id] = caller
-        caller.waiting[request_id] = self._tracer and _telemetry.start_rpc_span(
-            self._tracer, _ASSIGN, parent or request.trace_context
-        )
+        caller.waiting[request_id] = None
+        if self._tracer:
+            parent = parent or request.trace_context
+            caller.waiting[request_id] = _telemetry.start_rpc_span(self._tracer, _ASSIGN, parent)
         self._deliver(self._core.request(request, time.monotonic()))
         if caller.waiting and self._core.wake_at < self._alarm_at:
             self._alarm_moved.set()

@@ -12,8 +12,8 @@ from dpmesh.v1.replica_pb2 import ClientFrame
 
 
 class Side:
-    def __init__(self):
-        self.outbox, self.wire = PacedOutbox(ClientFrame), deque()
+    def __init__(self, leads=False):
+        self.outbox, self.wire = PacedOutbox(ClientFrame, leads=leads), deque()
         self.written, self.got = 0, []
 
     async def send(self):
@@ -35,7 +35,7 @@ class Side:
 
 @given(st.lists(st.tuples(st.integers(0, 1), st.booleans(), st.integers(1, 80)), max_size=12))
 async def test_everything_arrives_in_order_and_the_reports_die_down(moves):
-    sides = Side(), Side()
+    sides = Side(leads=True), Side()
     async with background(sides[0].send()), background(sides[1].send()):
         for who, writes, times in moves:
             for _ in range(times):

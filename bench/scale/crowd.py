@@ -32,7 +32,7 @@ class Crowd:
         self.clock = Clock()
         self.heartbeat_interval_s = 0.25  # until the scheduler says
         self.assigned = self.heartbeats = self.prompt_tokens = self.cached_tokens = 0
-        self.asks = PacedOutbox(AssignFrame)
+        self.asks = PacedOutbox(AssignFrame, leads=True)
         self.outboxes = {str(index): Outbox(HeartbeatRequest) for index in range(replicas)}
         self._replicas = {
             name: Replica(self, name, Engine(self.clock, hardware, False)) for name in self.outboxes

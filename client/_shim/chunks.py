@@ -21,7 +21,7 @@ class Chunks:
         due = self._due
 
         def take(part: bytes) -> bool:
-            if transport.get_write_buffer_size() > UNSENT_LIMIT_BYTES:
+            if transport.is_closing() or transport.get_write_buffer_size() > UNSENT_LIMIT_BYTES:
                 return False
             if not due:
                 asyncio.get_running_loop().call_soon(self._write)

@@ -9,10 +9,10 @@ import grpc
 
 from dpmesh import _transport
 from dpmesh._credentials import Credentials
-from dpmesh._directory import RECONNECT_PAUSE_S
 from dpmesh._outbox import Outbox
 from dpmesh._requests import new_id
 from dpmesh._tasks import first_of, wait_up_to
+from dpmesh.replica._reconnect import keep_calling
 from dpmesh.replica._supervisor.reconciler import Reconciler, Unit
 from dpmesh.replica._supervisor.slot import CRASH_LOOP_EXITS, State
 from dpmesh.v1 import fleet_pb2 as fleet
@@ -46,18 +46,7 @@ class Reporter:
         async with _transport.channel(self._scheduler, self._credentials) as channel:
             stub = OperationsStub(channel)
             try:
-                while True:
-                    call, outbox = stub.Supervise(), Outbox(pb.SupervisorMessage)
-                    try:
-                        # An OSError is from a log or a lock file, which may be there at the next try.
-                        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError, OSError):
-                            await first_of(
-                                _send(call, outbox), self._report(outbox), self._obey(call, outbox)
-                            )
-                    finally:
-                        call.cancel()
-                    self._go_ahead()
-                    await asyncio.sleep(RECONNECT_PAUSE_S)
+                await keep_calling(stub.Supervise, self._use, self._go_ahead)
             finally:
                 timer.cancel()
                 # Failures stay, for whoever waits on them. The rest must stop holding requests in the queue.
@@ -68,6 +57,11 @@ class Reporter:
                 with suppress(grpc.aio.AioRpcError):
                     async for _ in stub.Supervise(iter([last]), timeout=_INTERVAL_S):
                         pass
+
+    async def _use(self, call: _Call) -> None:
+        outbox = Outbox(pb.SupervisorMessage)
+        with suppress(OSError):  # from a log or a lock file, which may be there at the next try
+            await first_of(_send(call, outbox), self._report(outbox), self._obey(call, outbox))
 
     def _go_ahead(self) -> None:
         """With no word from a scheduler, each model starts as it was given."""

@@ -11,8 +11,17 @@ from dpmesh.v1.error_pb2 import REPLICA_REFUSED
 from dpmesh.v1.replica_pb2 import HttpRequest
 
 
+def spec_version_for(*, has_middleware: bool) -> str:
+    """From 2.4, Starlette streams with no task group, which saves 0.3 ms, and ignores http.disconnect.
+
+    A stream is then cancelled once its head is seen, and a middleware may hold that back until the end.
+    """
+    return "2.3" if has_middleware else "2.4"
+
+
 async def call(
     app: Any,
+    spec_version: str,
     request: HttpRequest,
     headers: Mapping[str, str],
     reply: HttpReply,
@@ -21,8 +30,7 @@ async def call(
     headers = {**headers, "content-type": request.content_type, "content-length": str(len(request.body))}
     scope = {
         "type": "http",
-        # From 2.4, Starlette streams in the calling task. A task group would delay the first token by 0.3 ms.
-        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "asgi": {"version": "3.0", "spec_version": spec_version},
         "http_version": "1.1",
         "method": "GET" if request.path == METRICS_ROUTE else "POST",
         "scheme": "http",

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.engine.async_llm_engine import AsyncLLMEngine
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -98,6 +99,8 @@ class VllmEngine:
             disable_log_stats=engine_args.disable_log_stats,
         )
         self._proxy = EngineProxy(self._llm)
+        has_middleware = bool(args.middleware or envs.VLLM_DEBUG_LOG_API_SERVER_RESPONSE)
+        self._spec_version = asgi.spec_version_for(has_middleware=has_middleware)
         self._names: list[str] = []
         self.adapters: Mapping[str, int] = {}
         self.capacity = _capacity(self._llm.vllm_config, len(self._listeners))
@@ -154,7 +157,7 @@ class VllmEngine:
         headers = {"x-request-id": work.request_id}
         if self._args.otlp_traces_endpoint:
             headers.update(work.trace_context)
-        await asgi.call(self._app, request, headers, reply, self._check_alive)
+        await asgi.call(self._app, self._spec_version, request, headers, reply, self._check_alive)
 
     async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
         return await self._library.load(name, source)

@@ -72,8 +72,10 @@ class PacedOutbox(Outbox[CountingFrame]):
     bytes, and lets seconds' worth of small frames pile up before a reader that is short of CPU.
     """
 
-    def __init__(self, new_frame: Callable[[], CountingFrame]) -> None:
+    def __init__(self, new_frame: Callable[[], CountingFrame], *, leads: bool = False) -> None:
+        """The client `leads`. A server counts aloud only once its client does, since a stub need not."""
         super().__init__(new_frame)
+        self._counts_aloud = leads
         self._sent = self._read = self._reported = 0
         self._limit = math.inf
 
@@ -81,7 +83,7 @@ class PacedOutbox(Outbox[CountingFrame]):
         """Call it for each frame from the other side."""
         self._read += 1
         if frames_read:
-            self._limit = frames_read + WINDOW_FRAMES
+            self._limit, self._counts_aloud = frames_read + WINDOW_FRAMES, True
         if self._owes_report():
             self.frame(0)
         if self._frames:
@@ -89,13 +91,14 @@ class PacedOutbox(Outbox[CountingFrame]):
 
     def _owes_report(self) -> bool:
         """A report passes the limit, or the two sides could each wait for the other's."""
-        return self._read - self._reported >= WINDOW_FRAMES // 2
+        return self._counts_aloud and self._read - self._reported >= WINDOW_FRAMES // 2
 
     async def __anext__(self) -> CountingFrame:
         while self._sent >= self._limit and not self._owes_report() and not self._closed:
             self._ready.clear()
             await self._ready.wait()
         frame = await super().__anext__()
-        frame.frames_read = self._reported = self._read
+        if self._counts_aloud:
+            frame.frames_read = self._reported = self._read
         self._sent += 1
         return frame

@@ -24,9 +24,8 @@ _FRAMING_BYTES = 16 << 20  # beside the largest body: its journal, and the small
 # pings, so a peer whose Python is merely busy is not.
 KEEPALIVE_S = 2.0
 KEEPALIVE_TIMEOUT_S = 8.0
-_UNUSED_KEEPALIVE_S = (
-    10.0  # for a channel that carries no call, of which a scheduler has one for each replica
-)
+# Connections with no call, of which a scheduler has one to each replica, are given up later.
+_UNUSED_KEEPALIVE_S = 10.0
 _UNUSED_LIMIT_S = 600.0  # after which a server closes a connection with no call, since it does not ping those
 _CONNECT_LIMIT_S = 5.0
 

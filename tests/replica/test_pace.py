@@ -62,3 +62,13 @@ def test_what_the_scheduler_cannot_know_is_reported_at_once(replica):
     with pytest.raises(MeshError, match="has restarted"):
         replica.ledger.admit(Lease(id=7, incarnation=5), DEMAND)
     assert replica.beat().ended == [7]
+
+
+def test_the_blocks_that_an_abort_frees_are_reported_when_the_engine_shows_them(replica):
+    entry = replica.ledger.admit(Lease(id=7), DEMAND)
+    replica.ledger.submitted(entry)
+    replica.step(running=2)
+    replica.ledger.close(entry, served=False)
+    assert replica.beat().ended == [7]
+    replica.step(running=1)
+    assert replica.step(running=1, free_blocks=9).load.free_blocks == 9

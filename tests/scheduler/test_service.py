@@ -15,17 +15,15 @@ def frame_of(requests):
     return AssignFrame(requests=[AssignRequest(id=next(IDS), model="absent") for _ in range(requests)])
 
 
-async def test_a_stub_that_never_counts_frames_is_never_held_back(mesh):
+async def test_a_stub_that_never_counts_frames_is_never_held_back_and_gets_no_empty_one(mesh):
     await mesh.start(replicas=0)
     async with grpc.aio.insecure_channel(str(mesh.scheduler)) as channel:
         call = SchedulerStub(channel).AssignStream()
-        for number in range(1, 3 * WINDOW_FRAMES):
+        for number in range(2 * WINDOW_FRAMES):
+            for _ in range(WINDOW_FRAMES if number == 1 else 0):
+                await call.write(AssignFrame(releases=[next(IDS)]))
             await call.write(asked := frame_of(1))
-            answer = await call.read()
-            assert ([each.id for each in answer.assignments], answer.frames_read) == (
-                [asked.requests[0].id],
-                number,
-            )
+            assert [each.id for each in (await call.read()).assignments] == [asked.requests[0].id]
 
 
 async def test_a_long_frame_lets_the_event_loop_turn_and_is_answered_in_order(mesh):

@@ -190,7 +190,7 @@ class FleetSample(_message.Message):
     """Sequences running on the replicas."""
     first_token_p50_s: _builtins.float
     """The median time from asking for a lease to the heartbeat that tells of the first token, for interactive
-    requests. That heartbeat can be 10 ms late in a small fleet, and 250 ms in a large one. Unset without any.
+    requests. That heartbeat can be 10 ms late in a small fleet, and 600 ms in a large one. Unset without any.
     """
     first_token_p95_s: _builtins.float
     """The 95th percentile of the same."""

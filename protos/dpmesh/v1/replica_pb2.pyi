@@ -244,7 +244,7 @@ class ReplicaFrame(_message.Message):
     EVENTS_FIELD_NUMBER: _builtins.int
     FRAMES_READ_FIELD_NUMBER: _builtins.int
     frames_read: _builtins.int
-    """How many ClientFrames the replica has read."""
+    """How many ClientFrames the replica has read, once the client has set its own count."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
         """The events of one call are in order."""

@@ -185,10 +185,10 @@ class AssignmentFrame(_message.Message):
     ASSIGNMENTS_FIELD_NUMBER: _builtins.int
     FRAMES_READ_FIELD_NUMBER: _builtins.int
     frames_read: _builtins.int
-    """How many AssignFrames the scheduler has read."""
+    """How many AssignFrames the scheduler has read, once the client has set its own count."""
     @_builtins.property
     def assignments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Assignment]:
-        """All that were decided together. There may be none."""
+        """Those that were ready together. Only a client that sets frames_read gets a frame with none."""
 
     def __init__(
         self,
@@ -242,8 +242,8 @@ Global___Assignment: _TypeAlias = Assignment  # noqa: Y015
 
 @_typing.final
 class HeartbeatRequest(_message.Message):
-    """A replica's report, sent when its load changes and at least once a second. All fields come from one
-    instant, so a request counts either as a lease or in the load, and never as both or neither.
+    """A replica's report, sent when it has news and at least once a second. All fields come from one instant,
+    so a request counts either as a lease or in the load, and never as both or neither.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
