@@ -52,10 +52,8 @@ class Core:
         self.record.add(ticket)
         pool = self.roster.pool(ticket.model)
         if fault := ticket.enter(request, self._prompts):
-            return [
-                *assignments,
-                _answer_no(ticket, errors.Error(reason=errors.INVALID_REQUEST, message=fault), now),
-            ]
+            invalid = errors.Error(reason=errors.INVALID_REQUEST, message=fault)
+            return [*assignments, _answer_no(ticket, invalid, now)]
         if error := refusal(self.roster, ticket.model, ticket.weights):
             return [*assignments, _answer_no(ticket, error, now)]
         ticket.like_outputs = pool.history.outputs(ticket.prompt_tokens)

@@ -137,19 +137,21 @@ def report(rounds: dict[str, list[dict[str, float]]]) -> None:
     served_us = [cost_us(run) for run in echoes]
     whole_us = [cost_us(run) + 1e6 * run["caller"] / run["done"] for run in echoes]
     print(f"\nAn echo takes {spread(whole_us, '.0f')} µs of CPU, {spread(served_us, '.0f')} in its server.\n")
-    print(
-        "| Case | A second | Cores | µs each | Against the echo | Against its server | Queued | Cached | MB |"
-    )
-    print("|---" * 9 + "|")
+    ratios = "Against the echo | Against its server | Of the first case's cost"
+    print(f"| Case | A second | Cores | µs each | {ratios} | Queued | Cached | MB |")
+    print("|---" * 10 + "|")
+    first_us: list[float] = []
     for name, runs in rounds.items():
         unit = "heartbeats" if "heartbeats" in name else "done"
         costs = [cost_us(run, unit) for run in runs]
+        first_us = first_us or costs
         cells = [
             name,
             f"{median(run[unit] for run in runs):.0f}",
             f"{median(run['cores'] for run in runs):.2f}",
             spread(costs, ".0f"),
             *(spread(list(map(truediv, theirs, costs)), ".1f") for theirs in (whole_us, served_us)),
+            spread(list(map(truediv, costs, first_us)), ".1f"),
             f"{median(run['queued'] for run in runs):.0f}",
             f"{median(run['cached'] / run['prompt'] for run in runs):.0%}" if unit == "done" else "",
             f"{max(run['mb'] for run in runs):.0f}",
