@@ -17,7 +17,7 @@ PARTS = [*shim.LOADS, "replicas", "workers", "saturation", "crowd", "stall", "ti
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PARTS, action="append")
-    parser.add_argument("--rounds", type=int, default=3, help="of each part; `tokens` takes two more")
+    parser.add_argument("--rounds", type=int, default=5, help="of each part; `tokens` takes two more")
     parser.add_argument("--seconds", type=float, default=1.5, help="of each sample")
     args = parser.parse_args()
     wanted, rounds = args.only or PARTS, args.rounds
