@@ -42,7 +42,8 @@ class Case:
 
 CASES = {
     "64 replicas": Case(64, 64 * 48, 32, Hardware(step_time=_QUICK)),
-    "10,000 queued": Case(64, 64 * 48 + 10_000, 32, Hardware(max_num_seqs=48, step_time=_QUICK)),
+    # The engines must be slower than the scheduler, or requests would wait on the way to its queue.
+    "10,000 queued": Case(64, 64 * 48 + 10_500, 128, Hardware(max_num_seqs=48, step_time=_QUICK)),
     # Its requests are longer, or the crowd would want more than its core, and answer the scheduler late.
     "1,024 replicas": Case(1024, 1024 * 24, 128, Hardware(speed=1 / 10, step_time=_QUICK)),
     "64 replicas, heartbeats alone": Case(64, 64 * 48, 50_000, Hardware(kv_tokens=10**7)),
@@ -122,7 +123,8 @@ async def schedule(case: Case, seconds: float) -> dict[str, float]:
                 "cached": "cached_tokens",
             }
             rates = await watch(process, seconds, lambda: {key: getattr(crowd, names[key]) for key in names})
-            return rates | {"queued": crowd.queued, "mb": process.memory_info().rss / 1e6}
+            (status,) = (await stub.GetStatus(StatusRequest())).models
+            return rates | {"queued": status.queued_requests, "mb": process.memory_info().rss / 1e6}
 
 
 def spread(values: list[float], form: str) -> str:

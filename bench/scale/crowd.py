@@ -38,7 +38,6 @@ class Crowd:
             name: Replica(self, name, Engine(self.clock, hardware, False)) for name in self.outboxes
         }
         self._users: dict[int, tuple[Job, Iterator[tuple[Job, AssignRequest]]]] = {}
-        self.queued = 0
 
     def add_user(self, output_tokens: int) -> None:
         self._ask(turns(len(self._users), output_tokens))
@@ -58,14 +57,12 @@ class Crowd:
     def _ask(self, user: Iterator[tuple[Job, AssignRequest]]) -> None:
         job, request = next(user)
         self._users[job.id] = job, user
-        self.queued += 1
         self.asks.frame(512).requests.append(request)
 
     async def take_assignments(self, frames: AsyncIterator) -> None:
         async for frame in frames:
             self.asks.heard(frame.frames_read)
             self.assigned += len(frame.assignments)
-            self.queued -= len(frame.assignments)
             for assignment in frame.assignments:
                 assert assignment.HasField("lease"), assignment.error
                 self._replicas[assignment.lease.replica_id].admit(self._users[assignment.id][0])
