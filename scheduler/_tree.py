@@ -77,15 +77,15 @@ class Node:
 
     def spread(self, tokens: int, estimate: int, *, measured: bool) -> None:
         """Sizes the unmeasured nodes of a prompt that ends here, in proportion to their estimates."""
-        anchor = self
+        anchor, unmeasured = self, []
         while not anchor.measured and anchor.parent:
+            unmeasured.append(anchor)
             anchor = anchor.parent
-        scale = (tokens - anchor.end) / (estimate - anchor.estimate) if estimate > anchor.estimate else 0.0
-        node = self
-        while node is not anchor and node.parent:
-            size = int(((node.estimate if node.estimate < estimate else estimate) - anchor.estimate) * scale)
-            node.end = anchor.end + size if size > 0 and scale > 0 else anchor.end
-            node.measured, node = measured, node.parent
+        if unmeasured:
+            scale = max(0, tokens - anchor.end) / max(1, estimate - anchor.estimate)
+            for node in unmeasured:
+                node.end = anchor.end + int(max(0, min(node.estimate, estimate) - anchor.estimate) * scale)
+                node.measured = measured
 
     def _split(self, other: Sequence[int]) -> "Node":
         """Puts the leading pieces that `other` shares into a new parent."""
