@@ -2,53 +2,18 @@
 
 import json
 import random
-from collections import Counter
-from itertools import count, pairwise
+from itertools import pairwise
 
 import pytest
 
 from dpmesh.client import _demand
-from dpmesh.client._dpctl.simulate.fleet import NEVER, Clock, Engine, Job
-from dpmesh.client._dpctl.simulate.mesh import Mesh
-from dpmesh.client._dpctl.simulate.traffic import Request, pieces
+from dpmesh.client._dpctl.simulate.fleet import NEVER, Engine
+from dpmesh.client._dpctl.simulate.traffic import Request
 from dpmesh.replica._sim.batcher import Hardware
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_LOADING, ReplicaInfo
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, HeartbeatRequest
+from tests.scheduler.scene import Scene, homes
 from tests.support.caller import CHAT, COMPLETIONS
-
-
-class Scene(Mesh):
-    def __init__(self, *fleet, plans_ahead=False):
-        clock = Clock()
-        self.engines = [Engine(clock, hardware, plans_ahead) for hardware in fleet]
-        super().__init__(clock, self.engines)
-        self._ids, self._fields = count(1), {}
-
-    def send(self, prompt_tokens, output_tokens, blocks=(), **fields):
-        request = Request(self.clock.now, prompt_tokens, output_tokens, pieces(blocks, prompt_tokens, 128))
-        return self.send_request(request, **fields)
-
-    def send_request(self, request, **fields):
-        job = Job.of(request, next(self._ids))
-        self._fields[job.id] = fields
-        self.arrive(job)
-        return job
-
-    def request_for(self, job):
-        request = super().request_for(job)
-        request.MergeFrom(type(request)(**self._fields.pop(job.id)))
-        return request
-
-    def run(self, seconds=NEVER):
-        self.clock.run_until(self.clock.now + seconds)
-
-    def finish(self, jobs):
-        while not all(job.settled for job in jobs):
-            self.run(0.1 / self.engines[0].batcher.hardware.speed)
-
-
-def homes(jobs):
-    return Counter(job.lease.replica_id for job in jobs)
 
 
 @pytest.mark.parametrize(("speed", "gap_s"), [(1, 0), (1, 0.05), (1, 1), (0.05, 0), (20, 0)])
