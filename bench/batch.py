@@ -18,9 +18,9 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from dpmesh.client._dpctl.simulate.fleet import NEVER, Clock, Engine, Job
-from dpmesh.client._dpctl.simulate.traffic import BLOCK_TOKENS, pieces
-from dpmesh.replica._sim.batcher import Hardware
+from dpmesh._simulator.fleet import NEVER, Clock, Engine, Job
+from dpmesh._simulator.traffic import BLOCK_TOKENS, pieces
+from dpmesh.replica._engines.sim.batcher import Hardware
 
 DPCTL = Path(sys.executable).with_name("dpctl")
 REPLICAS = 8

@@ -1,1 +1,1 @@
-"""Everything that calls the mesh: the Python client, the shim and dpctl."""
+"""Everything that calls the mesh: the Python client, the shim, `LLM` and batches."""

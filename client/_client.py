@@ -4,11 +4,11 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from dpmesh import _telemetry
-from dpmesh._address import Address, default_scheduler
-from dpmesh._credentials import Credentials, Tls, default_tls, default_token
+from dpmesh._net.address import Address, default_scheduler
+from dpmesh._net.credentials import Credentials, Tls, default_tls, default_token
+from dpmesh.client._calls.router import Router
+from dpmesh.client._calls.starts import generate_start
 from dpmesh.client._control import Control
-from dpmesh.client._router import Router
-from dpmesh.client._starts import generate_start
 from dpmesh.v1.inference_pb2 import (
     Chat,
     ChatMessage,

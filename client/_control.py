@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
-from dpmesh import _errors, _transport
-from dpmesh._credentials import Credentials
+from dpmesh import _errors
+from dpmesh._net import transport
+from dpmesh._net.credentials import Credentials
 from dpmesh.v1 import scheduler_pb2 as pb
 from dpmesh.v1.adapters_pb2 import AdapterStatus, AddAdapterRequest, ListAdaptersRequest, RemoveAdapterRequest
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
@@ -192,7 +193,7 @@ class Control:
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        return _transport.channel(self._address, self._credentials)
+        return transport.channel(self._address, self._credentials)
 
     @contextmanager
     def _scheduler(self) -> Iterator["SchedulerAsyncStub"]:

@@ -1,1 +1,1 @@
-"""Runs engines: the replica server, and the supervisor that keeps replicas running."""
+"""The replica server puts one engine behind a gRPC port, and reports its load to the scheduler."""

@@ -10,22 +10,22 @@ from dataclasses import dataclass, field
 import grpc
 from opentelemetry import trace
 
-from dpmesh import _transport
-from dpmesh._address import Address, is_loopback, local_host_towards, own_host
-from dpmesh._credentials import Credentials
-from dpmesh._directory import Directory
 from dpmesh._errors import MeshError, StartError, UsageError
-from dpmesh._gate import Gate
+from dpmesh._net import transport
+from dpmesh._net.address import Address, is_loopback, local_host_towards, own_host
+from dpmesh._net.credentials import Credentials
+from dpmesh._net.directory import Directory
+from dpmesh._net.gate import Gate
 from dpmesh._requests import new_id
 from dpmesh._tasks import background, first_of, vital
-from dpmesh.replica import _health
-from dpmesh.replica._adapters import Keeper
-from dpmesh.replica._engine import STALL_TIMEOUT_S, Engine, EngineSpec, engine_module, new_replica_id
-from dpmesh.replica._group import Group, rank_of
-from dpmesh.replica._heartbeat import Heartbeat
-from dpmesh.replica._ledger import Ledger
-from dpmesh.replica._ranks import read_ranks
-from dpmesh.replica._service import ReplicaService
+from dpmesh.replica._control import health
+from dpmesh.replica._control.adapters import Keeper
+from dpmesh.replica._control.group import Group, rank_of
+from dpmesh.replica._control.heartbeat import Heartbeat
+from dpmesh.replica._engines.engine import STALL_TIMEOUT_S, Engine, EngineSpec, engine_module, new_replica_id
+from dpmesh.replica._engines.ranks import read_ranks
+from dpmesh.replica._serving.admission import Ledger
+from dpmesh.replica._serving.service import ReplicaService
 from dpmesh.v1 import operations_pb2
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
 from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
@@ -86,7 +86,7 @@ async def serve_replica(
         info.rank.CopyFrom(rank_of(ranks, info.models[0]))
     ledger, gate = Ledger(info), Gate(settings.credentials)
     service = ReplicaService(ledger, gate, tracer)
-    services: dict[str, _transport.Service] = {
+    services: dict[str, transport.Service] = {
         "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
         "dpmesh.v1.Replica": (add_ReplicaServicer_to_server, service),
     }
@@ -97,14 +97,14 @@ async def serve_replica(
         return engine
 
     async def watch(engine: Engine) -> str:
-        cause = await _health.watch(engine, ledger, settings.stall_timeout_s)
+        cause = await health.watch(engine, ledger, settings.stall_timeout_s)
         ledger.died()
         return cause
 
     # The engine opens last, and still closes last: callers should move on before its slow shutdown.
     async with (
         AsyncExitStack() as engine_stack,
-        _transport.serve(settings.listen, services, gate, grace_s=1) as server,
+        transport.serve(settings.listen, services, gate, grace_s=1) as server,
     ):
         info.address = str(_advertised(server.address, settings))
         group = Group(ledger, ranks) if ranks and ranks.is_one else None
@@ -129,7 +129,7 @@ async def serve_replica(
 
 @asynccontextmanager
 async def _in_the_mesh(
-    ledger: Ledger, gate: Gate, settings: Settings, server: _transport.Server
+    ledger: Ledger, gate: Gate, settings: Settings, server: transport.Server
 ) -> AsyncIterator[grpc.aio.Channel]:
     """All calls to the scheduler share this channel, since each connection costs it memory and pings."""
 
@@ -139,7 +139,7 @@ async def _in_the_mesh(
 
     scheduler, credentials = str(settings.scheduler), settings.credentials
     directory = Directory(scheduler, credentials, follow, ledger.info.address)
-    async with _transport.channel(scheduler, credentials) as channel, vital(directory.follow(channel)):
+    async with transport.channel(scheduler, credentials) as channel, vital(directory.follow(channel)):
         await directory.tried.wait()
         if directory.error and not directory.error.retryable:
             raise UsageError(f"the scheduler at {scheduler} refuses this replica: {directory.error}")
@@ -150,7 +150,7 @@ async def _in_the_mesh(
 async def _warm_up(engine: Engine, spec: EngineSpec) -> None:
     """The first request compiles kernels, for which neither a caller nor the stall timer should wait."""
     try:
-        await _health.probe(engine)
+        await health.probe(engine)
     except MeshError as error:
         raise StartError(f"model {spec.model!r} loaded, but failed its first request: {error}") from error
 

@@ -6,17 +6,17 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dpmesh.scheduler._dispatch import hold, next_placement, rank
-from dpmesh.scheduler._member import Member
-from dpmesh.scheduler._policy import POLICIES, Context
-from dpmesh.scheduler._queue import ModelQueue
-from dpmesh.scheduler._quote import Quote
-from dpmesh.scheduler._record import Record
-from dpmesh.scheduler._refusal import refusal
-from dpmesh.scheduler._roster import Roster
+from dpmesh.scheduler._fleet.datastore import Roster
+from dpmesh.scheduler._fleet.endpoint import Member
+from dpmesh.scheduler._monitoring.record import Record
+from dpmesh.scheduler._prefix.tree import Node
+from dpmesh.scheduler._queueing.dispatch import hold, next_placement, rank
+from dpmesh.scheduler._queueing.queue import ModelQueue
+from dpmesh.scheduler._queueing.refusal import refusal
+from dpmesh.scheduler._request import Ticket
+from dpmesh.scheduler._routing.candidate import Quote
+from dpmesh.scheduler._routing.policy import POLICIES, Context
 from dpmesh.scheduler._settings import Settings
-from dpmesh.scheduler._ticket import Ticket
-from dpmesh.scheduler._tree import Node
 from dpmesh.v1 import error_pb2 as errors
 from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest

@@ -11,7 +11,7 @@ import pytest
 
 from dpmesh._errors import UsageError
 from tests import manual
-from tests.dpctl.commands import calls, check, parsers
+from tests.cli.commands import calls, check, parsers
 from tests.support.processes import ROOT, THIS_BIN, running, starting_up
 from tests.support.waiting import LIMIT_S
 

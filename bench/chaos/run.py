@@ -14,7 +14,7 @@ import psutil
 
 from bench.chaos import faults, hosts
 from dpmesh import MeshError
-from dpmesh._credentials import Credentials
+from dpmesh._net.credentials import Credentials
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY
 from dpmesh.v1.inference_pb2 import GenerateRequest, SamplingParams
 from tests.support.caller import CHAT, COMPLETIONS, Caller, calling, joined

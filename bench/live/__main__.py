@@ -11,11 +11,11 @@ import psutil
 from bench.live import fronts
 from bench.live.load import Outcome, replay
 from bench.routing.generated import agents
-from dpmesh.client._dpctl.simulate import search
-from dpmesh.client._dpctl.simulate.replay import Setup
-from dpmesh.client._dpctl.simulate.target import SHORT_OUTPUT_TOKENS, Target, cold_prefill_s
-from dpmesh.client._dpctl.simulate.traffic import Request
-from dpmesh.replica._sim.batcher import Hardware
+from dpmesh._simulator import search
+from dpmesh._simulator.replay import Setup
+from dpmesh._simulator.target import SHORT_OUTPUT_TOKENS, Target, cold_prefill_s
+from dpmesh._simulator.traffic import Request
+from dpmesh.replica._engines.sim.batcher import Hardware
 
 FRONTS = {"vllm-router": fronts.vllm_router, "vllm": fronts.vllm_data_parallel, "dpmesh": fronts.dpmesh}
 _SYSTEM_PROMPT_PIECES = 16

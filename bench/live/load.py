@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import aiohttp
 
-from dpmesh.client._dpctl.simulate.traffic import Request
+from dpmesh._simulator.traffic import Request
 
 # Each is one token, with its space, in the model that the benchmark uses.
 WORDS = [f" {word}" for word in "the of and to in on by with over under near far old new small great".split()]  # noqa: SIM905

@@ -16,11 +16,11 @@ import uvloop
 from aiohttp import web
 from opentelemetry.trace import NoOpTracer
 
-from dpmesh._address import Address, listening_socket
-from dpmesh._credentials import Credentials, default_token
+from dpmesh._net.address import Address, listening_socket
+from dpmesh._net.credentials import Credentials, default_token
 from dpmesh._requests import new_request_id
 from dpmesh._tasks import vital
-from dpmesh.replica._engine import EngineSpec, Work
+from dpmesh.replica._engines.engine import EngineSpec, Work
 from dpmesh.replica._server import Settings, serve_replica
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateResponse

@@ -10,9 +10,9 @@ from statistics import geometric_mean
 from bench.routing import workloads
 from bench.routing.contest import Contest, best_rule_only, every_rule
 from dpmesh._errors import UsageError
-from dpmesh.client._dpctl.simulate.peers import RULES
-from dpmesh.client._dpctl.simulate.plot import draw
-from dpmesh.client._dpctl.simulate.replay import replay
+from dpmesh._simulator.peers import RULES
+from dpmesh._simulator.plot import draw
+from dpmesh._simulator.replay import replay
 
 
 def row(*cells: object) -> None:

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 
 from bench.routing.workloads import Workload
-from dpmesh.client._dpctl.simulate.peers import RULES
-from dpmesh.client._dpctl.simulate.replay import Result, Setup, replay, trial
-from dpmesh.client._dpctl.simulate.search import PRECISION, capacity, compute_bound_rps
+from dpmesh._simulator.peers import RULES
+from dpmesh._simulator.replay import Result, Setup, replay, trial
+from dpmesh._simulator.search import PRECISION, capacity, compute_bound_rps
 
 _NO_RATE = Result(0, 0.0, 0, False, 0.0, 0, *[math.nan] * 5)
 

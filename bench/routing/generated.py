@@ -3,7 +3,7 @@
 import random
 from itertools import count
 
-from dpmesh.client._dpctl.simulate.traffic import BLOCK_TOKENS, Request, Traffic, pieces
+from dpmesh._simulator.traffic import BLOCK_TOKENS, Request, Traffic, pieces
 
 
 def agents(requests: int = 3000, seed: int = 1) -> Traffic:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.routing import generated
-from dpmesh.client._dpctl.simulate.replay import Setup
-from dpmesh.client._dpctl.simulate.trace import read_trace
-from dpmesh.client._dpctl.simulate.traffic import Traffic
-from dpmesh.replica._sim.batcher import Hardware, StepTime
+from dpmesh._simulator.replay import Setup
+from dpmesh._simulator.trace import read_trace
+from dpmesh._simulator.traffic import Traffic
+from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
 
 TRACES = {
     "Mooncake conversation": "mooncake_conversation_trace.jsonl",

@@ -20,9 +20,9 @@ import psutil
 import uvloop
 
 from bench.scale.crowd import Crowd, joined
-from dpmesh._credentials import Credentials
+from dpmesh._net.credentials import Credentials
 from dpmesh._tasks import cancel_and_wait
-from dpmesh.replica._sim.batcher import Hardware, StepTime
+from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
 from dpmesh.v1.scheduler_pb2 import StatusRequest
 
 _CREDENTIALS = Credentials("the-benchmark-token")
@@ -102,7 +102,7 @@ async def echo(seconds: float) -> dict[str, float]:
 async def schedule(case: Case, seconds: float) -> dict[str, float]:
     crowd = Crowd(case.hardware, case.replicas)
     flags = ["--listen=127.0.0.1:0", "--max-queue=100000", f"--max-queue-tokens={10**9}"]
-    with server("dpmesh.client._dpctl", "scheduler", *flags) as (process, address):
+    with server("dpmesh._cli", "scheduler", *flags) as (process, address):
         async with joined(crowd, address, _CREDENTIALS) as stub:
             async for status in (watching := stub.WatchStatus(StatusRequest())):
                 if sum(model.ready_replicas for model in status.models) == case.replicas:

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from itertools import count
 
-from dpmesh.client._dpctl.simulate.fleet import Job
+from dpmesh._simulator.fleet import Job
 from dpmesh.v1.scheduler_pb2 import AssignRequest
 
 MODEL = "model"

@@ -6,15 +6,15 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from bench.scale.chats import MODEL, turns
-from dpmesh import _transport
-from dpmesh._address import Address
-from dpmesh._credentials import Credentials
-from dpmesh._gate import Gate
-from dpmesh._outbox import Outbox, PacedOutbox
+from dpmesh._net import transport
+from dpmesh._net.address import Address
+from dpmesh._net.credentials import Credentials
+from dpmesh._net.gate import Gate
+from dpmesh._net.outbox import Outbox, PacedOutbox
+from dpmesh._simulator.fleet import Clock, Engine, Job
+from dpmesh._simulator.mesh import Replica
 from dpmesh._tasks import cancel_and_wait
-from dpmesh.client._dpctl.simulate.fleet import Clock, Engine, Job
-from dpmesh.client._dpctl.simulate.mesh import Replica
-from dpmesh.replica._sim.batcher import Hardware
+from dpmesh.replica._engines.sim.batcher import Hardware
 from dpmesh.v1.adapters_pb2 import AdapterReport
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
 from dpmesh.v1.operations_pb2 import OwnRouteRequest
@@ -89,11 +89,11 @@ class Crowd:
 async def joined(crowd: Crowd, scheduler: str, credentials: Credentials) -> AsyncIterator[SchedulerStub]:
     """Each engine has the calls that a replica has, and a port for the scheduler to dial."""
     async with AsyncExitStack() as stack:
-        listening = _transport.serve(Address("127.0.0.1", 0), {}, Gate(credentials), grace_s=0)
+        listening = transport.serve(Address("127.0.0.1", 0), {}, Gate(credentials), grace_s=0)
         route = OwnRouteRequest(address=str((await stack.enter_async_context(listening)).address))
         jobs = []
         for name, heartbeats in crowd.outboxes.items():
-            channel = await stack.enter_async_context(_transport.channel(scheduler, credentials))
+            channel = await stack.enter_async_context(transport.channel(scheduler, credentials))
             reports = Outbox(AdapterReport)
             reports.alone().CopyFrom(AdapterReport(held={"model": MODEL}, replica_id=name, settled=True))
             jobs.append(
@@ -101,7 +101,7 @@ async def joined(crowd: Crowd, scheduler: str, credentials: Credentials) -> Asyn
             )
             jobs.append(_ignore(OperationsStub(channel).WatchOwnRoute(route, wait_for_ready=True)))
             jobs.append(_ignore(AdaptersStub(channel).FollowAdapters(reports, wait_for_ready=True)))
-        own = SchedulerStub(await stack.enter_async_context(_transport.channel(scheduler, credentials)))
+        own = SchedulerStub(await stack.enter_async_context(transport.channel(scheduler, credentials)))
         jobs += [crowd.take_assignments(own.AssignStream(crowd.asks)), crowd.keep_time()]
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in jobs]

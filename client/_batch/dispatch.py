@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 from dpmesh import _errors, _requests
 from dpmesh._errors import MeshError
 from dpmesh._tasks import background, cancel_and_wait
+from dpmesh.client._calls.starts import http_start
 from dpmesh.client._client import Client
-from dpmesh.client._starts import http_start
 from dpmesh.v1 import error_pb2 as reasons
 
 _BACKLOG_REQUESTS = 1024  # sent beyond those that are running, so that the queue is never empty

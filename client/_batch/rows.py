@@ -7,8 +7,8 @@ from typing import Any
 
 from dpmesh import _bodies
 from dpmesh._errors import MeshError
+from dpmesh._net.transport import MAX_REQUEST_BYTES
 from dpmesh._requests import ENGINE_ROUTES
-from dpmesh._transport import MAX_REQUEST_BYTES
 
 _PLAIN_ROUTES = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
 _MAX_ID_CHARS = 1024

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from dpmesh._errors import UsageError, reason_name
-from dpmesh._transport import MAX_REPLY_BYTES
+from dpmesh._net.transport import MAX_REPLY_BYTES
 from dpmesh.client._batch.dispatch import Reply, to_json
 from dpmesh.client._batch.source import Place, Source
 

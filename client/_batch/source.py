@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from dpmesh._errors import StartError, UsageError
-from dpmesh._transport import MAX_REQUEST_BYTES
+from dpmesh._net.transport import MAX_REQUEST_BYTES
 from dpmesh.client._batch import rows
 from dpmesh.client._batch.order import Outline, outline
 

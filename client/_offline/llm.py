@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any, Literal, Self
 
-from dpmesh._credentials import Tls
+from dpmesh._net.credentials import Tls
 from dpmesh.client._offline import forms, requests
 from dpmesh.client._offline.bridge import shared_bridge
 from dpmesh.client._offline.engine_args import to_flags

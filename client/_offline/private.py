@@ -13,14 +13,14 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, NoReturn
 
-from dpmesh._credentials import Credentials
 from dpmesh._errors import ERROR_PREFIX, StartError, UsageError, printable
-from dpmesh._family import Family
+from dpmesh._net.credentials import Credentials
+from dpmesh._process.family import Family
 from dpmesh._tasks import background, wait_up_to
 from dpmesh.client._client import Client
 
 EVENT_PREFIX = "dpmesh event: "
-_DPCTL = "dpmesh.client._dpctl"
+_DPCTL = "dpmesh._cli"
 _OTHER_MESHES_KEYS = {"DPCTL_API_KEYS": "", "VLLM_API_KEY": ""}
 _STALL_TIMEOUT_S = 300  # a first use of a feature can compile for a minute, and nobody is waiting on a token
 _STOP_LIMIT_S = 5.0

@@ -5,8 +5,8 @@ from collections.abc import Coroutine
 from contextlib import AsyncExitStack
 from typing import Any, NoReturn, Self
 
-from dpmesh._credentials import Tls
 from dpmesh._errors import MeshError, StartError, UsageError
+from dpmesh._net.credentials import Tls
 from dpmesh._tasks import first_of
 from dpmesh.client._batch.fleet import ready_models
 from dpmesh.client._client import Client

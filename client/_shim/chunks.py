@@ -2,7 +2,7 @@
 
 import asyncio
 
-from dpmesh.client._link import Sink
+from dpmesh.client._streams.link import Sink
 
 UNSENT_LIMIT_BYTES = 64 << 10  # on a connection; past it, parts wait in the attempt's bounded buffer
 

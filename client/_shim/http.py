@@ -12,14 +12,14 @@ from aiohttp import web
 
 from dpmesh import _errors, _requests, _telemetry
 from dpmesh._errors import MeshError
-from dpmesh._gate import Role
-from dpmesh.client._call import Call
+from dpmesh._net.gate import Role
+from dpmesh.client._calls.call import Call
+from dpmesh.client._calls.starts import http_start, too_large
 from dpmesh.client._control import Control
+from dpmesh.client._shim.admission import Door, Visit
 from dpmesh.client._shim.chunks import UNSENT_LIMIT_BYTES, Chunks
-from dpmesh.client._shim.door import Door, Visit
 from dpmesh.client._shim.monitoring import PAGE_ROUTE, Monitoring
 from dpmesh.client._shim.observer import Observed
-from dpmesh.client._starts import http_start, too_large
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.fleet_pb2 import ModelStatus
 from dpmesh.v1.operations_pb2 import ApiKey

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 from dpmesh._errors import MeshError
-from dpmesh._gate import Role
+from dpmesh._net.gate import Role
 from dpmesh._requests import METRICS_ROUTE
 from dpmesh.client._control import Control
 from dpmesh.client._overview import describe
@@ -20,7 +20,7 @@ from dpmesh.v1.error_pb2 import REPLICA_LOST, REPLICA_NOT_FOUND
 from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
 if TYPE_CHECKING:
-    from dpmesh.client._shim.door import Door
+    from dpmesh.client._shim.admission import Door
 
 PAGE_ROUTE = "/dashboard"  # it checks the key itself
 SHARED_FOR_S = 1.0  # however many are watching, the scheduler is asked no more often

@@ -12,19 +12,20 @@ from aiohttp.http import HttpProcessingError
 from opentelemetry import trace
 from opentelemetry.metrics import Meter
 
-from dpmesh import _errors, _telemetry, _transport
-from dpmesh._address import Address, listening_socket
+from dpmesh import _errors, _telemetry
 from dpmesh._errors import MeshError, UsageError
-from dpmesh._gate import Gate, Role, text_metadata
+from dpmesh._net import transport
+from dpmesh._net.address import Address, listening_socket
+from dpmesh._net.gate import Gate, Role, text_metadata
+from dpmesh._net.transport import MAX_REQUEST_BYTES, Context
 from dpmesh._tasks import background, wait_up_to
-from dpmesh._transport import MAX_REQUEST_BYTES, Context
+from dpmesh.client._calls.router import Router
+from dpmesh.client._calls.starts import generate_start
 from dpmesh.client._control import Control
-from dpmesh.client._router import Router
-from dpmesh.client._shim.crew import OPEN_REQUESTS, Crew
-from dpmesh.client._shim.door import Door
+from dpmesh.client._shim.admission import Door
+from dpmesh.client._shim.counters import OPEN_REQUESTS, Crew
 from dpmesh.client._shim.http import Routes
 from dpmesh.client._shim.observer import Observer
-from dpmesh.client._starts import generate_start
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from dpmesh.v1.operations_pb2 import ShimDrainRequest, ShimDrainResponse
@@ -44,7 +45,7 @@ class Addresses:
 
 
 class _Service:
-    server: _transport.Server
+    server: transport.Server
 
     def __init__(self, door: Door) -> None:
         self._door = door
@@ -107,11 +108,11 @@ async def serve_shim(
         await stack.enter_async_context(background(door.observer.keep_fresh()))
 
         service = _Service(door)
-        services: dict[str, _transport.Service] = {
+        services: dict[str, transport.Service] = {
             "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
             "dpmesh.v1.Shim": (add_ShimServicer_to_server, service),
         }
-        serving = _transport.serve(listen.grpc, services, gate, grace_s=_FAREWELL_LIMIT_S, shared=shared)
+        serving = transport.serve(listen.grpc, services, gate, grace_s=_FAREWELL_LIMIT_S, shared=shared)
         service.server = await stack.enter_async_context(serving)
         runner = web.AppRunner(
             Routes(client, door).app(),

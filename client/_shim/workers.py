@@ -16,10 +16,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from dpmesh._address import Address, listening_socket
-from dpmesh._gate import Gate
+from dpmesh._net.address import Address, listening_socket
+from dpmesh._net.gate import Gate
 from dpmesh._tasks import cancel_and_wait
-from dpmesh.client._shim.crew import PULSES, SharedCrew
+from dpmesh.client._shim.counters import PULSES, SharedCrew
 from dpmesh.v1.operations_pb2 import ApiKey, Directory
 
 _log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dpmesh._credentials import Tls
     from dpmesh._errors import MeshError
+    from dpmesh._net.credentials import Tls
     from dpmesh.client._client import Client, connect
     from dpmesh.client._offline.llm import LLM
     from dpmesh.client._offline.params import SamplingParams
@@ -35,7 +35,7 @@ _HOMES = {
     "MeshError": "_errors",
     "RequestOutput": "client._offline.results",
     "SamplingParams": "client._offline.params",
-    "Tls": "_credentials",
+    "Tls": "_net.credentials",
     "connect": "client._client",
 }
 

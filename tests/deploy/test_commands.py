@@ -6,7 +6,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from dpmesh.client._dpctl.arguments import parse
+from dpmesh._cli.arguments import parse
 from tests.deploy.files import (
     DEPLOY,
     MANIFESTS,

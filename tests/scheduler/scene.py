@@ -3,9 +3,9 @@
 from collections import Counter
 from itertools import count
 
-from dpmesh.client._dpctl.simulate.fleet import NEVER, Clock, Engine, Job
-from dpmesh.client._dpctl.simulate.mesh import Mesh
-from dpmesh.client._dpctl.simulate.traffic import Request, pieces
+from dpmesh._simulator.fleet import NEVER, Clock, Engine, Job
+from dpmesh._simulator.mesh import Mesh
+from dpmesh._simulator.traffic import Request, pieces
 
 
 class Scene(Mesh):

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from dpmesh.scheduler._core import LEASE_LIFETIME_S
-from dpmesh.scheduler._roster import REPORT_LIFETIME_S, SILENCE_LIMIT_S
-from dpmesh.scheduler._status import mesh_status
+from dpmesh.scheduler._fleet.datastore import REPORT_LIFETIME_S, SILENCE_LIMIT_S
+from dpmesh.scheduler._monitoring.status import mesh_status
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as pb
 from dpmesh.v1.operations_pb2 import SupervisorReport

@@ -7,9 +7,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from dpmesh.scheduler._cache import IN_USE
 from dpmesh.scheduler._core import LEASE_LIFETIME_S
-from dpmesh.scheduler._policy import POLICIES, Context
+from dpmesh.scheduler._prefix.cache import IN_USE
+from dpmesh.scheduler._routing.policy import POLICIES, Context
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, PRIORITY_INTERACTIVE
 from tests.scheduler.fleet import Fleet
 

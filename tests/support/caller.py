@@ -9,8 +9,8 @@ import grpc
 import openai
 
 import dpmesh
-from dpmesh._credentials import Credentials
-from dpmesh._transport import channel
+from dpmesh._net.credentials import Credentials
+from dpmesh._net.transport import channel
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.inference_pb2_grpc import InferenceStub
 from tests.support.waiting import until

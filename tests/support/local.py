@@ -5,14 +5,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from opentelemetry import metrics, trace
 
-from dpmesh._address import Address
-from dpmesh._credentials import Credentials
-from dpmesh._gate import Gate
+from dpmesh._net.address import Address
+from dpmesh._net.credentials import Credentials
+from dpmesh._net.gate import Gate
 from dpmesh._tasks import cancel_and_wait, first_of
 from dpmesh.client._shim.server import Addresses, serve_shim
 from dpmesh.replica import _server as replica_server
-from dpmesh.replica._engine import EngineSpec
-from dpmesh.scheduler._server import serve_scheduler
+from dpmesh.replica._engines.engine import EngineSpec
+from dpmesh.scheduler._rpc.server import serve_scheduler
 from dpmesh.scheduler._settings import Settings
 from tests.support.caller import calling
 from tests.support.waiting import until

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from dpmesh._credentials import Credentials
+from dpmesh._net.credentials import Credentials
 from tests.support.caller import calling
 from tests.support.waiting import LIMIT_S, wait_until
 

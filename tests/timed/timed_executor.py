@@ -19,7 +19,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from dpmesh.replica._sim.batcher import StepTime
+from dpmesh.replica._engines.sim.batcher import StepTime
 
 WORDS = range(1000, 9000)  # ordinary tokens in the tokenizers that the tests use
 LOGGED = ("temperature", "top_p", "seed", "logprobs", "max_tokens")

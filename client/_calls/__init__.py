@@ -1,0 +1,1 @@
+"""Takes one request to a replica, and to another if that one fails."""

@@ -1,0 +1,150 @@
+"""The path of a request: find a replica, start there, and move to another whenever that one fails."""
+
+import asyncio
+import time
+from copy import copy
+from hashlib import sha256
+from typing import TYPE_CHECKING, Self
+
+from dpmesh._errors import MeshError
+from dpmesh.client._calls.retries import Retries, Setback
+from dpmesh.client._streams.link import Attempt, Sink
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1.replica_pb2 import Start
+from dpmesh.v1.scheduler_pb2 import AssignRequest
+
+if TYPE_CHECKING:
+    from dpmesh.client._calls.router import Router
+
+
+class Call:
+    """Iterates over the parts of an answer, whichever replicas they come from."""
+
+    def __init__(self, router: "Router", start: Start, ask: AssignRequest, timeout_s: float | None) -> None:
+        self.replica_id = ""  # the one that began the answer
+        self.status = 0
+        self.content_type = ""
+        self.expected_cached_tokens = 0
+        self.sink: Sink | None = None  # gets the parts that arrive while the reader waits for one
+        self._router = router
+        self._start = start
+        self._ask = ask
+        self._prompt_tokens = ask.demand.prompt_tokens
+        self._asked_at = time.monotonic()
+        self._timeout_s = timeout_s
+        self._deadline = None if timeout_s is None else asyncio.get_running_loop().time() + timeout_s
+        self._retries = Retries()
+        self._attempt: Attempt | None = None
+
+    async def begin(self) -> None:
+        attempt = await self._next_attempt(None)
+        self.replica_id, self.status, self.content_type = (
+            attempt.replica_id,
+            attempt.status,
+            attempt.content_type,
+        )
+        self.expected_cached_tokens = self._start.lease.cached_tokens
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        assert self._attempt
+        try:
+            await self._attempt.wait(self.sink)
+        except MeshError as error:
+            await self._next_attempt(error)
+        if (part := self._attempt.take()) is None:
+            raise StopAsyncIteration
+        return part
+
+    def abort(self, error: MeshError | None = None) -> None:
+        if self._attempt:
+            self._attempt.abort(error)
+
+    def close(self) -> None:
+        if self._attempt:
+            self._attempt.close()
+
+    def timed_out(self) -> MeshError:
+        return MeshError(reasons.TIMED_OUT, f"the answer was not complete after {self._timeout_s:g} s")
+
+    async def _next_attempt(self, error: MeshError | None) -> Attempt:
+        """Returns when an attempt has output. `error` is what ended the one before."""
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                while True:
+                    if error:
+                        await self._recover(error)
+                    self._attempt = None
+                    await self._router.open()
+                    self._refuse_if_quarantined()
+                    waited_s = time.monotonic() - self._asked_at
+                    self._ask.waited_s = waited_s if error else 0  # the scheduler hurries a retry
+                    if self._timeout_s is not None:
+                        self._ask.timeout_s = max(0, self._timeout_s - waited_s)
+                    try:
+                        self._attempt = await self._router.send(self._ask, self._start)
+                        await self._attempt.wait()
+                    except MeshError as failure:
+                        error = failure
+                    else:
+                        self._retries.progressed()
+                        return self._attempt
+        except TimeoutError:
+            raise self.timed_out() from None
+        finally:
+            error = None  # its traceback holds this frame, and the cycle would hold the body
+
+    async def _recover(self, error: MeshError) -> None:
+        """Prepares the next attempt, or raises: a copy of `error`, since the original would make a cycle."""
+        start, router, setback = self._start, self._router, self._classify(error)
+        if self._attempt:
+            router.failed(self._attempt, start.lease)
+            if setback is not None:
+                router.on_failed_attempt(self._ask, start.lease.replica_id, error)
+            if start.lease.incarnation not in self._ask.avoid:
+                self._ask.avoid.append(start.lease.incarnation)
+        if setback is None:
+            raise copy(error)
+        pause_s = self._retries.pause_after(setback)
+        if self._retries.convicted:
+            await router.quarantine(self._fingerprint())
+            self._refuse_if_quarantined()
+        if start.journal.delivered and not start.journal.can_continue:
+            raise MeshError(error.reason, f"{error}, and this kind of stream cannot be continued elsewhere")
+        if pause_s is None:
+            never_reached = setback is Setback.NOT_STARTED and self._attempt
+            raise MeshError(reasons.NO_REPLICA, error.message) if never_reached else copy(error)
+        if not start.journal.delivered:
+            start.journal.Clear()
+        self._ask.weights = start.journal.weights
+        start.isolate = self._retries.isolate
+        prompt_tokens = self._prompt_tokens + len(start.journal.token_ids)
+        start.demand.prompt_tokens = self._ask.demand.prompt_tokens = prompt_tokens
+        await asyncio.sleep(pause_s)
+
+    def _classify(self, error: MeshError) -> Setback | None:
+        attempt = self._attempt
+        if self._router.is_closed:
+            raise self._router.closed_error()
+        if attempt is None:  # it got no replica
+            return Setback.NOT_STARTED if self._router.may_find(self._ask.model, error) else None
+        if error.reason == reasons.REPLICA_LOST and attempt.link.was_connected:
+            deaths = {0: Setback.LOST, 1: Setback.DEATH_ALONE}
+            return deaths.get(attempt.suspects, Setback.DEATH_AMONG_OTHERS)
+        if error.reason in (reasons.REPLICA_LOST, reasons.REPLICA_REFUSED):
+            return Setback.NOT_STARTED
+        return Setback.FAULT if error.reason == reasons.INTERNAL else None
+
+    def _fingerprint(self) -> int:
+        request = self._start.http.body or self._start.generate.SerializeToString(deterministic=True)
+        return int.from_bytes(sha256(request).digest()[:8])
+
+    def _refuse_if_quarantined(self) -> None:
+        if self._router.has_quarantined() and self._router.is_quarantined(self._fingerprint()):
+            raise MeshError(
+                reasons.QUARANTINED,
+                f"request {self._start.request_id} is refused: it, or one just like it, crashed or froze "
+                "engines again and again within the last hour",
+            )

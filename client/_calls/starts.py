@@ -1,0 +1,45 @@
+"""Turns a caller's request into the Start that goes to a replica."""
+
+from collections.abc import Mapping
+
+from dpmesh import _requests
+from dpmesh._errors import MeshError
+from dpmesh._net.transport import MAX_REQUEST_BYTES
+from dpmesh.client._calls.demand import demand_of_generate, demand_of_http
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1.inference_pb2 import GenerateRequest
+from dpmesh.v1.replica_pb2 import HttpRequest, Start
+
+
+def generate_start(request: GenerateRequest, trace_context: Mapping[str, str]) -> Start:
+    if request.ByteSize() > MAX_REQUEST_BYTES:
+        raise too_large(MAX_REQUEST_BYTES)
+    return Start(
+        request_id=_requests.new_request_id(),
+        demand=demand_of_generate(request),
+        trace_context=trace_context,
+        generate=request,
+    )
+
+
+def http_start(
+    path: str,
+    body: bytes,
+    trace_context: Mapping[str, str],
+    content_type: str = "application/json",
+    request_id: str = "",
+) -> tuple[str, Start]:
+    """With the model that the body names."""
+    if len(body) > MAX_REQUEST_BYTES:
+        raise too_large(MAX_REQUEST_BYTES)
+    model, demand = demand_of_http(path, body)
+    return model, Start(
+        request_id=request_id or _requests.new_request_id(),
+        demand=demand,
+        trace_context=trace_context,
+        http=HttpRequest(path=path, content_type=content_type, body=body),
+    )
+
+
+def too_large(limit_bytes: int) -> MeshError:
+    return MeshError(reasons.TOO_LARGE, f"the request is over the limit of {limit_bytes >> 20} MiB")

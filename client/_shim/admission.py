@@ -1,0 +1,114 @@
+"""What a request goes through on either port: the key, the limits, the drain and the measurements."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+
+from dpmesh._errors import MeshError
+from dpmesh._net.gate import Gate, too_many_requests
+from dpmesh.client._calls.call import Call
+from dpmesh.client._calls.router import Router
+from dpmesh.client._calls.starts import too_large
+from dpmesh.client._shim.counters import OPEN_REQUESTS, Crew, cell_of
+from dpmesh.client._shim.observer import Observed, Observer
+from dpmesh.v1.error_pb2 import INVALID_REQUEST, QUEUE_FULL, SHUTTING_DOWN
+from dpmesh.v1.operations_pb2 import ApiKey
+from dpmesh.v1.replica_pb2 import Start
+
+MAX_HELD_BYTES = 2 << 30  # of all open requests together, in each worker
+_MAX_TIMEOUT_S = 7 * 24 * 3600
+
+
+@dataclass(slots=True)
+class Visit:
+    observed: Observed
+    _door: "Door"
+    _priority: str
+    _tenant: str
+    _timeout_s: float | None
+    held_bytes: int = 0
+
+    def hold(self, size_bytes: int) -> None:
+        """Counts more of the request's body against the limits."""
+        door = self._door
+        self.held_bytes += size_bytes
+        door.held_bytes += size_bytes
+        if self.held_bytes > door.max_request_bytes:
+            raise too_large(door.max_request_bytes)
+        if door.held_bytes > MAX_HELD_BYTES:
+            raise MeshError(QUEUE_FULL, f"the shim holds its limit of {MAX_HELD_BYTES >> 30} GiB of requests")
+
+    @asynccontextmanager
+    async def call(self, model: str, start: Start, callers_id: str = "") -> AsyncIterator[Call]:
+        self.observed.asked(model, callers_id or start.request_id, chat=start.generate.HasField("chat"))
+        calling = self._door.router.call(
+            model, start, self._timeout_s, priority=self._priority, tenant=self._tenant, callers_id=callers_id
+        )
+        async with calling as call:
+            self.observed.began(call)
+            yield call
+
+
+class Door:
+    def __init__(
+        self, router: Router, gate: Gate, observer: Observer, crew: Crew, max_request_bytes: int
+    ) -> None:
+        self.router = router
+        self.gate = gate
+        self.observer = observer
+        self.max_request_bytes = max_request_bytes
+        self.crew = crew
+        self.stopping = False
+        self.held_bytes = 0
+        self.empty = asyncio.Event()
+        self.empty.set()
+
+    @property
+    def is_open(self) -> bool:
+        return not self.stopping and not self.crew.is_draining()
+
+    def check_open(self) -> None:
+        if not self.is_open:
+            raise MeshError(SHUTTING_DOWN, "this shim is draining, and takes no new requests")
+
+    @contextmanager
+    def visit(
+        self, route: str, headers: Mapping[str, str], key: ApiKey | None, timeout_s: float | None = None
+    ) -> Iterator[Visit]:
+        with self.observer.request(route, headers) as observed:
+            priority = headers.get("x-dpmesh-priority", "interactive").lower()
+            tenant = headers.get("x-dpmesh-tenant", "").encode(errors="replace").decode()
+            if key:
+                priority, tenant = "batch" if key.batch_only else priority, key.tenant
+            if text := headers.get("x-dpmesh-timeout"):
+                timeout_s = _seconds(text)
+            visit = Visit(observed, self, priority, tenant, timeout_s)
+            cells = (OPEN_REQUESTS, cell_of(key.digest)) if key else (OPEN_REQUESTS,)
+            for cell in cells:  # before the checks, so that no other worker's check or drain misses it
+                self.crew.add(cell, 1)
+            self.empty.clear()
+            try:
+                self.check_open()
+                if key and self.crew.total(cells[-1]) > key.max_requests:
+                    raise too_many_requests(key)
+                yield visit
+            finally:
+                self.held_bytes -= visit.held_bytes
+                for cell in cells:
+                    self.crew.add(cell, -1)
+                if not self.crew.own[OPEN_REQUESTS]:
+                    self.empty.set()
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= _MAX_TIMEOUT_S:
+        raise MeshError(
+            INVALID_REQUEST, f"x-dpmesh-timeout must be seconds, above 0 and up to {_MAX_TIMEOUT_S}"
+        )
+    return seconds

@@ -1,0 +1,1 @@
+"""Holds the gRPC streams that all of a client's requests share."""

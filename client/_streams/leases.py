@@ -1,0 +1,52 @@
+"""Takes leases from the scheduler, many to a frame."""
+
+import asyncio
+
+import grpc
+
+from dpmesh import _errors
+from dpmesh._errors import MeshError
+from dpmesh._net.credentials import Credentials
+from dpmesh._requests import new_id
+from dpmesh.client._streams.stream import SharedStream
+from dpmesh.v1.lease_pb2 import Lease
+from dpmesh.v1.scheduler_pb2 import AssignFrame, Assignment, AssignmentFrame, AssignRequest
+from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
+
+
+class LeaseStream(SharedStream[AssignFrame, AssignmentFrame]):
+    def __init__(self, scheduler: str, credentials: Credentials) -> None:
+        super().__init__(scheduler, credentials, AssignFrame)
+        self._waiting: dict[int, asyncio.Future[Assignment]] = {}
+
+    async def take(self, request: AssignRequest, also_avoid: list[int]) -> Lease:
+        request_id = request.id = new_id()
+        sent = self._outbox.frame(256 + 12 * len(request.demand.prefix_hashes)).requests.add()
+        sent.CopyFrom(request)
+        sent.avoid.extend(also_avoid)
+        self._waiting[request_id] = asyncio.get_running_loop().create_future()
+        try:
+            assignment = await self._waiting[request_id]
+        except asyncio.CancelledError:
+            self.release(request_id)
+            raise
+        finally:
+            del self._waiting[request_id]
+        if assignment.HasField("error"):
+            raise _errors.from_proto(assignment.error)
+        return assignment.lease
+
+    def release(self, lease_id: int) -> None:
+        self._outbox.frame(8).releases.append(lease_id)
+
+    def _open(self, channel: grpc.aio.Channel) -> "grpc.aio.StreamStreamCall[AssignFrame, AssignmentFrame]":
+        return SchedulerStub(channel).AssignStream()
+
+    def _receive(self, frame: AssignmentFrame) -> None:
+        for assignment in frame.assignments:
+            if (waiter := self._waiting.get(assignment.id)) and not waiter.done():
+                waiter.set_result(assignment)
+
+    def _broken(self, error: MeshError | None) -> None:
+        sent = _errors.to_proto(error or _errors.no_scheduler(self.address))
+        self._receive(AssignmentFrame(assignments=[Assignment(id=key, error=sent) for key in self._waiting]))

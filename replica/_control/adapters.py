@@ -1,0 +1,146 @@
+"""Keeps a replica's LoRA adapters as the mesh wants them, and remembers them for the next scheduler."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+import grpc
+
+from dpmesh._errors import one_line
+from dpmesh._net.relay import relay
+from dpmesh._tasks import first_of, wait_up_to
+from dpmesh.replica._engines.engine import AdapterError, Engine, LoadedAdapter
+from dpmesh.replica._serving.admission import Ledger
+from dpmesh.v1 import adapters_pb2 as pb
+from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
+
+_log = logging.getLogger(__name__)
+RETRY_INTERVAL_S = 30.0
+_SWEEP_INTERVAL_S = 1.0
+
+
+class Holder:
+    """Only remembers the set. A supervisor runs one, for the times when the model has no replica."""
+
+    def __init__(self, model: str, replica_id: str = "") -> None:
+        self._report = pb.AdapterReport(held=pb.AdapterSet(model=model), replica_id=replica_id)
+        self._reportable = asyncio.Event()
+
+    async def run(self, channel: grpc.aio.Channel) -> None:
+        await relay(
+            AdaptersStub(channel).FollowAdapters,
+            lambda: self._report,
+            lambda order: self._hear(order) if order else None,
+            self._reportable,
+        )
+
+    def _hear(self, order: pb.AdapterOrder) -> None:
+        if order.wanted.serial > self._report.held.serial:
+            self._report.held.CopyFrom(order.wanted)
+
+
+class Keeper(Holder):
+    def __init__(self, ledger: Ledger, engine: Engine) -> None:
+        super().__init__(engine.models[0], ledger.info.id)
+        self._ledger, self._engine = ledger, engine
+        self._served: dict[str, LoadedAdapter] = {}
+        self._retired: list[tuple[LoadedAdapter, Callable[[], bool]]] = []  # with whether it is still in use
+        self._trial = pb.AdapterTrial()
+        self._ordered = asyncio.Event()
+
+    async def run(self, channel: grpc.aio.Channel) -> None:
+        await first_of(super().run(channel), self._keep())
+
+    def _hear(self, order: pb.AdapterOrder) -> None:
+        self._trial = order.trial
+        if order.wanted.serial > self._report.held.serial:
+            super()._hear(order)
+            self._report.errors.clear()
+            for name in self._served.keys() - {adapter.name for adapter in order.wanted.adapters}:
+                self._serve(name, None)
+        self._ordered.set()
+
+    async def _keep(self) -> None:
+        """One load at a time, since each holds up the engine's steps."""
+        report, loop = self._report, asyncio.get_running_loop()
+        retry_at, failed = 0.0, set[tuple[int, str]]()
+        while True:
+            self._ordered.clear()
+            if loop.time() > retry_at:
+                retry_at, failed = loop.time() + RETRY_INTERVAL_S, set()
+            serial = report.held.serial
+            due = (a for a in report.held.adapters if self._lacks(a) and (serial, a.name) not in failed)
+            if self._trial.id not in (0, report.trial.id):
+                await self._try(self._trial)
+            elif adapter := next(due, None):
+                if not await self._load(adapter.name, adapter.source, adapter.version):
+                    failed.add((serial, adapter.name))
+                    retry_at = loop.time() + RETRY_INTERVAL_S
+            else:
+                report.settled = True
+                self._reportable.set()
+                await self._sweep()
+                await wait_up_to(self._ordered, _SWEEP_INTERVAL_S if self._retired else RETRY_INTERVAL_S)
+
+    def _lacks(self, adapter: pb.Adapter) -> bool:
+        return adapter.name not in self._served or self._served[adapter.name].version != adapter.version
+
+    async def _open(self, name: str, source: str) -> LoadedAdapter:
+        self._report.settled = False
+        self._reportable.set()
+        if not self._engine.capacity.max_loras:
+            raise AdapterError("it was started without --enable-lora")
+        if name in self._engine.models and name not in self._served:
+            raise AdapterError("its flags already give that name to a model or an adapter")
+        try:
+            return await self._engine.load_adapter(name, source)
+        except OSError as error:
+            raise AdapterError(str(error)) from error
+
+    async def _try(self, trial: pb.AdapterTrial) -> None:
+        try:
+            loaded = await self._open(trial.adapter.name, trial.adapter.source)
+            trial.adapter.version = loaded.version
+            await loaded.unload()
+        except AdapterError as error:
+            trial.error = one_line(str(error))
+        self._report.trial.CopyFrom(trial)
+
+    async def _load(self, name: str, source: str, version: int) -> bool:
+        report, loaded, problem = self._report, None, ""
+        try:
+            loaded = await self._open(name, source)
+            if loaded.version != version:
+                problem = f"the files at {source} are not those that were added; to use them, add it again"
+        except AdapterError as error:
+            problem = str(error)
+        wanted = any((a.name, a.version) == (name, version) for a in report.held.adapters)  # still
+        if wanted and problem:
+            if report.errors.get(name) != one_line(problem):
+                report.errors[name] = one_line(problem)
+                _log.warning("adapter %r does not load: %s", name, report.errors[name])
+            self._serve(name, None)  # an older version must not answer in its place
+        elif wanted:
+            report.errors.pop(name, None)
+            self._serve(name, loaded)
+            _log.info("serving adapter %r from %r", name, source)
+            return True
+        if loaded:
+            await loaded.unload()
+        return False
+
+    def _serve(self, name: str, adapter: LoadedAdapter | None) -> None:
+        if old := self._served.pop(name, None):
+            old.withdraw()
+            self._retired.append((old, self._ledger.watch_open()))
+        if adapter:
+            adapter.serve()
+            self._served[name] = adapter
+        self._report.serving[:] = [each.version for each in self._served.values()]
+        self._reportable.set()
+        self._ledger.loaded(self._engine)
+
+    async def _sweep(self) -> None:
+        for retired in [(adapter, in_use) for adapter, in_use in self._retired if not in_use()]:
+            self._retired.remove(retired)
+            await retired[0].unload()

@@ -1,0 +1,74 @@
+"""Pushes the replica's load to the scheduler, and carries out the commands that come back."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Any
+
+import grpc
+
+from dpmesh._net.reconnect import keep_calling
+from dpmesh._tasks import first_of, wait_up_to
+from dpmesh.replica._control.pace import IDLE_INTERVAL_S, LAG_S
+from dpmesh.replica._serving.admission import Ledger
+from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, ReplicaInfo
+from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
+from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
+
+_log = logging.getLogger(__name__)
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        ledger: Ledger,
+        scheduler: str,
+        set_serving: Callable[[bool], Awaitable[None]],
+    ) -> None:
+        self._ledger = ledger
+        self._scheduler = scheduler
+        self._set_serving = set_serving
+        self._sequence = count(1)
+        self._interval_s = 0.01
+        self._connected: bool | None = None
+
+    async def run(self, channel: grpc.aio.Channel) -> None:
+        async def use(call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
+            await first_of(self._send(call), self._obey(call))
+
+        await keep_calling(SchedulerStub(channel).Heartbeat, use, lambda: self._note_connected(False))
+
+    async def _send(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
+        ledger, sent_info, sent_state = self._ledger, ReplicaInfo(), None
+        while True:
+            ledger.changed.clear()
+            heartbeat = ledger.heartbeat()
+            heartbeat.sequence = next(self._sequence)
+            if sent_info != ledger.info:
+                sent_info.CopyFrom(ledger.info)
+                heartbeat.info.CopyFrom(ledger.info)
+            if sent_state != heartbeat.state:
+                sent_state = heartbeat.state
+                await self._set_serving(sent_state == REPLICA_STATE_READY)
+            await call.write(heartbeat)
+            await asyncio.sleep(self._interval_s)
+            if not ledger.changed.is_set():
+                await wait_up_to(ledger.changed, IDLE_INTERVAL_S - self._interval_s - LAG_S)
+                await asyncio.sleep(LAG_S)
+
+    async def _obey(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
+        async for command in call:
+            self._note_connected(True)
+            if command.HasField("heartbeat_interval_s"):
+                self._interval_s = command.heartbeat_interval_s
+            if command.HasField("drain"):
+                self._ledger.drain(command.drain)
+
+    def _note_connected(self, connected: bool) -> None:
+        if connected != self._connected:
+            self._connected = connected
+            if connected:
+                _log.info("joined the scheduler at %s", self._scheduler)
+            else:
+                _log.warning("no scheduler answers at %s; trying again until one does", self._scheduler)

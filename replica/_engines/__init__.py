@@ -1,0 +1,1 @@
+"""Runs models: the contract that an engine keeps, and the vLLM and sim engines."""

@@ -1,0 +1,132 @@
+"""The contract between the replica server and an engine."""
+
+import re
+import secrets
+import socket
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Literal, Protocol, cast
+
+from dpmesh._errors import UsageError
+from dpmesh.replica._serving.journal import Journal
+from dpmesh.v1.fleet_pb2 import Capacity, Load
+from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from dpmesh.v1.replica_pb2 import HttpRequest
+
+STALL_TIMEOUT_S = 25.0
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    engine: str  # "vllm" or "sim"
+    model: str
+    name: str | None = None  # serve the model under this name instead
+    flags: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What the supervisor must know about an engine's flags before it starts any replica."""
+
+    model_name: str
+    device: Literal["gpu", "cpu", "none"]
+    devices_per_replica: int
+    seed: int | None  # None unless the user gave one
+    memory_is_set: bool = False
+    # For an expert-parallel group: the ranks to run on this host, which share `devices_per_replica`.
+    ranks: Sequence[int] = ()
+    group_size: int = 0
+    takes_device_ids: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    """One admitted request."""
+
+    request_id: str
+    trace_context: Mapping[str, str]
+    # The engine calls this as it takes the request into its own load, with no await between the two.
+    on_submit: Callable[[], None] = lambda: None
+    # With a prompt's true tokens and the part of them that was cached, when its first token is out.
+    on_first_token: Callable[[int, int], None] = lambda prompt_tokens, cached_tokens: None
+    # The engine replays what it holds from an earlier replica, and records new tokens before it yields them.
+    journal: Journal = field(default_factory=Journal)
+
+
+class HttpReply(Protocol):
+    def start(self, status: int, content_type: str) -> None: ...
+
+    def write(self, body: bytes, *, last: bool) -> None: ...
+
+
+class AdapterError(Exception):
+    """Says why a LoRA adapter does not load."""
+
+
+class LoadedAdapter(Protocol):
+    version: int  # Adapter.version
+
+    def serve(self) -> None:
+        """Adds it to the engine's models and adapters."""
+
+    def withdraw(self) -> None:
+        """Undoes that. Requests that have begun keep it."""
+
+    async def unload(self) -> None: ...
+
+
+class Engine(Protocol):
+    """A loaded model. Cancelling `generate` or `http` aborts the work, and failures are MeshErrors."""
+
+    capacity: Capacity
+    weights: int  # ReplicaInfo.weights
+
+    @property
+    def adapters(self) -> Mapping[str, int]:
+        """The version of each LoRA adapter, by its name."""
+
+    @property
+    def models(self) -> Sequence[str]:
+        """Its own name first, then aliases and adapters."""
+
+    def load(self) -> Load:
+        """Queued tokens, free blocks, running and waiting, over the requests submitted; and the counters."""
+
+    def generate(self, request: GenerateRequest, work: Work) -> AsyncGenerator[GenerateResponse, None]:
+        """Only the last response has usage."""
+
+    async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
+        """Answers as `vllm serve` would, and writes nothing once the engine is dead."""
+
+    async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
+        """From an absolute path or a name on the Hub. Raises AdapterError."""
+
+    async def wait_dead(self) -> str:
+        """Returns the cause when the engine dies."""
+
+
+class EngineModule(Protocol):
+    """Both functions raise UsageError for bad flags, and StartError for a model that does not load."""
+
+    def footprint(self, spec: EngineSpec) -> Footprint: ...
+
+    def open_engine(
+        self, spec: EngineSpec, on_step: Callable[[], None]
+    ) -> AbstractAsyncContextManager[Engine]: ...
+
+
+def engine_module(engine: str) -> EngineModule:
+    """Quick for both engines: vLLM itself is imported only when a function is called."""
+    if engine == "vllm" and find_spec("vllm") is None:
+        raise UsageError(
+            "vLLM is not installed: install dpmesh with its [vllm] extra, or try the mesh with --engine sim"
+        )
+    return cast(EngineModule, import_module(f"dpmesh.replica._engines.{engine}.launch"))
+
+
+def new_replica_id() -> str:
+    host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0])[-12:].strip("-")
+    return f"{host or 'host'}-{secrets.token_hex(2)}"

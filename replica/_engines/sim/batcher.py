@@ -1,0 +1,198 @@
+"""A light model of vLLM's scheduler: chunked prefill, prefix caching and preemption. It has no clock.
+
+A step costs the same however many sequences decode in it, since they all advance with the step counter.
+"""
+
+import collections.abc
+from collections import deque
+from dataclasses import dataclass, field
+
+from dpmesh.replica._engines.sim.kv import KvCache, Piece
+from dpmesh.v1.fleet_pb2 import Capacity, Load
+
+BLOCK_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Microseconds for one step: a blend of published fits for an 8B model on an H100, not a measurement."""
+
+    base_us: float = 6000
+    prefill_token_us: float = 19
+    prefill_attention_us: float = 0.0008  # for each pair of a new token and one before it
+    decode_us: float = 30
+    decode_context_us: float = 0.045  # for each token in a decoding sequence's context
+
+
+@dataclass(frozen=True)
+class Hardware:
+    max_num_seqs: int = 1024
+    max_num_batched_tokens: int = 8192
+    kv_tokens: int = 467_280
+    speed: float = 1.0  # divides every step's time
+    step_time: StepTime = field(default_factory=StepTime)
+
+    def capacity(self, max_model_len: int) -> Capacity:
+        blocks = _blocks(self.kv_tokens)
+        return Capacity(
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            total_blocks=blocks,
+            kv_tokens=blocks * BLOCK_TOKENS,
+            max_model_len=min(max_model_len, self.kv_tokens),
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Prompt and output together must fit in the KV cache."""
+
+    prompt_tokens: int
+    max_tokens: int
+    pieces: collections.abc.Sequence[Piece] = ()
+    cached_tokens: int | None = None  # known once it is admitted
+    generated: int = 0  # not kept up while it decodes
+    uncomputed: int = 0  # of its prefill
+    last_step: int = 0  # in which it will get its last token
+
+
+class Batcher:
+    """Call `plan`, let the time that it returns pass, then call `finish`."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.kv = KvCache(hardware.kv_tokens)
+        self.waiting: deque[Sequence] = deque()
+        self.prefilling: dict[Sequence, int] = {}  # with the tokens granted in this step
+        self.decoding: dict[Sequence, None] = {}  # in order of admission
+        self.steps = 0
+        self._ending: dict[int, list[Sequence]] = {}  # by step
+        self._context = 0  # tokens in the decoding sequences
+        self._waiting_tokens = 0
+        self._step_s = self._busy_s = 0.0
+        self._prefilled = self._decoded = self._cached = 0
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.prefilling) + len(self.decoding)
+
+    def add(self, seq: Sequence) -> None:
+        self.waiting.append(seq)
+        self._waiting_tokens += seq.prompt_tokens
+
+    def load(self) -> Load:
+        started = sum([seq.uncomputed for seq in self.prefilling]) if self.prefilling else 0
+        kv_tokens = self.hardware.kv_tokens
+        return Load(
+            queued_tokens=self._waiting_tokens + started,
+            free_blocks=_blocks(kv_tokens) - _blocks(max(0, kv_tokens - self.kv.free_tokens - started)),
+            running=len(self.prefilling) + len(self.decoding),
+            waiting=len(self.waiting),
+            steps=self.steps,
+            busy_s=self._busy_s,
+            prefilled_tokens=self._prefilled,
+            decoded_tokens=self._decoded,
+            cached_tokens=self._cached,
+        )
+
+    def remove(self, seq: Sequence) -> None:
+        if seq in self.decoding or seq in self.prefilling:
+            self._evict(seq)
+        elif seq in self.waiting:
+            self.waiting.remove(seq)
+            self._waiting_tokens -= seq.prompt_tokens + seq.generated
+
+    def plan(self, hidden: int = 0) -> float:
+        """`hidden` is how many of the newest waiting sequences came too late for this step."""
+        preempted = False
+        while len(self.decoding) > self.kv.free_tokens:
+            seq = next(reversed(self.prefilling or self.decoding))
+            self._evict(seq)
+            self.waiting.appendleft(seq)
+            self._waiting_tokens += seq.prompt_tokens + seq.generated
+            preempted = True
+        cost, decodes = self.hardware.step_time, len(self.decoding)
+        self.kv.grow(decodes)
+        step_us = cost.base_us + cost.decode_us * decodes + cost.decode_context_us * self._context
+        if self.prefilling or self.waiting:
+            budget = self.hardware.max_num_batched_tokens - decodes
+            unfinished = list(self.prefilling)
+            while budget > 0:
+                if unfinished:
+                    seq = unfinished.pop()
+                elif preempted or len(self.waiting) <= hidden or not self._admit(seq := self.waiting[0]):
+                    break
+                tokens = self.prefilling[seq] = min(seq.uncomputed, budget)
+                before = seq.prompt_tokens + seq.generated - seq.uncomputed
+                step_us += tokens * (
+                    cost.prefill_token_us + cost.prefill_attention_us * (before + tokens / 2)
+                )
+                budget -= tokens
+        self._step_s = step_us / 1e6 / self.hardware.speed
+        return self._step_s
+
+    def finish(self) -> tuple[list[Sequence], list[Sequence]]:
+        """The sequences that got their first token, and those that got their last and have left."""
+        self.steps += 1
+        self._busy_s += self._step_s
+        self._step_s = 0.0
+        self._context += len(self.decoding)
+        self._decoded += len(self.decoding)
+        begun = []
+        for seq, tokens in list(self.prefilling.items()) if self.prefilling else ():
+            self._prefilled += tokens
+            seq.uncomputed -= tokens
+            self.prefilling[seq] = 0
+            if not seq.uncomputed:
+                if not seq.generated:
+                    begun.append(seq)
+                    self._cached += seq.cached_tokens or 0
+                del self.prefilling[seq]
+                self.decoding[seq] = None
+                self._decoded += 1
+                self._context += seq.prompt_tokens + seq.generated
+                seq.last_step = self.steps + seq.max_tokens - seq.generated - 1
+                self._ending.setdefault(seq.last_step, []).append(seq)
+        ended = self._ending.pop(self.steps, [])
+        for seq in ended:
+            self._evict(seq)
+        return begun, ended
+
+    def _admit(self, seq: Sequence) -> bool:
+        """Room for the whole prompt is set aside at once."""
+        tokens = seq.prompt_tokens + seq.generated
+        if len(self.prefilling) + len(self.decoding) >= self.hardware.max_num_seqs:
+            return False
+        found, held = self.kv.lookup(seq.pieces)
+        if tokens - held > self.kv.free_tokens:
+            return False
+        self.waiting.popleft()
+        self._waiting_tokens -= tokens
+        self.kv.hold(seq.pieces, tokens - _length(seq.pieces))
+        seq.uncomputed = max(1, tokens - found)
+        if seq.cached_tokens is None:
+            seq.cached_tokens = tokens - seq.uncomputed
+        return True
+
+    def _evict(self, seq: Sequence) -> None:
+        if seq in self.prefilling:
+            del self.prefilling[seq]
+            held = seq.prompt_tokens + seq.generated
+        else:
+            del self.decoding[seq]
+            if peers := self._ending.get(seq.last_step):
+                peers.remove(seq)
+                if not peers:
+                    del self._ending[seq.last_step]
+            seq.generated = seq.max_tokens - (seq.last_step - self.steps)
+            held = seq.prompt_tokens + seq.generated - 1
+            self._context -= held
+            held += self._step_s > 0  # a step in progress has taken room for one more token
+        self.kv.release(seq.pieces, held - _length(seq.pieces), held - seq.uncomputed)
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+def _length(pieces: collections.abc.Sequence[Piece]) -> int:
+    return sum([tokens for _, tokens in pieces])

@@ -1,0 +1,200 @@
+"""vLLM's AsyncLLMEngine and its OpenAI app, behind the Engine contract."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from vllm import envs
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.engine.async_llm_engine import AsyncLLMEngine
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.logger import configure_logging_from_args
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.metrics.loggers import StatLoggerBase
+
+from dpmesh._errors import MeshError
+from dpmesh._requests import ENGINE_ROUTES
+from dpmesh.replica._engines.engine import EngineSpec, HttpReply, LoadedAdapter, Work
+from dpmesh.replica._engines.fingerprint import fingerprint, identity
+from dpmesh.replica._engines.scratch import scratch_folder
+from dpmesh.replica._engines.vllm import adapters, asgi, compat, flags, progress, typed
+from dpmesh.replica._engines.vllm.proxy import EngineProxy, current_work
+from dpmesh.v1.error_pb2 import REPLICA_LOST
+from dpmesh.v1.fleet_pb2 import Capacity, Load
+from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from dpmesh.v1.replica_pb2 import HttpRequest
+
+_DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
+_UNKNOWN_STEP = progress.Progress(0, 0, 0)  # under a --scheduler-cls of the user's own
+
+
+class _StepListener(StatLoggerBase):
+    """Keeps one engine core's latest stats. An exception here would end every stream."""
+
+    def __init__(self, on_step: Callable[[], None], has_progress: bool) -> None:
+        self._on_step = on_step
+        self._has_progress = has_progress
+        self.running = self.done_tokens = 0
+        self.counters = Load()
+        self.kv_usage = 0.0
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_args: Any, **_kwargs: Any) -> None:
+        counters = self.counters
+        if iteration_stats is not None:
+            counters.decoded_tokens += iteration_stats.num_generation_tokens
+            counters.cached_tokens += iteration_stats.prompt_token_stats.cached_tokens
+        if scheduler_stats is not None:
+            step = progress.Progress.taken_from(scheduler_stats) if self._has_progress else _UNKNOWN_STEP
+            counters.steps += 1
+            counters.busy_s += step.step_us / 1e6
+            counters.prefilled_tokens += step.prefill_tokens
+            self.done_tokens = step.done_tokens
+            self.running = scheduler_stats.num_running_reqs
+            self.kv_usage = scheduler_stats.kv_cache_usage
+            self._on_step()
+
+
+class VllmEngine:
+    def __init__(self, spec: EngineSpec, on_step: Callable[[], None]) -> None:
+        """Blocks until the model is loaded."""
+        self._args = args = flags.parse(spec)
+        vars(args).setdefault("seed", secrets.randbits(31))  # vLLM's default, 0, makes replicas sample alike
+        configure_logging_from_args(args)
+        compat.load_parser_plugins(args)
+        flags.check_experts(args)
+        engine_args = AsyncEngineArgs.from_cli_args(args)
+        compat.cli_args.propagate_flash_late_interaction(args, engine_args)
+        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        self.weights = _weights(config, args.chat_template)
+        has_progress = config.scheduler_config.scheduler_cls is None
+        if has_progress:
+            name = (
+                "AsyncProgressScheduler" if config.scheduler_config.async_scheduling else "ProgressScheduler"
+            )
+            config.scheduler_config.scheduler_cls = f"{progress.__name__}.{name}"
+
+        self._listeners: list[_StepListener] = []
+
+        def after_step() -> None:
+            self._proxy.report_first_tokens()
+            on_step()
+
+        def listener(_config: Any, _engine_index: int) -> _StepListener:
+            self._listeners.append(_StepListener(after_step, has_progress))
+            return self._listeners[-1]
+
+        self._llm = AsyncLLMEngine.from_vllm_config(
+            config,
+            usage_context=UsageContext.OPENAI_API_SERVER,
+            stat_loggers=[listener],
+            enable_log_requests=engine_args.enable_log_requests,
+            aggregate_engine_logging=engine_args.aggregate_engine_logging,
+            disable_log_stats=engine_args.disable_log_stats,
+        )
+        self._proxy = EngineProxy(self._llm)
+        has_middleware = bool(args.middleware or envs.VLLM_DEBUG_LOG_API_SERVER_RESPONSE)
+        self._spec_version = asgi.spec_version_for(has_middleware=has_middleware)
+        self._names: list[str] = []
+        self.adapters: Mapping[str, int] = {}
+        self.capacity = _capacity(self._llm.vllm_config, len(self._listeners))
+
+    @property
+    def models(self) -> Sequence[str]:
+        return [*self._names, *self.adapters]
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        llm = self._llm
+        try:
+            await llm.reset_mm_cache()
+            tasks = await llm.get_supported_tasks()
+            self._app = app = build_app(self._args, tasks, llm.model_config)
+            # Each request is matched against the routes in turn, twice, and most of them are never called.
+            app.routes.sort(key=lambda route: getattr(route, "path", None) not in ENGINE_ROUTES)
+            await init_app_state(self._proxy, app.state, self._args, tasks)
+            app.state.server = SimpleNamespace()  # vLLM's handler for a dead engine sets should_exit on it
+            served = app.state.openai_serving_models
+            self._names = [path.name for path in served.base_model_paths]
+            with scratch_folder() as scratch:
+                self._library = adapters.Library(llm, served, self._proxy.adapter_versions, scratch)
+                self.adapters = self._library.offered
+                async with app.router.lifespan_context(app):
+                    yield
+        finally:
+            llm.shutdown(timeout=llm.vllm_config.shutdown_timeout)
+
+    def load(self) -> Load:
+        cores = self._listeners
+        # The front end knows of each request at once; the cores' stats can be a step behind.
+        unfinished = self._llm.get_num_unfinished_requests()
+        running = min(unfinished, sum(core.running for core in cores))
+        kv_usage = sum(core.kv_usage for core in cores) / len(cores)
+        return Load(
+            queued_tokens=max(0, self._llm.get_num_queued_tokens() - sum(c.done_tokens for c in cores)),
+            free_blocks=round(self.capacity.total_blocks * (1 - kv_usage)),
+            running=running,
+            waiting=unfinished - running,
+            steps=sum(core.counters.steps for core in cores),
+            busy_s=sum(core.counters.busy_s for core in cores),
+            prefilled_tokens=sum(core.counters.prefilled_tokens for core in cores),
+            decoded_tokens=sum(core.counters.decoded_tokens for core in cores),
+            cached_tokens=sum(core.counters.cached_tokens for core in cores),
+        )
+
+    def generate(self, request: GenerateRequest, work: Work) -> AsyncGenerator[GenerateResponse, None]:
+        current_work.set(work)
+        return typed.generate(self._app.state, request, work)
+
+    async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
+        current_work.set(work)
+        headers = {"x-request-id": work.request_id}
+        if self._args.otlp_traces_endpoint:
+            headers.update(work.trace_context)
+        await asgi.call(self._app, self._spec_version, request, headers, reply, self._check_alive)
+
+    async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
+        return await self._library.load(name, source)
+
+    def _check_alive(self) -> None:
+        """The app would report the death as a 500, or as an event followed by [DONE]."""
+        if self._proxy.is_dying:
+            raise MeshError(REPLICA_LOST, "the engine died")
+
+    async def wait_dead(self) -> str:
+        while not self._proxy.is_dying:  # noqa: ASYNC110
+            await asyncio.sleep(_DEATH_CHECK_INTERVAL_S)
+        return "vLLM's engine core has stopped"
+
+
+def _capacity(config: Any, cores: int) -> Capacity:
+    scheduler, cache = config.scheduler_config, config.cache_config
+    blocks = max(0, (cache.num_gpu_blocks or 0) - cores)  # each core keeps one block as padding
+    return Capacity(
+        max_num_seqs=cores * (scheduler.max_num_active_seqs or scheduler.max_num_seqs),
+        max_num_batched_tokens=cores * scheduler.max_num_batched_tokens,
+        total_blocks=blocks,
+        kv_tokens=blocks and cores * (cache.kv_cache_size_tokens or 0),
+        max_model_len=config.model_config.max_model_len,
+        max_loras=config.lora_config.max_loras if config.lora_config else 0,
+    )
+
+
+def _weights(config: Any, chat_template: str | None) -> int:
+    model = config.model_config
+    sources = [(model.model, model.revision), (model.tokenizer, model.tokenizer_revision)]
+    pinned = [(source, getattr(revision, "resolved", revision)) for source, revision in sources]
+    return fingerprint(
+        [identity(*source) for source in dict.fromkeys(pinned)],
+        model.model_weights,  # the address of weights that are streamed from an object store
+        model.quantization,
+        model.hf_overrides,
+        config.load_config.load_format == "dummy",
+        chat_template and identity(chat_template),
+    )

@@ -1,0 +1,110 @@
+"""Reads `vllm serve` flags with vLLM's own parser."""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from dpmesh._errors import UsageError
+from dpmesh._net.address import Address
+from dpmesh.replica._engines.engine import EngineSpec, Footprint
+from dpmesh.replica._engines.ranks import read_ranks
+from dpmesh.replica._engines.vllm import adapters
+from dpmesh.replica._engines.vllm.compat import cli_args
+
+_log = logging.getLogger(__name__)
+
+# vLLM's own listener never opens. Ignoring these would leave a door open, or leave nothing to serve.
+_REFUSED = {
+    "api_key": "give callers' keys to `dpctl up`, `dpctl scheduler` or `dpctl shim`",
+    "ssl_keyfile": "use --tls-cert and --tls-key",
+    "ssl_certfile": "use --tls-cert and --tls-key",
+    "headless": "a replica needs vLLM's front end; run followers with `vllm serve --headless`",
+}
+_LISTENER_ONLY = ("host", "port", "uds", "grpc", "api_server_count", "root_path", "allowed_origins")
+_ANY_RENDEZVOUS = Address("127.0.0.1", 29550)
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"vLLM: {message}")
+
+
+def parse(spec: EngineSpec) -> Namespace:
+    """`seed` and `gpu_memory_utilization` are absent unless they were given."""
+    if current_platform.is_unspecified():
+        raise UsageError(
+            "vLLM found no GPU: check the driver, install a CPU build of vLLM, or try --engine sim"
+        )
+    parser = cli_args.make_arg_parser(_Parser(prog="vllm serve", add_help=False))
+    parser.set_defaults(seed=None, gpu_memory_utilization=None)
+    try:
+        args: Namespace = parser.parse_args([spec.model, *_without_idle_negations(spec.flags, parser)])
+        args.model = args.model_tag
+        cli_args.validate_parsed_serve_args(args)
+    except (ValueError, TypeError, OSError) as error:
+        raise UsageError(f"vLLM: {error}") from error
+    for name in ("seed", "gpu_memory_utilization"):
+        if getattr(args, name) is None:
+            delattr(args, name)
+
+    args.api_key = args.api_key or os.environ.get("VLLM_API_KEY")
+    for name, why in _REFUSED.items():
+        if getattr(args, name):
+            raise UsageError(f"--{name.replace('_', '-')} cannot take effect: {why}")
+    for name in _LISTENER_ONLY:
+        if getattr(args, name) != parser.get_default(name):
+            _log.warning("--%s has no effect: the shim serves HTTP, not vLLM", name.replace("_", "-"))
+    args.root_path = None
+    if spec.name:
+        args.served_model_name = list(dict.fromkeys([spec.name, *(args.served_model_name or ())]))
+    # vLLM reads an empty list as "any domain". The reserved name below matches none.
+    args.allowed_media_domains = args.allowed_media_domains or ["none-listed.invalid"]
+    if os.environ.get("DPMESH_ADAPTER_PATHS") and args.enable_lora:  # `dpmesh.LLM` sets it for its own mesh
+        adapters.allow_paths()
+    return args
+
+
+def _without_idle_negations(flags: Sequence[str], parser: _Parser) -> list[str]:
+    """An engine argument that is False arrives as --no-NAME, which vLLM lacks for its plain switches."""
+    known = parser._option_string_actions
+    plain = {f"--no-{flag[2:]}" for flag, action in known.items() if action.const is True}
+    return [flag for flag in flags if flag in known or flag not in plain]
+
+
+def check_experts(args: Namespace) -> None:
+    """For one rank of a group. vLLM has the same check, in words that are about its own servers."""
+    is_a_rank = args.data_parallel_size > 1 and args.data_parallel_rank is not None
+    if is_a_rank and not AsyncEngineArgs.from_cli_args(args).create_model_config().is_moe:
+        raise UsageError(
+            f"{args.model} is a dense model, with no experts for a group of ranks to share: "
+            "leave out --enable-expert-parallel and the --data-parallel flags, and give --replicas"
+        )
+
+
+def footprint(spec: EngineSpec) -> Footprint:
+    if group := read_ranks(spec.flags):
+        spec = replace(spec, flags=group.engine_flags(_ANY_RENDEZVOUS))
+    args = parse(spec)
+    workers = args.tensor_parallel_size * args.pipeline_parallel_size * args.prefill_context_parallel_size
+    devices = workers * (args.data_parallel_size_local or args.data_parallel_size) // args.nnodes
+    found = Footprint(
+        model_name=(args.served_model_name or [spec.model])[0],
+        device="gpu" if current_platform.is_cuda_alike() else "cpu" if current_platform.is_cpu() else "none",
+        devices_per_replica=min(devices, workers) if group else devices,
+        seed=getattr(args, "seed", None),
+        memory_is_set="gpu_memory_utilization" in args or bool(args.kv_cache_memory_bytes),
+        takes_device_ids="device_ids" in args and args.distributed_executor_backend != "ray",
+    )
+    if not group:
+        return found
+    check_experts(args)
+    if getattr(args, "device_ids", None):
+        raise UsageError("each rank gets its own --device-ids; choose the group's GPUs with --gpus")
+    return group.footprint(found)

@@ -1,0 +1,1 @@
+"""Admits requests, runs them on the engine and counts their load."""

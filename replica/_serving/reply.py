@@ -1,0 +1,75 @@
+"""One call's view of the shared stream. It leaves out the events that another replica has delivered."""
+
+import re
+
+from dpmesh import _errors
+from dpmesh._errors import MeshError
+from dpmesh._net.outbox import Outbox
+from dpmesh._net.transport import MAX_REPLY_BYTES
+from dpmesh.replica._serving.journal import Journal, cannot_continue
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1.inference_pb2 import GenerateResponse
+from dpmesh.v1.replica_pb2 import Event, HttpHead, ReplicaFrame
+
+UNSENT_LIMIT_BYTES = 2 * MAX_REPLY_BYTES  # on one stream, whose client has stopped reading
+_CREATED = re.compile(rb'(?<="created":)\d{1,18}')  # the first match is the envelope's, ahead of any text
+_FAULT = re.compile(rb'"code": ?500\b')  # vLLM reports one within a stream as an event, and then [DONE]
+
+
+class Reply:
+    def __init__(self, outbox: Outbox[ReplicaFrame], call_id: int, journal: Journal) -> None:
+        self.journal = journal
+        self.status = 0
+        self._outbox = outbox
+        self._call_id = call_id
+        self._head: HttpHead | None = None
+        self._created = b"%d" % journal.earlier.created if journal.earlier.created else None
+        self._wants_created = not self._created
+
+    def fail(self, error: MeshError, suspects: int) -> None:
+        event = self._outbox.frame(1024).events.add(call_id=self._call_id, error=_errors.to_proto(error))
+        event.error.suspects = suspects
+
+    def respond(self, response: GenerateResponse) -> None:
+        if event := self._event(response.ByteSize(), last=response.HasField("usage")):
+            event.generate.CopyFrom(response)
+
+    def start(self, status: int, content_type: str) -> None:
+        self.status = status
+        self._head = HttpHead(status=status, content_type=content_type)
+
+    def write(self, body: bytes, *, last: bool) -> None:
+        if self.status == 500 or (body.startswith(b'data: {"error"') and _FAULT.search(body)):
+            raise MeshError(reasons.INTERNAL, f"the engine failed: {body.decode(errors='replace')}")
+        if self._created:
+            body = _CREATED.sub(self._created, body, count=1)
+        elif self._wants_created and not last and (found := _CREATED.search(body)):
+            self._wants_created = False
+            self.journal.note(created=int(found[0]))
+        if body.startswith(b":"):  # a keep-alive comment, whose timing differs from one replica to the next
+            event: Event | None = self._add(len(body))
+        else:
+            event = self._event(len(body), last=last)
+        if event:
+            event.body = body
+
+    def _event(self, size_bytes: int, *, last: bool) -> Event | None:
+        if not self.journal.count_event():
+            if last:
+                raise cannot_continue(f"it ended early, with HTTP status {self.status}")
+            return None
+        event = self._add(size_bytes)
+        if last:
+            event.end = True
+        else:
+            self.journal.flush(event.journal)
+        return event
+
+    def _add(self, size_bytes: int) -> Event:
+        if size_bytes > MAX_REPLY_BYTES:
+            raise MeshError(reasons.TOO_LARGE, f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
+        if self._outbox.unsent_bytes > UNSENT_LIMIT_BYTES:
+            raise MeshError(reasons.READER_TOO_SLOW, "the client has stopped reading from the replica")
+        event = self._outbox.frame(size_bytes + 32).events.add(call_id=self._call_id, head=self._head)
+        self._head = None
+        return event

@@ -1,0 +1,197 @@
+"""The replica's RPCs: each request is admitted, run on the engine, and struck from the ledger."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from opentelemetry import trace
+
+from dpmesh import _bodies, _errors, _logs, _requests, _telemetry
+from dpmesh._errors import MeshError
+from dpmesh._net.gate import Gate, text_metadata
+from dpmesh._net.outbox import Outbox, PacedOutbox
+from dpmesh._net.transport import Context
+from dpmesh._tasks import background, cancel_and_wait, wait_up_to
+from dpmesh.replica._engines.engine import Engine, Work
+from dpmesh.replica._serving.admission import Entry, Ledger
+from dpmesh.replica._serving.journal import Journal
+from dpmesh.replica._serving.reply import UNSENT_LIMIT_BYTES, Reply
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from dpmesh.v1.replica_pb2 import ClientFrame, ReplicaFrame, Start
+
+_log = logging.getLogger(__name__)
+_ABORT_LIMIT_S = 2.0
+
+
+@dataclass(slots=True)
+class _Job:
+    engine: Engine
+    work: Work
+    entry: Entry
+    served: bool = False
+
+
+class ReplicaService:
+    def __init__(self, ledger: Ledger, gate: Gate, tracer: trace.Tracer) -> None:
+        self._ledger = ledger
+        self._gate = gate
+        self._tracer = tracer
+        self._outboxes: set[Outbox[ReplicaFrame]] = set()
+        self._jobs: set[asyncio.Task[Any]] = set()
+        self._ending: str | None = None
+
+    async def stop(self, why: str) -> None:
+        """Fails the open requests, and ends each shared stream once what it holds has been sent."""
+        self._ending = f"replica {self._ledger.info.id} {why}"
+        self._ledger.stop()
+        for task in self._jobs:
+            task.cancel()
+        await wait_up_to(self._ledger.empty, _ABORT_LIMIT_S)
+        for outbox in self._outboxes:
+            outbox.close()
+
+    async def Generate(self, request: GenerateRequest, context: Context) -> None:
+        try:
+            start = Start(
+                request_id=_requests.new_request_id(),
+                lease=request.lease,
+                demand=_requests.generate_demand(request),
+                trace_context=text_metadata(context.invocation_metadata()),
+                generate=request,
+            )
+            with self._job("dpmesh.v1.Inference/Generate", start, Journal()) as job:
+                async with aclosing(self._generate(request, job)) as responses:
+                    async for response in responses:
+                        await context.write(response)
+        except MeshError as error:
+            await _errors.abort(context, error)
+
+    async def Exchange(self, frames: AsyncIterator[ClientFrame], context: Context) -> None:
+        outbox = PacedOutbox(ReplicaFrame)
+        calls: dict[int, asyncio.Task[None]] = {}
+        trusted = self._gate.key_of(context) is None
+
+        async def read() -> None:
+            async for frame in frames:
+                outbox.heard(frame.frames_read)
+                if not trusted:
+                    self._gate.key_of(context)  # it may have been revoked
+                if outbox.unsent_bytes > 2 * UNSENT_LIMIT_BYTES:
+                    return  # even the errors are not being read
+                for start in frame.starts:
+                    calls[start.call_id] = asyncio.create_task(self._call(start, outbox, trusted))
+                    calls[start.call_id].add_done_callback(partial(calls.pop, start.call_id))
+                if frame.starts and frame.cancels:
+                    await asyncio.sleep(0)  # a task cancelled before it runs never acknowledges its lease
+                for call_id in frame.cancels:
+                    if call := calls.get(call_id):
+                        call.cancel()
+            if calls:
+                await asyncio.wait(calls.values())
+
+        self._outboxes.add(outbox)
+        try:
+            async with background(read()) as reading:
+                reading.add_done_callback(lambda _: outbox.close())
+                async for frame in outbox:
+                    await context.write(frame)
+        finally:
+            self._outboxes.remove(outbox)
+            await cancel_and_wait(*calls.values())
+
+    async def _call(self, start: Start, outbox: Outbox[ReplicaFrame], trusted: bool) -> None:
+        path = start.http.path
+        continuable = start.demand.sequences <= 1 and (not path or path in _requests.CONTINUABLE_ROUTES)
+        reply = Reply(outbox, start.call_id, Journal(start.journal, continuable=continuable))
+        job = None
+        try:
+            if path == _requests.METRICS_ROUTE and (engine := self._ledger.engine):
+                return await engine.http(start.http, Work(start.request_id, {}), reply)
+            with self._job("dpmesh.v1.Replica/Exchange", start, reply.journal) as job:
+                reply.journal.bind(self._ledger.info.weights, job.engine.adapters.values())
+                if start.HasField("generate"):
+                    async with aclosing(self._generate(start.generate, job)) as responses:
+                        async for response in responses:
+                            reply.respond(response)
+                elif path in _requests.ENGINE_ROUTES + _requests.TOKENIZER_ROUTES:
+                    if not trusted:
+                        _bodies.parse(start.http.body)
+                    await job.engine.http(start.http, job.work, reply)
+                    job.served = reply.status < 400
+                else:
+                    raise MeshError(reasons.INVALID_REQUEST, f"{path!r} is not an inference route")
+        except MeshError as error:
+            lost = job and error.reason == reasons.REPLICA_LOST
+            reply.fail(error, self._ledger.suspects_with(job.entry) if job and lost else 0)
+
+    async def _generate(self, request: GenerateRequest, job: _Job) -> AsyncGenerator[GenerateResponse, None]:
+        if request.model and request.model not in job.engine.models:
+            message = (
+                f"model {request.model[:100]!r} does not exist; this replica serves {job.engine.models[0]!r}"
+            )
+            raise MeshError(reasons.MODEL_NOT_FOUND, message)
+        first = True
+        async with aclosing(job.engine.generate(request, job.work)) as responses:
+            async for response in responses:
+                if first:
+                    response.request_id, response.replica_id = job.work.request_id, self._ledger.info.id
+                    first = False
+                job.served = response.HasField("usage")
+                yield response
+
+    @contextmanager
+    def _job(self, method: str, start: Start, journal: Journal) -> Iterator[_Job]:
+        ledger, task = self._ledger, asyncio.current_task()
+        entry = ledger.admit(start.lease, start.demand, isolate=start.isolate)
+        assert ledger.engine
+        assert task
+        attributes = {"dpmesh.request.id": start.request_id, "dpmesh.replica.id": ledger.info.id}
+        span = _telemetry.start_rpc_span(self._tracer, method, start.trace_context, attributes)
+        work = Work(
+            start.request_id,
+            _telemetry.trace_context(span),
+            partial(ledger.submitted, entry),
+            partial(ledger.first_token, entry),
+            journal,
+        )
+        job = _Job(ledger.engine, work, entry)
+        self._jobs.add(task)
+        try:
+            yield job
+        except asyncio.CancelledError:
+            if not self._ending:
+                _telemetry.record_cancel(span)
+                raise
+            task.uncancel()
+            raise _recorded(span, MeshError(reasons.REPLICA_LOST, self._ending)) from None
+        except Exception as error:
+            raise _recorded(span, self._judge(error, start, span)) from None
+        finally:
+            self._jobs.remove(task)
+            ledger.close(entry, served=job.served)
+            span.end()
+
+    def _judge(self, error: Exception, start: Start, span: trace.Span) -> MeshError:
+        """Tells the ledger what a failure says about the engine."""
+        if not isinstance(error, MeshError):
+            # The exception's own text stays out of the log, since it can quote the prompt.
+            stack = "".join(traceback.format_tb(error.__traceback__))
+            about = _logs.about(start.request_id, span)
+            _log.error("a request failed with %s\n%s", type(error).__name__, stack, extra=about)
+            error = MeshError(reasons.INTERNAL, f"replica {self._ledger.info.id} failed: {error!r}")
+        if error.reason == reasons.REPLICA_LOST:
+            self._ledger.died()
+        elif error.reason == reasons.INTERNAL:
+            self._ledger.failed(hash(start.http.body or start.generate.SerializeToString()))
+        return error
+
+
+def _recorded(span: trace.Span, error: MeshError) -> MeshError:
+    _telemetry.record_error(span, error)
+    return error

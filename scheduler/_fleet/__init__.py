@@ -1,0 +1,1 @@
+"""Tracks the replicas, their states and the names that they serve."""

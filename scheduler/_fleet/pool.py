@@ -1,0 +1,130 @@
+"""The replicas that answer to one model name, and which of them to consider for a request."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from itertools import islice
+
+from dpmesh.scheduler._fleet.endpoint import Member
+from dpmesh.scheduler._latency.history import History
+from dpmesh.scheduler._latency.predictor import Outlook
+from dpmesh.scheduler._latency.slo import Target
+from dpmesh.scheduler._latency.speed import Speed
+from dpmesh.scheduler._request import Ticket
+
+MAX_CANDIDATES = 16  # so that an assignment costs the same in a fleet of any size
+_MAX_HOMES = 4
+_TOKENS_PER_HOME = 2048
+ALIKE = 1.25  # speeds or costs within this ratio may differ only by noise
+_SECOND_CHANCE_S = 10.0  # of idleness, after which a slow replica is measured afresh
+
+
+class Pool:
+    def __init__(self, speed: Speed) -> None:
+        self.members: dict[str, Member] = {}
+        self.history = History()
+        self.target = Target(speed)
+        self.heartbeat_interval_s = 0.0
+        self._eager_reviews = 16
+        self.ready: list[Member] = []
+        self._listed: set[Member] = set()  # the same, for looking up
+        self.last_leased = ""  # a replica
+        self._open: OrderedDict[Member, None] = OrderedDict()  # may have room; considered in turn
+
+    def changed(self, member: Member) -> None:
+        """It has come, gone or changed its state."""
+        is_ready = member.ready and self.members.get(member.id) is member
+        if is_ready and member not in self._listed:
+            self._listed.add(member)
+            self.ready.append(member)
+        elif member in self._listed and not is_ready:
+            self._listed.remove(member)
+            self.ready.remove(member)
+        self._open.pop(member, None)
+        self.offer(member)
+
+    def offer(self, member: Member) -> None:
+        """It may have gained room."""
+        if member.ready and self.members.get(member.id) is member:
+            self._open[member] = None
+            if not member.sequences:
+                self._open.move_to_end(member, last=False)
+
+    def review(self, now: float) -> None:
+        if known := [member.speed for member in self.ready if member.speed.samples]:
+            self.target.speed = sorted(known, key=lambda speed: speed.base_s)[len(known) // 4]
+            usual = self.target.speed
+            for member in self.ready:
+                # One that was slow while it warmed up would otherwise never get the work that shows it fast.
+                shunned = not member.sequences and now - member.step_began_at > _SECOND_CHANCE_S
+                slow = (
+                    member.speed.prefill_s(0, 1) > ALIKE * usual.prefill_s(0, 1)
+                    or member.speed.base_s > ALIKE * usual.base_s
+                )
+                if not member.speed.samples or (shunned and slow):
+                    member.speed, member.outlook = Speed(like=usual), None
+
+    def outlook(self, member: Member) -> Outlook:
+        if member.outlook is None:
+            member.outlook = Outlook(member, self.target.token_s, self.heartbeat_interval_s)
+        return member.outlook
+
+    def cold_prefill_s(self, ticket: Ticket) -> float:
+        return self.target.speed.prefill_s(0, ticket.prompt_tokens * self.history.token_scale)
+
+    def allowed(self, ticket: Ticket, members: Sequence[Member]) -> Sequence[Member]:
+        """Those with its weights that have not failed it, if there are any, here or else among the ready."""
+        if not (ticket.avoid or ticket.weights):
+            return members
+        for avoid in (ticket.avoid, ()):
+            for choices in (members, self.ready):
+                suitable = (
+                    member
+                    for member in choices
+                    if member.info.incarnation not in avoid and ticket.weights in (0, member.info.weights)
+                )
+                if found := list(islice(suitable, MAX_CANDIDATES)):
+                    return found
+        return members or self.ready[:1]
+
+    def homes(self, ticket: Ticket, news: Member | None) -> list[Member]:
+        """In a large pool: the latest to be given its prefix or its adapter, and those that it waits on."""
+        names = [news.id] if news else []
+        if ticket.waits_for:
+            names.append(ticket.waits_for)
+        if (home := ticket.home) and 2 * len(home.holders) < len(self.ready):  # or any few will include one
+            count = min(_MAX_HOMES, (home.end > ticket.common_tokens) + home.end // _TOKENS_PER_HOME)
+            for cache in islice(reversed(home.holders), count):
+                names.append(cache.replica_id)
+        if self.ready[0].adapters:
+            names.append(self.last_leased)
+        found: list[Member] = []
+        for name in names:
+            if (member := self.members.get(name)) and member.ready and member not in found:
+                found.append(member)
+        return found
+
+    def next_open(self, count: int, besides: Collection[Member]) -> list[Member]:
+        """In a large pool: the next few, in turn, that have room."""
+        found: list[Member] = []
+        for _ in range(len(self._open)):
+            if len(found) >= count:
+                break
+            member, _ = self._open.popitem(last=False)
+            if (member.outlook or self.outlook(member)).open:
+                self._open[member] = None
+                if member not in besides:
+                    found.append(member)
+        return found
+
+    def note_first_token(self, ticket: Ticket, now: float) -> None:
+        if self._eager_reviews:  # so that replicas yet to be tried do not look slower than the first
+            self._eager_reviews -= 1
+            self.review(now)
+        if ticket.sequences == 1:
+            self.history.note_prompt(ticket.prompt_tokens, ticket.tokens)
+
+    def note_end(self, ticket: Ticket, member: Member) -> None:
+        self.history.note_output(ticket.prompt_tokens, ticket.output_tokens)
+        if not ticket.batch:
+            running = len(member.decoding) * len(self.ready)
+            self.target.note_end(member.heard_at - ticket.first_token_at, ticket.output_tokens, running)

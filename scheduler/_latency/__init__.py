@@ -1,0 +1,1 @@
+"""Predicts TTFT and TPOT from each replica's load and learned speed."""

@@ -1,0 +1,129 @@
+"""What lies ahead of one replica: when its prefill ends, what room it has, and whom a stall would hurt."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import chain, islice
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+from dpmesh.scheduler._latency.slo import GRACE_TOKENS
+from dpmesh.scheduler._request import Ticket
+
+if TYPE_CHECKING:
+    from dpmesh.scheduler._fleet.endpoint import Member
+
+_GROWTH_TOKENS = 32  # KV room kept for each sequence's next tokens
+_FUTURE_LOAD = 0.6  # later steps are expected to lie this far from a decode's time towards the target
+_SAMPLED_REQUESTS = 16  # of each kind, decoding and prefilling, whatever the size of the batch
+
+# Seconds of stall that it can bear, seconds behind the pace, tokens done, its limit, like outputs, weight.
+_Exposed = tuple[float, float, int, int, Sequence[int], float]
+
+
+class Outlook:
+    """Holds until the replica's next heartbeat."""
+
+    def __init__(self, member: "Member", token_s: float, heartbeat_interval_s: float) -> None:
+        self._member, self._token_s, self._heartbeat_interval_s = member, token_s, heartbeat_interval_s
+        self._tokens = self._unheld_tokens = listed = 0
+        self._context_tokens, self._prefill_s = member.context_tokens, 0.0
+        for ticket in member.prefilling.values():
+            self._count(ticket)
+            started = ticket.computed_tokens > ticket.cached_tokens
+            listed += ticket.tokens - ticket.computed_tokens if started else ticket.tokens
+        for ticket in member.leased.values():
+            self._count(ticket)
+        # Requests from before the scheduler's start or without a lease, and errors in the estimates.
+        if (unlisted := member.reported.queued_tokens - listed) > 0:
+            self._tokens += unlisted
+            self._unheld_tokens += unlisted
+            steps = max(1, unlisted / member.step_budget)
+            self._prefill_s += steps * member.speed.prefill_s(0, unlisted / steps)
+        self.sequences, self.headroom = member.sequences, member.seq_headroom
+        self._free_tokens = member.free_tokens
+        self._conclude()
+
+    def add(self, ticket: Ticket) -> None:
+        """Takes in a new lease, so that a burst does not count the earlier ones again for each."""
+        self._count(ticket)
+        self.sequences += ticket.sequences
+        self.headroom = max(0, self.headroom - ticket.sequences)
+        self._conclude()
+
+    def _count(self, ticket: Ticket) -> None:
+        left = ticket.tokens - ticket.computed_tokens
+        self._tokens += left
+        self._unheld_tokens += left if ticket.computed_tokens > ticket.cached_tokens else ticket.unheld_tokens
+        self._prefill_s += self._member.speed.prefill_s(ticket.computed_tokens, ticket.tokens)
+        self._context_tokens += ticket.tokens
+
+    def _conclude(self) -> None:
+        member, sequences, token_s = self._member, self.sequences, self._token_s
+        speed, budget = member.speed, member.step_budget
+        self.free_tokens = self._free_tokens - self._unheld_tokens - _GROWTH_TOKENS * sequences
+        step_s = self.step_s = speed.base_s + speed.decode_s(sequences, self._context_tokens)  # no prefill
+        unplanned = self._tokens - min(self._tokens, member.step_tokens, budget)
+        self.next_step_s = speed.prefill_s(0, unplanned % budget)  # prefill that more could join
+        self._steps = 1 + unplanned // budget
+        began_at = member.step_began_at + member.coasted_s
+        self.free_at = began_at + self._prefill_s + self._steps * step_s if sequences else 0.0
+        # It has work for the whole of its next step, and until it is next heard from.
+        self.fed = unplanned >= budget and (
+            not speed.samples or speed.prefill_s(0, 1) * unplanned >= self._heartbeat_interval_s
+        )
+        self.open = not sequences or (self.headroom > 0 and not self.fed)
+        self._pace_s = min(0.95 * token_s, step_s + _FUTURE_LOAD * (token_s - step_s))
+        self._exposed: list[_Exposed] | None = None
+
+    def harm(self, prefill_s: float, tokens: int, now: float, enough: float) -> float:
+        """How many more of its requests are expected to miss the pace, if this prefill holds them up."""
+        stall_s = prefill_s - (1 + tokens // self._member.step_budget) * (self._pace_s - self.step_s)
+        if stall_s <= 0:
+            return 0.0
+        if self._exposed is None:
+            self._exposed = self._expose(now)
+            self._lost: dict[int, int] = {}  # by position: outputs that are too slow with no more stall
+        harm = 0.0
+        for position, (bearable_s, behind_s, done, limit, outputs, weight) in enumerate(self._exposed):
+            if stall_s <= bearable_s or harm > enough:
+                break
+            if position not in self._lost:
+                self._lost[position] = self._too_slow(behind_s, done, limit, outputs)
+            harm += weight * (self._too_slow(behind_s + stall_s, done, limit, outputs) - self._lost[position])
+        return max(0.0, harm)
+
+    def _too_slow(self, behind_s: float, done: int, limit: int, outputs: Sequence[int]) -> int:
+        """How many of these lengths are too long to end within the grace, and too short to catch up."""
+        shortest = (GRACE_TOKENS * self._token_s - behind_s) / self._pace_s
+        if shortest < done:
+            shortest = done
+        caught_up = behind_s / (self._token_s - self._pace_s)
+        if caught_up <= shortest or 0 < limit < shortest:
+            return 0
+        shorter = len(outputs) if 0 < limit < caught_up else bisect_left(outputs, caught_up)
+        return shorter - bisect_left(outputs, shortest)
+
+    def _expose(self, now: float) -> list[_Exposed]:
+        """Its interactive requests as they will stand after the queued prefill, the most fragile first."""
+        member, gain_s = self._member, self._token_s - self._pace_s
+        free_at, steps = max(now, self.free_at), member.reported.steps
+        coming_steps = self._steps + int((member.coasted_s + free_at - self.free_at) / self.step_s)
+        exposed: list[_Exposed] = []
+        stride = 1 + len(member.decoding) // _SAMPLED_REQUESTS
+        for ticket in islice(reversed(member.decoding.values()), stride // 2, None, stride):
+            if not ticket.batch:
+                age, outputs = steps - ticket.first_token_step, ticket.like_outputs
+                done = age + coming_steps
+                behind_s = free_at - ticket.first_token_at - done * self._pace_s
+                bearable_s = max(done, GRACE_TOKENS) * gain_s - behind_s
+                weight = stride / (len(outputs) + 1 - bisect_left(outputs, age))
+                exposed.append((bearable_s, behind_s, done, ticket.max_output_tokens, outputs, weight))
+        stride = 1 + (len(member.prefilling) + len(member.leased)) // _SAMPLED_REQUESTS
+        for ticket in islice(chain(member.prefilling.values(), member.leased.values()), 0, None, stride):
+            if not ticket.batch:
+                outputs = ticket.like_outputs
+                exposed.append(
+                    (GRACE_TOKENS * gain_s, 0, 1, ticket.max_output_tokens, outputs, stride / len(outputs))
+                )
+        exposed.sort(key=itemgetter(0))
+        return exposed

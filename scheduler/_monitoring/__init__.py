@@ -1,0 +1,1 @@
+"""Works out what operators see: status, rates, events and the record of requests."""

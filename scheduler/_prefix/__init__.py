@@ -1,0 +1,1 @@
+"""Knows which prompt prefixes each replica probably has in its KV cache."""

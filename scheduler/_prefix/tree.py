@@ -1,0 +1,120 @@
+"""The prompts that the scheduler knows of, as one tree of their hashes.
+
+A node is a run of pieces with no branch in it, so a request costs a few steps however long its prompt is.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dpmesh.scheduler._prefix.cache import Cache
+
+
+class Node:
+    """Sizes count from the prompt's start: `end` in the engine's tokens, the others as callers estimate."""
+
+    __slots__ = (
+        "children",
+        "end",
+        "ends",
+        "estimate",
+        "forks",
+        "hashes",
+        "holders",
+        "measured",
+        "parent",
+        "pins",
+    )
+
+    def __init__(self, parent: "Node | None", hashes: "array[int]", ends: "array[int]") -> None:
+        self.parent = parent
+        self.hashes, self.ends = hashes, ends
+        self.estimate = ends[-1] if parent else 0
+        self.end = 0
+        self.measured = not parent  # an engine has reported the size, so `end` will not change again
+        self.children: dict[int, Node] | None = None  # by first hash; most nodes have none
+        self.holders: dict[Cache, int] = {}
+        self.pins = 0  # prompts that end here
+        self.forks = 0  # prompts that their replica had up to here and no further
+        if parent:
+            parent.children = parent.children or {}
+            parent.children[hashes[0]] = self
+
+    @classmethod
+    def root(cls) -> "Node":
+        return cls(None, array("Q"), array("I"))
+
+    def pin(self, hashes: Sequence[int], ends: Sequence[int]) -> "Node":
+        """Adds a prompt below this root, and returns where it ends. It stays until that is unpinned."""
+        node, at, size = self, 0, len(ends)
+        while at < size:
+            child = node.children.get(hashes[at]) if node.children else None
+            if child is None:
+                node = Node(node, array("Q", hashes[at:size]), array("I", ends[at:]))
+                break
+            # A hash covers all before it, so the last of a run vouches for the run.
+            last = at + len(child.hashes) - 1
+            node = (
+                child if last < size and hashes[last] == child.hashes[-1] else child._split(hashes[at:size])
+            )
+            at += len(node.hashes)
+        node.pins += 1
+        return node
+
+    def unpin(self) -> None:
+        self.pins -= 1
+        node = self
+        while (parent := node.parent) and not node.pins:
+            if node.children:
+                if len(node.children) == 1:
+                    node._join_only_child()
+                return
+            assert parent.children
+            del parent.children[node.hashes[0]]
+            node = parent
+
+    def spread(self, tokens: int, estimate: int, *, measured: bool) -> None:
+        """Sizes the unmeasured nodes of a prompt that ends here, in proportion to their estimates."""
+        anchor, unmeasured = self, []
+        while not anchor.measured and anchor.parent:
+            unmeasured.append(anchor)
+            anchor = anchor.parent
+        if unmeasured:
+            scale = max(0, tokens - anchor.end) / max(1, estimate - anchor.estimate)
+            for node in unmeasured:
+                node.end = anchor.end + int(max(0, min(node.estimate, estimate) - anchor.estimate) * scale)
+                node.measured = measured
+
+    def _split(self, other: Sequence[int]) -> "Node":
+        """Puts the leading pieces that `other` shares into a new parent."""
+        parent, run = self.parent, self.hashes
+        assert parent
+        most = min(len(run) - 1, len(other))
+        shared = bisect_left(range(most), True, 1, key=lambda at: run[at] != other[at])
+        upper = Node(parent, run[:shared], self.ends[:shared])
+        # Callers may give one hash different sizes, so these estimates need not rise.
+        share = min(1, max(0, upper.estimate - parent.estimate) / max(1, self.estimate - parent.estimate))
+        upper.end = parent.end + int(share * (self.end - parent.end))
+        upper.measured, upper.holders, upper.children = (
+            self.measured,
+            self.holders.copy(),
+            {run[shared]: self},
+        )
+        self.parent, self.hashes, self.ends = upper, run[shared:], self.ends[shared:]
+        return upper
+
+    def _join_only_child(self) -> None:
+        """No prompt ends or branches here, so the two have the same holders."""
+        assert self.children
+        assert self.parent
+        assert self.parent.children
+        (child,) = self.children.values()
+        if child.measured == self.measured:
+            child.parent, child.hashes, child.ends = (
+                self.parent,
+                self.hashes + child.hashes,
+                self.ends + child.ends,
+            )
+            self.parent.children[self.hashes[0]] = child

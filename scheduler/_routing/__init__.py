@@ -1,0 +1,1 @@
+"""Decides which replica takes a request, and whether it takes it now."""

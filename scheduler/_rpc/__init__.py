@@ -1,0 +1,1 @@
+"""Connects the scheduler's logic to the network and the clock."""

@@ -1,0 +1,182 @@
+"""The Adapters service: operators' changes go out to the replicas, and their outcomes come back."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+
+from dpmesh import _errors
+from dpmesh._errors import MeshError, invalid
+from dpmesh._net.transport import Context
+from dpmesh._requests import new_id
+from dpmesh._tasks import first_of
+from dpmesh.scheduler._fleet.datastore import Roster
+from dpmesh.scheduler._queueing.refusal import refusal
+from dpmesh.scheduler._scaling.catalog import Catalog
+from dpmesh.v1 import adapters_pb2 as pb
+from dpmesh.v1 import error_pb2 as reasons
+
+MAX_ADAPTERS = 1024  # of one model
+MAX_NAME_CHARS, MAX_SOURCE_CHARS = 256, 1024
+LOAD_LIMIT_S = 600.0  # which may include a download
+_POLL_INTERVAL_S = 0.02
+
+
+@dataclass(eq=False)
+class _Follower:
+    report: pb.AdapterReport
+    trial: pb.AdapterTrial | None = None
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    busy: asyncio.Lock = field(default_factory=asyncio.Lock)  # with a trial
+
+
+class AdaptersService:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._catalog = Catalog(roster)
+        self._followers: dict[_Follower, None] = {}  # oldest first
+
+    async def ListAdapters(
+        self, request: pb.ListAdaptersRequest, context: Context
+    ) -> pb.ListAdaptersResponse:
+        return pb.ListAdaptersResponse(adapters=self._catalog.statuses())
+
+    async def AddAdapter(self, request: pb.AddAdapterRequest, context: Context) -> pb.AdapterStatus:
+        try:
+            model = self._base(request.model)
+            self._check(model, request)
+            adapter = await self._try(model, pb.Adapter(name=request.name, source=request.source))
+            self._check(model, request)  # again, since a trial takes time
+        except MeshError as error:
+            await _errors.abort(context, error)
+        self._change(model, adapter.name, adapter)
+
+        def status() -> pb.AdapterStatus:
+            return self._catalog.find(adapter.name) or pb.AdapterStatus(adapter=adapter, model=model)
+
+        await self._until(lambda: not any(map(self._is_loaded, status().loading)))
+        return status()
+
+    async def RemoveAdapter(self, request: pb.RemoveAdapterRequest, context: Context) -> pb.AdapterStatus:
+        name, status = request.name, self._catalog.find(request.name)
+        if status is None:
+            message = f"there is no adapter {name[:100]!r}; see `dpctl lora list`"
+            await _errors.abort(context, MeshError(reasons.MODEL_NOT_FOUND, message))
+        if not status.adapter.source:
+            await _errors.abort(context, _from_a_flag(name))
+        self._change(status.model, name, None)
+        await self._until(lambda: name in self._roster.bases or not self._roster.pool(name).members)
+        return pb.AdapterStatus(adapter=status.adapter, model=status.model)
+
+    async def FollowAdapters(self, reports: AsyncIterator[pb.AdapterReport], context: Context) -> None:
+        reports = aiter(reports)
+        follower = _Follower(await anext(reports, pb.AdapterReport()))
+        if not (model := follower.report.held.model):
+            await _errors.abort(context, MeshError(reasons.INVALID_REQUEST, "a report must name its model"))
+
+        async def read() -> None:
+            async for report in reports:
+                follower.report = report
+                self._hear(report)
+
+        async def write() -> None:
+            while await follower.wake.wait():
+                follower.wake.clear()
+                await context.write(pb.AdapterOrder(wanted=self._catalog.wanted(model), trial=follower.trial))
+
+        self._followers[follower] = None
+        follower.wake.set()
+        try:
+            self._hear(follower.report)
+            await first_of(read(), write())
+        finally:
+            del self._followers[follower]
+            self._catalog.left(follower.report)
+
+    def _base(self, name: str) -> str:
+        name = name or self._roster.only_model()
+        if member := next(iter(self._roster.pool(name).members.values()), None):
+            return member.info.models[0]
+        if error := refusal(self._roster, name):
+            raise _errors.from_proto(error)
+        return name
+
+    def _check(self, model: str, request: pb.AddAdapterRequest) -> None:
+        name = request.name
+        for what, text, limit in ("name", name, MAX_NAME_CHARS), ("source", request.source, MAX_SOURCE_CHARS):
+            if not (0 < len(text) <= limit and text.isprintable()):
+                raise invalid(f"an adapter's {what} must be from 1 to {limit} printable characters")
+        if known := self._catalog.find(name):
+            if not known.adapter.source:
+                raise _from_a_flag(name)
+            if known.model != model:
+                raise invalid(f"{name!r} is already an adapter of {known.model!r}; choose another name")
+        elif name in self._roster.wanted or any(name in s.info.models for s in self._roster.statuses()):
+            raise invalid(f"{name!r} is the name of a model; choose another for the adapter")
+        elif len(self._catalog.wanted(model).adapters) >= MAX_ADAPTERS:
+            raise invalid(f"{model!r} has {MAX_ADAPTERS} adapters, which is the limit")
+
+    async def _try(self, model: str, adapter: pb.Adapter) -> pb.Adapter:
+        """Returns it with its version."""
+        loaded = [m for m in self._roster.pool(model).members.values() if m.info.HasField("capacity")]
+        able = {member.id: member for member in loaded if member.info.capacity.max_loras}
+        if loaded and not able:
+            raise invalid(f"the replicas of {model!r} take no adapters: start them with --enable-lora")
+
+        def unfitness(follower: _Follower) -> tuple[bool, bool, bool]:
+            return (
+                not able[follower.report.replica_id].ready,
+                not follower.report.settled,
+                follower.busy.locked(),
+            )
+
+        follower = min(
+            (f for f in self._followers if f.report.replica_id in able), key=unfitness, default=None
+        )
+        if follower is None:
+            message = (
+                f"model {model!r} has no loaded replica to try the adapter on; see `dpctl replicas list`"
+            )
+            raise MeshError(reasons.NO_REPLICA, message)
+        async with follower.busy:
+            trial = follower.trial = pb.AdapterTrial(id=new_id(), adapter=adapter)
+            follower.wake.set()
+            try:
+                await self._until(
+                    lambda: follower.report.trial.id == trial.id or follower not in self._followers
+                )
+            finally:
+                follower.trial = None
+        outcome, where = follower.report.trial, f"replica {follower.report.replica_id}"
+        if outcome.id != trial.id:
+            message = f"{where} was lost, or took over {LOAD_LIMIT_S:g} s, while it loaded {adapter.name!r}"
+            raise MeshError(reasons.REPLICA_LOST, message)
+        if outcome.error:
+            raise invalid(f"adapter {adapter.name!r} does not load on {where}: {outcome.error}")
+        return outcome.adapter
+
+    def _is_loaded(self, replica_id: str) -> bool:
+        return self._roster.members[replica_id].info.HasField("capacity")
+
+    def _change(self, model: str, name: str, adapter: pb.Adapter | None) -> None:
+        self._catalog.change(model, name, adapter, time.time_ns())
+        self._wake(model)
+
+    def _hear(self, report: pb.AdapterReport) -> None:
+        if self._catalog.hear(report):
+            self._wake(report.held.model)
+
+    def _wake(self, model: str) -> None:
+        for follower in self._followers:
+            if follower.report.held.model == model:
+                follower.wake.set()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """Or until the limit. A condition may look at every replica."""
+        deadline = time.monotonic() + LOAD_LIMIT_S
+        while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_INTERVAL_S * (1 + len(self._roster.members) / 50))
+
+
+def _from_a_flag(name: str) -> MeshError:
+    return invalid(f"adapter {name!r} comes from --lora-modules, so only new flags can change it")

@@ -1,0 +1,150 @@
+"""Keeps each model's wanted state: it takes operators' changes, and sends supervisors their plans."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from dpmesh._errors import MeshError
+from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._fleet.datastore import MAX_REMEMBERED_MODELS, REPORT_LIFETIME_S
+from dpmesh.scheduler._scaling.changes import draft, rolled, scaled
+from dpmesh.scheduler._scaling.desired import WantedModel
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1 import operations_pb2 as pb
+from dpmesh.v1.spec_pb2 import ModelSpec
+
+_log = logging.getLogger(__name__)
+_REVIEW_INTERVAL_S = 0.2
+_LARGE_POOL = 32  # past this many replicas, reviews are spaced out to keep their cost level
+_REST_PER_REPLICA_S = 0.002
+_LONGEST_REST_S = 2.0  # a new supervisor waits 3 s for its first plan
+_POLL_INTERVAL_S = 0.02
+_HANDOVER_LIMIT_S = 5.0
+Send = Callable[[pb.ModelPlan], None]
+
+
+@dataclass
+class _Link:
+    send: Send
+    models: dict[str, pb.ModelReport]
+    silent_s: float = 0.0  # counted in turns of the loop, so that a pause of the scheduler loses nobody
+
+
+class Steering:
+    def __init__(self, core: Core, start_drain: Callable[[str], None], settling_s: float) -> None:
+        self._core = core
+        self._start_drain = start_drain
+        self._models: dict[str, WantedModel] = {}
+        self._links: dict[int, _Link] = {}
+        self._settled_at = time.monotonic() + settling_s
+
+    @property
+    def settling(self) -> bool:
+        return time.monotonic() < self._settled_at
+
+    async def keep_reviewing(self) -> None:
+        while True:
+            for supervisor_id, link in list(self._links.items()):
+                link.silent_s += _REVIEW_INTERVAL_S
+                if link.silent_s > REPORT_LIFETIME_S:
+                    for name in self._links.pop(supervisor_id).models:
+                        self._models[name].forget(supervisor_id)
+            self._review_all()
+            await asyncio.sleep(_REVIEW_INTERVAL_S)
+
+    def hear(self, report: pb.SupervisorReport, send: Send) -> None:
+        """`send` is the same for each report of one stream."""
+        key, models = report.supervisor_id, {model.plan.spec.name: model for model in report.models}
+        old = self._links.get(key, _Link(send, {}))
+        self._links[key] = _Link(send, models)
+        news = [
+            name
+            for name in old.models | models
+            if old.send != send or old.models.get(name) != models.get(name)
+        ]
+        for name in news:
+            if name in models:
+                self._model(name).hear(key, models[name], reconnected=old.send != send)
+            else:
+                self._models[name].forget(key)
+        self._review(news)
+
+    async def progress(self, name: str) -> pb.ModelProgress:
+        return (await self._find(name)).progress
+
+    async def scale(self, request: pb.ScaleRequest) -> pb.ModelProgress:
+        model, spec = await self._to_change(request.model)
+        return await self._change(model, scaled(spec, model.progress, request))
+
+    async def rollout(self, request: pb.RolloutRequest) -> pb.ModelProgress:
+        model, spec = await self._to_change(request.model)
+        return await self._change(model, rolled(spec, request))
+
+    async def _find(self, name: str) -> WantedModel:
+        """It first lets the supervisors reconnect, since one of them may hold a later spec."""
+        await asyncio.sleep(self._settled_at - time.monotonic())
+        self._review_all()
+        if name not in (known := self._core.roster.wanted):
+            owners = [model for model, status in known.items() if name in status.aliases]
+            close = ", ".join(map(repr, owners or get_close_matches(name[:100], known, 5, cutoff=0)))
+            advice = f"it is another name of {close}" if owners else f"the mesh has {close or 'none'}"
+            raise MeshError(reasons.MODEL_NOT_FOUND, f"no model has the name {name[:100]!r}; {advice}")
+        return self._models[name]
+
+    async def _to_change(self, name: str) -> tuple[WantedModel, ModelSpec]:
+        model = await self._find(name)
+        return model, draft(model.spec, model.progress, self._core.roster.members, time.time_ns() // 1000)
+
+    async def _change(self, model: WantedModel, spec: ModelSpec) -> pb.ModelProgress:
+        model.spec = spec
+        self._review([spec.name])
+        give_up_at = time.monotonic() + _HANDOVER_LIMIT_S
+        while not model.is_held and time.monotonic() < give_up_at:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_INTERVAL_S)
+        return model.progress
+
+    def _model(self, name: str) -> WantedModel:
+        if name not in self._models:
+            self._models[name] = WantedModel(name, self._core)
+        return self._models[name]
+
+    def _review_all(self) -> None:
+        roster = self._core.roster
+        live = {member.models[0] for member in roster.members.values()}
+        live.update(name for link in self._links.values() for name in link.models)
+        for name in self._models.keys() - live:  # a changed spec waits for a host that is rebooting
+            roster.wanted.pop(name, None)
+            if not self._models[name].spec.version or len(self._models) > MAX_REMEMBERED_MODELS:
+                del self._models[name]
+        self._review(live)
+
+    def _review(self, names: Iterable[str]) -> None:
+        roster, now = self._core.roster, time.monotonic()
+        for name in names:
+            model = self._model(name)
+            before, size = model.progress, len(roster.pool(name).members)
+            recent = now - model.reviewed_at < min(_LONGEST_REST_S, size * _REST_PER_REPLICA_S)
+            if size > _LARGE_POOL and recent and before.spec.version == model.spec.version:
+                continue
+            for supervisor_id, plan in model.review(now, settling=self.settling).items():
+                self._links[supervisor_id].send(plan)
+            for replica_id in model.to_drain:
+                self._start_drain(replica_id)
+            roster.wanted[name] = model.status
+            if not model.progress.supervisors and not roster.pool(name).members:
+                del roster.wanted[name]
+            _log_changes(before, model.progress)
+        holding = (status for name, status in roster.wanted.items() if self._models[name].holds_requests)
+        roster.awaited = {name for status in holding for name in (status.model, *status.aliases)}
+
+
+def _log_changes(before: pb.ModelProgress, after: pb.ModelProgress) -> None:
+    name, error = after.spec.name, after.spec.rollout_error
+    if after.supervisors and before.wanted_replicas != after.wanted_replicas:
+        _log.info("model %r wants %d replica(s)", name, after.wanted_replicas)
+    if before.spec.HasField("previous") != after.spec.HasField("previous"):
+        outcome = f"is rolled back: {error!r}" if error else "is complete"
+        _log.info("the rollout of %r %s", name, "begins" if after.spec.HasField("previous") else outcome)

@@ -1,0 +1,40 @@
+"""The Monitor service: it looks at the fleet once a second, off the path of any assignment."""
+
+import asyncio
+import time
+
+from dpmesh._net.transport import Context
+from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._monitoring.activity import Activity
+from dpmesh.scheduler._monitoring.events import Events
+from dpmesh.scheduler._monitoring.status import mesh_status
+from dpmesh.v1 import monitor_pb2 as pb
+
+LOOK_INTERVAL_S = 1.0
+_REPLICAS_PER_INTERVAL = 250  # a look holds up assignments, so a larger fleet gets them less often
+
+
+class MonitorService:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._activity = Activity(time.monotonic())
+        self._events = Events(time.time())
+
+    async def keep_looking(self) -> None:
+        core = self._core
+        while True:
+            await asyncio.sleep(LOOK_INTERVAL_S * max(1, len(core.roster.members) / _REPLICAS_PER_INTERVAL))
+            replicas, time_s = core.roster.statuses(), time.time()
+            self._events.look(replicas, core.queues, time_s)
+            sample = self._activity.look(replicas, list(core.first_tokens_s), time.monotonic())
+            sample.time_s, sample.queued_requests = time_s, sum(map(len, core.queues.values()))
+            core.first_tokens_s.clear()
+
+    async def GetOverview(self, request: pb.OverviewRequest, context: Context) -> pb.Overview:
+        return pb.Overview(
+            time_s=time.time(),
+            models=mesh_status(self._core).models,
+            replicas=map(self._activity.of, self._core.roster.statuses()),
+            samples=self._activity.samples,
+            events=self._events.recent,
+        )

@@ -1,0 +1,182 @@
+"""The Operations service: it publishes the directory, and relays operators' orders to supervisors."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable
+from dataclasses import dataclass, field
+
+import grpc
+
+from dpmesh import _errors
+from dpmesh._errors import MeshError
+from dpmesh._net import transport
+from dpmesh._net.address import Address
+from dpmesh._net.gate import Gate
+from dpmesh._net.outbox import Outbox
+from dpmesh._net.transport import Context
+from dpmesh._requests import QUARANTINE_S, new_id
+from dpmesh._tasks import background, first_of
+from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._fleet.datastore import SILENCE_LIMIT_S
+from dpmesh.scheduler._rpc.controller import Steering
+from dpmesh.scheduler._rpc.service import SchedulerService
+from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1 import operations_pb2 as pb
+
+SETTLING_S = 3.0  # replicas and supervisors reconnect within half of this
+EVICTION_S = 10.0
+MAX_QUARANTINED = 10_000
+_PUBLISH_INTERVAL_S = 0.1
+_ANSWER_LIMIT_S = 5.0
+
+
+@dataclass(eq=False)
+class _Supervisor:
+    orders: Outbox[pb.SupervisorOrder] = field(default_factory=lambda: Outbox(pb.SupervisorOrder))
+    replica_ids: frozenset[str] = frozenset()
+
+    def send(self, plan: pb.ModelPlan) -> None:
+        self.orders.alone().plan.CopyFrom(plan)
+
+
+class OperationsService:
+    def __init__(self, core: Core, gate: Gate, service: SchedulerService) -> None:
+        self._roster = core.roster
+        self._gate = gate
+        self._on_report = service.take_report
+        self._steering = Steering(core, service.start_drain, SETTLING_S)
+        self._quarantined: dict[int, float] = {}  # when each ends, soonest first
+        self._silent: dict[str, float] = {}  # by address: seconds since it became unresponsive
+        self._published: object = None
+        self._directory = pb.Directory()
+        self._changed = asyncio.Event()
+        self._supervisors: set[_Supervisor] = set()
+        self._answers: dict[int, asyncio.Future[pb.SupervisorAnswer]] = {}
+
+    async def keep_publishing(self) -> None:
+        await first_of(self._keep_listing(), self._steering.keep_reviewing())
+
+    async def _keep_listing(self) -> None:
+        while True:
+            heard_since = time.monotonic() - SILENCE_LIMIT_S
+            # Counted in turns of this loop, so that a pause of the scheduler evicts nobody.
+            self._silent = {
+                member.info.address: self._silent.get(member.info.address, 0) + _PUBLISH_INTERVAL_S
+                for member in self._roster.members.values()
+                if member.heard_at < heard_since
+            }
+            self._publish()
+            await asyncio.sleep(_PUBLISH_INTERVAL_S)
+
+    def _publish(self) -> None:
+        now, quarantined = time.monotonic(), self._quarantined
+        while quarantined and (len(quarantined) > MAX_QUARANTINED or next(iter(quarantined.values())) < now):
+            del quarantined[next(iter(quarantined))]
+        infos = [member.info for member in self._roster.members.values() if member.ready]
+        settling = self._steering.settling
+        evicted = [address for address, silent_s in self._silent.items() if silent_s > EVICTION_S]
+        if (seen := (infos, settling, list(quarantined), evicted)) != self._published:
+            self._published = seen
+            self._directory = pb.Directory(settling=settling, quarantined=quarantined, evicted=evicted)
+            for info in infos:
+                self._directory.routes.add(
+                    replica_id=info.id, incarnation=info.incarnation, address=info.address, models=info.models
+                )
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def WatchDirectory(self, request: pb.DirectoryRequest, context: Context) -> None:
+        keys = [] if self._gate.key_of(context) else list(self._gate.keys.values())
+        self._publish()
+        while True:
+            changed, directory = self._changed, pb.Directory(keys=keys)
+            directory.MergeFrom(self._directory)
+            await context.write(directory)
+            await changed.wait()
+
+    async def WatchOwnRoute(self, request: pb.OwnRouteRequest, context: Context) -> None:
+        try:
+            address, keys = str(Address.parse(request.address)), list(self._gate.keys.values())
+        except ValueError as error:
+            await _errors.abort(context, MeshError(reasons.INVALID_REQUEST, str(error)))
+        verdicts = {grpc.ChannelConnectivity.READY: True, grpc.ChannelConnectivity.TRANSIENT_FAILURE: False}
+        async with transport.channel(address, self._gate.credentials, unused=True) as channel:
+            while True:
+                state = channel.get_state(try_to_connect=True)
+                if state in verdicts:
+                    await context.write(pb.Directory(reachable=verdicts[state], keys=keys))
+                await channel.wait_for_state_change(state)
+
+    async def Quarantine(self, request: pb.QuarantineRequest, context: Context) -> pb.QuarantineResponse:
+        self._quarantined.setdefault(request.fingerprint, time.monotonic() + QUARANTINE_S)
+        self._publish()
+        return pb.QuarantineResponse()
+
+    async def Supervise(self, messages: AsyncIterator[pb.SupervisorMessage], context: Context) -> None:
+        supervisor = _Supervisor()
+
+        async def read() -> None:
+            try:
+                async for message in messages:
+                    if message.HasField("report"):
+                        supervisor.replica_ids = frozenset(r.info.id for r in message.report.replicas)
+                        self._steering.hear(message.report, supervisor.send)
+                        self._on_report(message.report)
+                    elif (answer := self._answers.get(message.answer.id)) and not answer.done():
+                        answer.set_result(message.answer)
+            finally:
+                supervisor.orders.close()
+
+        self._supervisors.add(supervisor)
+        try:
+            async with background(read()) as reading:
+                async for order in supervisor.orders:
+                    await context.write(order)
+                await reading
+        except MeshError as error:
+            await _errors.abort(context, error)
+        finally:
+            self._supervisors.remove(supervisor)
+
+    async def Restart(self, request: pb.RestartRequest, context: Context) -> pb.RestartResponse:
+        await self._order(request.replica_id, pb.SupervisorOrder(restart=request), context)
+        return pb.RestartResponse()
+
+    async def ReadLog(self, request: pb.LogRequest, context: Context) -> pb.LogResponse:
+        return (await self._order(request.replica_id, pb.SupervisorOrder(read_log=request), context)).log
+
+    async def GetModel(self, request: pb.ModelRequest, context: Context) -> pb.ModelProgress:
+        return await _answer(self._steering.progress(request.model), context)
+
+    async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.ModelProgress:
+        return await _answer(self._steering.scale(request), context)
+
+    async def Rollout(self, request: pb.RolloutRequest, context: Context) -> pb.ModelProgress:
+        return await _answer(self._steering.rollout(request), context)
+
+    async def _order(
+        self, replica_id: str, order: pb.SupervisorOrder, context: Context
+    ) -> pb.SupervisorAnswer:
+        supervisor = next((known for known in self._supervisors if replica_id in known.replica_ids), None)
+        if supervisor is None:
+            message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
+            if replica_id in self._roster.members:
+                message = f"replica {replica_id!r} has no supervisor in reach: only `dpctl up` provides one"
+            await _errors.abort(context, MeshError(reasons.REPLICA_NOT_FOUND, message))
+        order.id = new_id()
+        self._answers[order.id] = asyncio.get_running_loop().create_future()
+        supervisor.orders.alone().CopyFrom(order)
+        try:
+            return await asyncio.wait_for(self._answers[order.id], _ANSWER_LIMIT_S)
+        except TimeoutError:
+            message = f"the supervisor of replica {replica_id!r} does not answer"
+            await _errors.abort(context, MeshError(reasons.REPLICA_LOST, message))
+        finally:
+            del self._answers[order.id]
+
+
+async def _answer(progress: Awaitable[pb.ModelProgress], context: Context) -> pb.ModelProgress:
+    try:
+        return await progress
+    except MeshError as error:
+        await _errors.abort(context, error)

@@ -1,0 +1,51 @@
+"""Runs the scheduler."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from opentelemetry import trace
+
+from dpmesh._net import transport
+from dpmesh._net.address import Address
+from dpmesh._net.gate import Gate
+from dpmesh._tasks import vital
+from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._rpc.adapters import AdaptersService
+from dpmesh.scheduler._rpc.groups import GroupsService
+from dpmesh.scheduler._rpc.monitor import MonitorService
+from dpmesh.scheduler._rpc.operations import OperationsService
+from dpmesh.scheduler._rpc.service import SchedulerService
+from dpmesh.scheduler._settings import Settings
+from dpmesh.v1.adapters_pb2_grpc import add_AdaptersServicer_to_server
+from dpmesh.v1.groups_pb2_grpc import add_GroupsServicer_to_server
+from dpmesh.v1.monitor_pb2_grpc import add_MonitorServicer_to_server
+from dpmesh.v1.operations_pb2_grpc import add_OperationsServicer_to_server
+from dpmesh.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
+
+
+@asynccontextmanager
+async def serve_scheduler(
+    listen: Address, settings: Settings, tracer: trace.Tracer, gate: Gate | None = None
+) -> AsyncIterator[Address]:
+    core, gate = Core(settings), gate or Gate()
+    service = SchedulerService(core, tracer, gate)
+    operations = OperationsService(core, gate, service)
+    monitor = MonitorService(core)
+    services: dict[str, transport.Service] = {
+        "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),
+        "dpmesh.v1.Operations": (add_OperationsServicer_to_server, operations),
+        "dpmesh.v1.Monitor": (add_MonitorServicer_to_server, monitor),
+        "dpmesh.v1.Groups": (add_GroupsServicer_to_server, GroupsService()),
+        "dpmesh.v1.Adapters": (add_AdaptersServicer_to_server, AdaptersService(core.roster)),
+    }
+    async with (
+        transport.serve(listen, services, gate, grace_s=0.2) as server,
+        vital(service.keep_time()),
+        vital(operations.keep_publishing()),
+        vital(monitor.keep_looking()),
+    ):
+        await server.set_serving(True)
+        try:
+            yield server.address
+        finally:
+            service.stop()

@@ -1,0 +1,1 @@
+"""Holds each model's desired state, and plans how supervisors reach it."""

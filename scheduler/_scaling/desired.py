@@ -1,0 +1,215 @@
+"""One model's wanted state: supervisors' reports and the time go in, a plan for each supervisor comes out."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from dpmesh._scaling import MAX_REPLICAS
+from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._fleet.endpoint import Member
+from dpmesh.scheduler._scaling.autoscale import Autoscaler, Reading
+from dpmesh.scheduler._scaling.rollout import BROKEN, LOADED, Part, Rollout, is_rolling
+from dpmesh.scheduler._scaling.split import Host, split
+from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1.operations_pb2 import ModelPlan, ModelProgress, ModelReport, Unit
+from dpmesh.v1.spec_pb2 import ModelSpec, Scaling
+
+# For replicas with no supervisor. Whatever acts on their wanted count adds a delay of its own.
+_ADVICE = Scaling(min_replicas=1, max_replicas=MAX_REPLICAS, scale_down_after_s=60)
+_READY = fleet.REPLICA_STATE_READY
+_LOADING = (fleet.REPLICA_STATE_STARTING, fleet.REPLICA_STATE_LOADING)
+_COMING = (*_LOADING, fleet.REPLICA_STATE_PENDING, fleet.REPLICA_STATE_RESTARTING)
+_DRAINS = (fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
+_DONE = (fleet.REPLICA_STATE_DRAINED, fleet.REPLICA_STATE_LOADING, fleet.REPLICA_STATE_UNRESPONSIVE)
+
+
+@dataclass
+class _Supervisor:
+    report: ModelReport
+    sent: ModelPlan | None = None
+
+
+class WantedModel:
+    def __init__(self, name: str, core: Core) -> None:
+        self.spec = ModelSpec(name=name)
+        self.progress = ModelProgress(spec=self.spec)  # as of the last review, like the next four
+        self.status = fleet.ModelStatus(model=name)
+        self.holds_requests = False
+        self.to_drain: list[str] = []
+        self.reviewed_at = 0.0
+        self._core = core
+        self._supervisors: dict[int, _Supervisor] = {}
+        self._autoscaler = Autoscaler()
+        self._rollout = Rollout()
+        self._served = 0
+
+    @property
+    def is_held(self) -> bool:
+        """Whether each supervisor has the spec."""
+        return all(each.report.plan.spec.version >= self.spec.version for each in self._supervisors.values())
+
+    def hear(self, supervisor_id: int, report: ModelReport, *, reconnected: bool) -> None:
+        if reconnected or supervisor_id not in self._supervisors:
+            self._supervisors[supervisor_id] = _Supervisor(report)
+        self._supervisors[supervisor_id].report = report
+        if report.plan.spec.version > self.spec.version:
+            self.spec = report.plan.spec
+
+    def forget(self, supervisor_id: int) -> None:
+        if self._supervisors.pop(supervisor_id, None):
+            self._rollout = Rollout()
+
+    def review(self, now: float, *, settling: bool) -> dict[int, ModelPlan]:
+        """The plans that have changed. While the scheduler is `settling`, it may not know the whole fleet."""
+        self.reviewed_at = now
+        name, supervisors = self.spec.name, sorted(self._supervisors.items())
+        members = {key: m for key, m in self._core.roster.pool(name).members.items() if m.models[0] == name}
+        ready = [member for member in members.values() if member.ready]
+        parts = [_part(supervisor, members) for _, supervisor in supervisors]
+        units = [unit for part in parts for unit in part.units]
+        if self.spec.HasField("previous"):
+            self._require_adapters(units, members)
+        names = {alias for member in ready for alias in member.models}
+        aliases = sorted((names or {alias for part in parts for alias in part.plan.aliases}) - {name})
+        supervised = {replica_id for unit in units for replica_id in unit.replica_ids}
+        loose = len({_unit_of(member) for member in ready if member.id not in supervised})
+        scaling = self._scaling(parts, loose)
+
+        wanted = sum(part.plan.replicas for part in parts) + loose
+        # Each decision waits until the last has been carried out.
+        if not settling and all(each.sent in (None, each.report.plan) for _, each in supervisors):
+            if not parts and not self.progress.supervisors:
+                wanted = self.progress.wanted_replicas or loose
+            reading = self._read([name, *aliases], list(members.values()), units, now)
+            wanted = self._autoscaler.decide(wanted, reading, scaling, now)
+            if parts:
+                wanted = max(wanted, loose + self.spec.HasField("previous"))  # a rollout is always tried
+                self._steer(parts, wanted - loose, now)
+
+        self._conclude(parts, wanted, loose, scaling, aliases)
+        leaving = [(part, unit) for part in parts for unit in part.units if unit.leaving]
+        self.to_drain = []
+        for part, unit in leaving:
+            states = {key: members[key].state for key in unit.replica_ids if key in members}
+            self.to_drain += [key for key, state in states.items() if state not in _DRAINS]
+            # One that is not heard may still be busy. If it is dead, its supervisor knows.
+            if all(states.get(key) in _DONE for key in unit.replica_ids):
+                part.plan.stop.append(unit.id)
+        changed = {}
+        for (supervisor_id, supervisor), part in zip(supervisors, parts, strict=True):
+            part.plan.spec.CopyFrom(self.spec)
+            part.plan.aliases[:] = aliases
+            if part.plan != supervisor.sent:
+                changed[supervisor_id] = supervisor.sent = part.plan
+        return changed
+
+    def _require_adapters(self, units: Sequence[Unit], members: dict[str, Member]) -> None:
+        """A rollout's new unit has loaded only once it serves them all, and has failed if it cannot."""
+        roster = self._core.roster
+        needed = {adapter for adapter, base in roster.bases.items() if base == self.spec.name}
+        for unit in units:
+            if unit.revision == self.spec.revision.id and unit.state == _READY:
+                for key in unit.replica_ids:
+                    unit.failure = unit.failure or roster.adapter_errors.get(key, "")
+                    if not needed.issubset(members[key].models):
+                        unit.state = fleet.REPLICA_STATE_LOADING
+
+    def _scaling(self, parts: Sequence[Part], loose: int) -> Scaling:
+        if not parts:
+            return _ADVICE
+        if self.spec.HasField("scaling"):
+            return self.spec.scaling
+        return Scaling(
+            min_replicas=sum(part.report.own.min_replicas for part in parts) + loose,
+            max_replicas=sum(part.report.own.max_replicas for part in parts) + loose,
+            scale_down_after_s=max(part.report.own.scale_down_after_s for part in parts),
+        )
+
+    def _read(
+        self, names: Sequence[str], members: Sequence[Member], units: Sequence[Unit], now: float
+    ) -> Reading:
+        groups = defaultdict(list)
+        for member in members:
+            if member.ready:
+                groups[_unit_of(member)].append(member)
+        own, bases = set(names), self._core.roster.bases
+        queues = [queue for name, queue in self._core.queues.items() if bases.get(name, name) in own]
+        slots = sum(member.max_sequences for group in groups.values() for member in group)
+        served, self._served = self._served, sum(member.reported.served for member in members)
+        staying = [unit for unit in units if not unit.leaving and not unit.failure]
+        return Reading(
+            ready=len(groups),
+            busy=sum(fmean(max(member.shares()) for member in group) for group in groups.values()),
+            queued=sum(map(len, queues)) * len(groups) / max(1, slots),
+            delay_s=max((now - ticket.arrived_at for queue in queues for ticket in queue.front()), default=0),
+            active=bool(queues) or self._served > served or any(member.sequences for member in members),
+            loading=any(unit.state in _LOADING for unit in staying),
+            drained=sum(unit.state in _DRAINS and not unit.leaving for unit in units),
+            broken=sum(unit.state in BROKEN and not unit.leaving for unit in units),
+        )
+
+    def _steer(self, parts: Sequence[Part], count: int, now: float) -> None:
+        hosts = []
+        for part in parts:
+            own = Scaling(max_replicas=MAX_REPLICAS) if self.spec.HasField("scaling") else part.report.own
+            ready = sum(unit.state == _READY and not unit.leaving for unit in part.units)
+            hosts.append(Host(part.plan.replicas, _room(part), own.min_replicas, own.max_replicas, ready))
+        shares = split(count, hosts)
+        for part, share in zip(parts, shares, strict=True):
+            part.plan.replicas = share
+            # A supervisor would not know which of its running units take no requests.
+            staying = [unit for unit in part.units if not unit.leaving]
+            surplus = max(0, len(staying) - share - part.plan.surge)
+            staying.sort(key=lambda unit: (unit.state == _READY, unit.state != fleet.REPLICA_STATE_PENDING))
+            part.plan.retire.extend(unit.id for unit in staying[:surplus] if unit.state != _READY)
+        heard = all(part.report.plan.spec.version == self.spec.version for part in parts)
+        if heard and shares == [host.share for host in hosts]:
+            self.spec = self._rollout.step(self.spec, parts, now) or self.spec
+
+    def _conclude(
+        self, parts: Sequence[Part], wanted: int, loose: int, scaling: Scaling, aliases: Sequence[str]
+    ) -> None:
+        units = [unit for part in parts for unit in part.units]
+        rolling = bool(parts) and is_rolling(self.spec, units)
+        self.progress = ModelProgress(
+            spec=self.spec,
+            scaling=scaling,
+            wanted_replicas=wanted,
+            room=sum(map(_room, parts)) + loose,
+            unsupervised_replicas=loose,
+            units=units,
+            rolling=rolling,
+            supervisors=len(parts),
+        )
+        self.status = fleet.ModelStatus(
+            model=self.spec.name,
+            aliases=aliases,
+            wanted_replicas=wanted,
+            min_replicas=scaling.min_replicas,
+            max_replicas=scaling.max_replicas,
+        )
+        states = {unit.state for unit in units if not unit.leaving}
+        will_serve = not wanted or not states or not states.isdisjoint(_COMING)
+        self.holds_requests = rolling or (bool(parts) and scaling.max_replicas > 0 and will_serve)
+
+
+def _part(supervisor: _Supervisor, members: dict[str, Member]) -> Part:
+    report, last = supervisor.report, supervisor.sent or supervisor.report.plan
+    units = []
+    for reported in report.units:
+        units.append(unit := Unit())
+        unit.CopyFrom(reported)
+        states = [members[key].state if key in members else unit.state for key in unit.replica_ids]
+        unit.state = min(states, key=lambda state: (state in LOADED, -state), default=unit.state)
+    retire = [unit.id for unit in units if unit.id in last.retire and not unit.leaving]
+    plan = ModelPlan(replicas=last.replicas, surge=last.surge, retire=retire, aliases=last.aliases)
+    return Part(report, units, plan)
+
+
+def _room(part: Part) -> int:
+    return sum(unit.state != fleet.REPLICA_STATE_PENDING for unit in part.units) + part.report.spare
+
+
+def _unit_of(member: Member) -> str:
+    return member.info.rank.group or member.id

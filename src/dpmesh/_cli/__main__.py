@@ -1,0 +1,6 @@
+"""How the supervisor runs dpctl in the same Python as itself."""
+
+from dpmesh._cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The flags of the commands that change a running model: scale and rollout."""
+
+from dpmesh._cli.arguments.kinds import Commands, add_output, command, number, text, weights
+from dpmesh._cli.arguments.servers import add_bounds
+from dpmesh._scaling import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S
+
+
+def add(commands: Commands) -> None:
+    scale = command(
+        commands,
+        "scale",
+        "scale:scale",
+        "set how many replicas a model has, or let its load decide",
+        examples=[
+            "dpctl scale Qwen/Qwen3-8B 4 --wait",
+            "dpctl scale Qwen/Qwen3-8B --min-replicas 0 --max-replicas 8",
+            "dpctl scale Qwen/Qwen3-8B -o json  # only show the counts",
+        ],
+    )
+    rollout = command(
+        commands,
+        "rollout",
+        "rollout:rollout",
+        "give a model new weights or flags, one replica at a time",
+        examples=[
+            "dpctl rollout Qwen/Qwen3-8B --weights /models/qwen3-tuned",
+            "dpctl rollout Qwen/Qwen3-8B --max-model-len 16384 --without enforce-eager",
+            "dpctl rollout Qwen/Qwen3-8B --status -o json",
+        ],
+    )
+    for parser in (scale, rollout):
+        parser.add_argument("model", type=text, metavar="MODEL", help="the name that it is served under")
+
+    scale.add_argument(
+        "replicas",
+        type=number(int, 0, MAX_REPLICAS),
+        nargs="?",
+        metavar="N",
+        help="a fixed count, on all hosts",
+    )
+    add_bounds(scale, ("as it is",) * 3)
+    scale.add_argument("--reset", action="store_true", help="go back to the counts that `up` was given")
+    scale.add_argument("--wait", action="store_true", help="return only when exactly that many are ready")
+    add_output(scale)
+
+    rollout.epilog = "Any other flag after MODEL goes to the engine, in place of one with the same name."
+    rollout.set_defaults(engine_flags=[])
+    rollout.add_argument(
+        "--weights", type=weights, metavar="MODEL", help="a Hugging Face name, or a folder on each host"
+    )
+    rollout.add_argument(
+        "--without",
+        type=lambda name: f"--{text(name).lstrip('-')}",
+        action="append",
+        default=[],
+        metavar="FLAG",
+        help="leave out this flag of the engine's, named without dashes; may be repeated",
+    )
+    rollout.add_argument(
+        "--ready-timeout",
+        type=number(float, 1, MAX_WAIT_S),
+        metavar="SECONDS",
+        help=f"roll back if a replica takes longer to become ready (default: {READY_TIMEOUT_S:g})",
+    )
+    rollout.add_argument("--no-wait", action="store_true", help="return once it has begun")
+    which = rollout.add_mutually_exclusive_group()
+    which.add_argument(
+        "--reset", action="store_true", help="start from what `up` was given, not from earlier rollouts"
+    )
+    which.add_argument(
+        "--restart", action="store_true", help="replace the replicas even with nothing changed"
+    )
+    which.add_argument("--abort", action="store_true", help="roll back the one that is under way")
+    which.add_argument("--status", action="store_true", help="only follow or show the latest one")
+    add_output(rollout, "text")

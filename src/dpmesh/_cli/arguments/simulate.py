@@ -1,0 +1,106 @@
+"""The flags of `dpctl simulate`."""
+
+from pathlib import Path
+
+from dpmesh._cli.arguments.kinds import Commands, command, number
+from dpmesh._simulator.target import Target
+from dpmesh._simulator.traffic import BLOCK_TOKENS
+from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
+from dpmesh.scheduler._settings import Settings
+
+MAX_REPLICAS = 1024
+_DEFAULT = " (default: %(default)s)"
+_STEP_TERMS = {
+    "base_us": "each step",
+    "prefill_token_us": "each prompt token",
+    "prefill_attention_us": "each pair of a prompt token and one before it",
+    "decode_us": "each decoding sequence",
+    "decode_context_us": "each token in a decoding sequence's context",
+}
+
+
+def _rate(text: str) -> float | str:
+    return text if text == "recorded" else number(float, 1e-6, 1e6)(text)
+
+
+def _speeds(text: str) -> list[float]:
+    return [number(float, 1e-4, 100)(part) for part in text.split(",")]
+
+
+_rate.__name__, _speeds.__name__ = "rate", "speed"  # argparse names a bad value by its function
+
+
+def add(commands: Commands) -> None:
+    summary = "replay a trace on modelled engines, to find a fleet's capacity or the fleet for a rate"
+    examples = ["dpctl simulate trace.jsonl --replicas 8", "dpctl simulate trace.csv --size-for 40 -o json"]
+    parser = command(commands, "simulate", "simulate:simulate", summary, examples=examples, uses_mesh=False)
+    parser.add_argument("trace", type=Path, metavar="TRACE", help="Mooncake JSON lines or Azure CSV")
+    size = number(int, 1, 2**31)
+    parser.add_argument(
+        "--replicas", type=number(int, 1, MAX_REPLICAS), default=8, metavar="N", help=_DEFAULT
+    )
+    parser.add_argument(
+        "--policy", default=Settings.policy, metavar="NAME", help="dpmesh's or a peer's rule" + _DEFAULT
+    )
+    question = parser.add_mutually_exclusive_group()
+    rates = "requests a second, or `recorded` for the trace's own"
+    question.add_argument("--rate", type=_rate, metavar="RPS", help=f"replay once, at this rate: {rates}")
+    question.add_argument(
+        "--size-for", type=_rate, metavar="RPS", help="find the fewest replicas for this rate"
+    )
+    parser.add_argument(
+        "--loop",
+        type=number(float, 1, 1e5),
+        metavar="SECONDS",
+        help="repeat the trace for at least this long",
+    )
+    parser.add_argument(
+        "--block-tokens", type=size, default=BLOCK_TOKENS, metavar="N", help="of each hash id" + _DEFAULT
+    )
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw latency against rate: .png, .svg or .pdf"
+    )
+    parser.add_argument("-o", "--output", choices=["table", "json"], default="table")
+
+    engines = parser.add_argument_group("engines", "The defaults model an 8B model on an H100.")
+    for name in ("max_num_seqs", "max_num_batched_tokens", "kv_tokens"):
+        engines.add_argument(
+            _flag(name), type=size, default=getattr(Hardware, name), metavar="N", help=_DEFAULT
+        )
+    for name, unit in _STEP_TERMS.items():
+        engines.add_argument(
+            _flag(name),
+            type=number(float, 100 if name == "base_us" else 0, 1e8),
+            default=getattr(StepTime, name),
+            metavar="US",
+            help=f"microseconds for {unit}{_DEFAULT}",
+        )
+    engines.add_argument(
+        "--speed",
+        type=_speeds,
+        default=[1.0],
+        metavar="F[,F...]",
+        help="divides step times; a list alternates",
+    )
+    engines.add_argument(
+        "--async-scheduling", action="store_true", help="plan each step during the one before, as vLLM can"
+    )
+
+    target = parser.add_argument_group("target")
+    for name, most, meaning in (
+        ("first_token_s", 1e6, "seconds allowed to the first token"),
+        ("prefill_factor", 1e6, "plus this many times the request's cold prefill"),
+        ("token_s", 1e6, "mean seconds allowed for each later token"),
+        ("share", 1, "of the requests that must meet both"),
+    ):
+        target.add_argument(
+            _flag(name),
+            type=number(float, 0, most),
+            default=getattr(Target, name),
+            metavar="X",
+            help=meaning + _DEFAULT,
+        )
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

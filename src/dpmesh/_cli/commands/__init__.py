@@ -1,0 +1,1 @@
+"""Each module here carries out some of dpctl's commands."""

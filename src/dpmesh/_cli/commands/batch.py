@@ -1,0 +1,119 @@
+"""`dpctl batch`."""
+
+import asyncio
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from typing import Any
+
+from dpmesh._cli import access
+from dpmesh._errors import StartError, UsageError, one_line
+from dpmesh._tasks import first_of
+from dpmesh.client._batch.fleet import ready_models, visible_replicas
+from dpmesh.client._batch.run import main_model, run
+from dpmesh.client._batch.sink import Sink, open_sink
+from dpmesh.client._batch.source import Source, open_source
+from dpmesh.client._offline.private import Launch, private_mesh
+
+# They change how fast the answers come and not what they are, so a resume may set them differently.
+_PACE_FLAGS = {
+    *("tensor-parallel-size", "tp", "pipeline-parallel-size", "pp", "enable-expert-parallel"),
+    *("gpu-memory-utilization", "kv-cache-memory-bytes", "cpu-offload-gb", "download-dir", "hf-token"),
+    *("max-num-seqs", "max-num-batched-tokens", "enforce-eager", "enable-prefix-caching"),
+    *("sim-speed", "sim-kv-tokens", "sim-crash-on", "sim-freeze-on"),
+}
+
+
+class _SomeRowsFailed(StartError):
+    exit_code = 3
+
+
+async def batch(args: Namespace) -> None:
+    if not args.model:
+        _check_no_launch_flags(args)
+    sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature}
+    sampling = {name: value for name, value in sampling.items() if value is not None}
+    try:
+        with open_source(args.input, sampling | ({"model": args.name} if args.name else {})) as source:
+            await _complete(args, source, sampling)
+    except OSError as error:
+        raise StartError(f"{error.filename or args.output}: {error.strerror}") from None
+
+
+async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -> None:
+    async with AsyncExitStack() as stack:
+        model, engine = args.model, args.engine or "vllm"
+        if not args.model:
+            client = await stack.enter_async_context(access.client(args))
+            served = await ready_models(client)
+            model = main_model(source, served)
+            engine = next((replica.info.engine for replica in await visible_replicas(client, model)), engine)
+        settings = {"model": model, "engine": engine, "flags": _deciding(args.engine_flags), **sampling}
+        if not args.model and args.name not in (None, model):
+            settings["name"] = args.name  # it may be an adapter
+        sink = stack.enter_context(open_sink(args.output, source, settings))
+        if engine == "sim":
+            _say("The engine is sim: no model is loaded, and the answers are made up.")
+        done_before = sink.done
+        if 0 < done_before < source.count:
+            _say(f"Resuming: {done_before:,} of {source.count:,} rows are already done.")
+        began = time.monotonic()
+        try:
+            if done_before < source.count and args.model:
+                await _run_on_own_replicas(args, engine, source, sink)
+            elif done_before < source.count:
+                await run(client, source, sink, model if len(served) == 1 else "")
+        except (asyncio.CancelledError, Exception):
+            if sink.done:
+                _say(f"Stopped with {sink.done:,} of {source.count:,} rows done. Run it again to resume.")
+            raise
+        sink.sort()
+    _summarize(sink, done_before, time.monotonic() - began)
+
+
+async def _run_on_own_replicas(args: Namespace, engine: str, source: Source, sink: Sink) -> None:
+    launch = Launch(args.model, args.name, engine, args.replicas, args.gpus, args.engine_flags)
+    launch = replace(
+        launch, log_dir=args.log_dir, ray_address=args.ray_address, ray_resources=args.ray_resources
+    )
+    async with private_mesh(launch, all_replicas=False) as mesh:
+        main_model(source, await ready_models(mesh.client))
+        await first_of(run(mesh.client, source, sink), mesh.raise_at_end())
+
+
+def _check_no_launch_flags(args: Namespace) -> None:
+    names = ("engine", "replicas", "gpus", "log_dir", "ray_address", "ray_resources")
+    if given := [name for name in names if getattr(args, name) is not None]:
+        raise UsageError(
+            f"--{given[0].replace('_', '-')} needs --model; without it, the running mesh does the work"
+        )
+
+
+def _deciding(flags: Sequence[str]) -> dict[str, list[str]]:
+    """The flags that can change an answer, in a form that ignores their order and spelling."""
+    found: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in flags:
+        if word.startswith("-") and word.lstrip("-")[:1].isalpha():
+            name, _, value = word.lstrip("-").partition("=")
+            values = found[name.replace("_", "-")] = [value] if value else []
+        else:
+            values.append(word)
+    return {name: values for name, values in found.items() if name.removeprefix("no-") not in _PACE_FLAGS}
+
+
+def _summarize(sink: Sink, done_before: int, elapsed_s: float) -> None:
+    earlier = f" ({done_before:,} done before)" if done_before else ""
+    _say(f"{sink.done:,} rows{earlier} in {elapsed_s:,.1f} s: {sink.done - sink.failed:,} answered, "
+         f"{sink.failed:,} failed. The results are in {sink.path}")  # fmt: skip
+    if sink.failed:
+        raise _SomeRowsFailed(
+            f"{sink.failed:,} of {sink.done:,} rows failed; the first is {sink.first_error[1]}"
+        )
+
+
+def _say(text: str) -> None:
+    print(one_line(text), file=sys.stderr, flush=True)

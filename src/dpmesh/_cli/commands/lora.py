@@ -1,0 +1,65 @@
+"""`dpctl lora`: adds, removes and lists LoRA adapters."""
+
+from argparse import Namespace
+from typing import Any
+
+from dpmesh._cli import access, tables
+from dpmesh._errors import StartError, printable
+from dpmesh.v1.adapters_pb2 import AdapterStatus
+
+
+async def add(args: Namespace) -> None:
+    async with access.control(args) as control:
+        status = await control.add_adapter(args.name, args.source, model=args.model or "")
+    row = _row(status)
+    if args.output == "json":
+        tables.show_json(row)
+    else:
+        later = f"; {len(status.loading)} more will load it" if status.loading else ""
+        print(
+            printable(f"{args.name} is served by {len(status.serving)} replica(s) of {status.model}{later}")
+        )
+    if status.errors:
+        raise StartError(
+            f"{len(status.errors)} replica(s) cannot load it, and will keep trying; {row['error']}"
+        )
+
+
+async def remove(args: Namespace) -> None:
+    async with access.control(args) as control:
+        status = await control.remove_adapter(args.name)
+    if args.output == "json":
+        tables.show_json(_row(status))
+    else:
+        print(printable(f"{args.name} is removed from {status.model}"))
+
+
+async def list_adapters(args: Namespace) -> None:
+    async with access.control(args) as control:
+        rows = list(map(_row, await control.adapters()))
+    columns = {
+        "NAME": "{name}",
+        "MODEL": "{model}",
+        "SERVING": "{serving_replicas}/{replicas}",
+        "VERSION": "{version}",
+        "SOURCE": "{source}",
+    }
+    if any(row["error"] for row in rows):
+        columns["ERROR"] = "{error}"
+    tables.show(rows, columns, args.output, if_empty="No adapter has been added.")
+
+
+def _row(status: AdapterStatus) -> dict[str, Any]:
+    adapter, errors = status.adapter, dict(sorted(status.errors.items()))
+    return {
+        "name": adapter.name,
+        "model": status.model,
+        "source": adapter.source or None,
+        "version": f"{adapter.version:016x}" if adapter.version else None,
+        "replicas": len(status.serving) + len(status.loading) + len(errors),
+        "serving_replicas": len(status.serving),
+        "serving": list(status.serving),
+        "loading": list(status.loading),
+        "errors": errors,
+        "error": next((f"{replica_id}: {why}" for replica_id, why in errors.items()), None),
+    }

@@ -1,0 +1,105 @@
+"""The commands that act on a running mesh: drain, restart and logs."""
+
+import asyncio
+import sys
+from argparse import Namespace
+from contextlib import aclosing
+
+import grpc
+
+from dpmesh import _errors
+from dpmesh._cli import access, tables
+from dpmesh._errors import StartError, printable
+from dpmesh._net import transport
+from dpmesh.client._control import Control
+from dpmesh.client._overview import state_name
+from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1.operations_pb2 import ShimDrainRequest
+from dpmesh.v1.operations_pb2_grpc import ShimStub
+
+_POLL_INTERVAL_S = 0.25
+_FAILED = (fleet.REPLICA_STATE_FAILED, fleet.REPLICA_STATE_CRASH_LOOP)
+
+
+async def drain(args: Namespace) -> None:
+    async with access.control(args) as client:
+        ids = [args.id] if args.id else await _on_host(client, args.host)
+        replicas = await asyncio.gather(*(client.drain(replica_id, undo=args.undo) for replica_id in ids))
+        if args.wait:
+            async with aclosing(client.watch_replicas()) as updates:
+                async for fleet_now in updates:
+                    replicas = [replica for replica in fleet_now if replica.info.id in ids]
+                    if all(replica.state != fleet.REPLICA_STATE_DRAINING for replica in replicas):
+                        break
+    tables.report(replicas, "\n".join(map(_drain_news, replicas)), args.output)
+
+
+def _drain_news(replica: fleet.ReplicaStatus) -> str:
+    left = replica.load.running + replica.load.waiting
+    open_now = f", with {left} sequence(s) open" if left else ""
+    return f"{replica.info.id} is {state_name(replica.state)}{open_now}"
+
+
+async def _on_host(client: Control, host: str) -> list[str]:
+    running = [replica.info for replica in await client.replicas() if replica.info.address]
+    ids = [info.id for info in running if host.strip("[]").lower() in _host_names(info)]
+    if not ids:
+        hosts = ", ".join(sorted({info.host for info in running})) or "none"
+        raise StartError(f"no replica runs on {host!r}; the hosts are {hosts}")
+    return ids
+
+
+def _host_names(info: fleet.ReplicaInfo) -> set[str]:
+    return {
+        info.host.lower(),
+        info.host.lower().partition(".")[0],
+        info.address.rpartition(":")[0].strip("[]"),
+    }
+
+
+async def drain_shim(args: Namespace) -> None:
+    async with transport.channel(str(args.shim), access.credentials(args)) as channel:
+        while True:
+            try:
+                reply = await ShimStub(channel).Drain(ShimDrainRequest(undo=args.undo), timeout=10)
+            except grpc.aio.AioRpcError as error:
+                raise _errors.from_rpc(error) or StartError(
+                    f"no shim has its gRPC port at {args.shim}"
+                ) from None
+            if args.undo or not args.wait or not reply.open_requests:
+                break
+            await asyncio.sleep(_POLL_INTERVAL_S)
+    state = "serving" if args.undo else "draining"
+    if args.output == "json":
+        return tables.show_json({"state": state, "open_requests": reply.open_requests})
+    print(f"The shim is {state}, with {reply.open_requests} request(s) open")
+
+
+async def restart(args: Namespace) -> None:
+    async with access.control(args) as client:
+        found = [replica for replica in await client.replicas() if replica.info.id == args.id]
+        before = sum(replica.restarts for replica in found)
+        await client.restart(args.id)
+        if not args.wait or args.output != "json":  # JSON is one document
+            tables.report(found, f"{args.id} is restarting", args.output)
+        if not args.wait:
+            return
+        async with aclosing(client.watch_replicas()) as updates:
+            async for replicas in updates:
+                for replica in (r for r in replicas if r.info.id == args.id and r.restarts > before):
+                    if replica.state == fleet.REPLICA_STATE_READY:
+                        return tables.report([replica], f"{args.id} is ready", args.output)
+                    if replica.state in _FAILED:
+                        raise StartError(f"replica {args.id} failed: {replica.last_error.splitlines()[0]}")
+
+
+async def logs(args: Namespace) -> None:
+    shown = printable if sys.stdout.isatty() else str
+    async with access.control(args) as client:
+        part = await client.read_log(args.id)
+        lines = part.text.splitlines(keepends=True)
+        print(shown("".join(lines[max(0, len(lines) - args.tail) :])), end="", flush=True)
+        while args.follow:
+            await asyncio.sleep(_POLL_INTERVAL_S)
+            part = await client.read_log(args.id, offset=part.next_offset)
+            print(shown(part.text), end="", flush=True)

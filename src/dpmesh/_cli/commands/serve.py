@@ -1,0 +1,146 @@
+"""`dpctl scheduler`, `replica` and `shim`: each part alone, in the foreground."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import sys
+from argparse import Namespace
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING
+
+from dpmesh import _logs, _telemetry
+from dpmesh._cli import access
+from dpmesh._errors import StartError, UsageError
+from dpmesh._net.address import Address, check_exposure, local_host_towards
+from dpmesh._net.credentials import Credentials
+from dpmesh._net.gate import Gate
+from dpmesh._process.liveness import Lifeline
+from dpmesh._tasks import background
+
+if TYPE_CHECKING:
+    from dpmesh.client._shim.counters import Crew
+
+_log = logging.getLogger("dpmesh")
+_SCHEDULER_GC_THRESHOLD = 50_000  # not for the shim, whose garbage can hold whole bodies
+
+
+def _become_server(args: Namespace, listen: Address) -> tuple[Lifeline, Credentials]:
+    credentials = access.credentials(args)
+    check_exposure(listen, has_token=bool(credentials.token), insecure=args.insecure)
+    _logs.configure()
+    with suppress(ValueError):  # each open HTTP request needs a descriptor, and the usual limit is 1,024
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    return Lifeline(), credentials
+
+
+async def scheduler(args: Namespace) -> None:
+    from dpmesh.scheduler._rpc.server import serve_scheduler
+    from dpmesh.scheduler._settings import Settings
+
+    lifeline, credentials = _become_server(args, args.listen)
+    gate = access.gate(args, credentials)
+    if gate.keys and not credentials.token:
+        raise UsageError("with API keys, the scheduler needs a mesh token too: --token-file or DPCTL_TOKEN")
+    settings = Settings(args.policy, args.max_queue, args.max_queue_tokens)
+    with _telemetry.tracing("dpmesh-scheduler") as tracer:
+        async with serve_scheduler(args.listen, settings, tracer, gate) as address:
+            gc.freeze()
+            gc.set_threshold(_SCHEDULER_GC_THRESHOLD)
+            _log.info("scheduler listening on %s", address)
+            lifeline.announce(str(address))
+            await lifeline.pulse()
+
+
+async def shim(args: Namespace) -> None:
+    from dpmesh.client._shim import workers
+
+    host = args.host.strip("[]")
+    listen = [Address(host, args.port), Address(host, args.grpc_port)]
+    if post := workers.Post.own():
+        args.token_file = None  # the parent has read it, and it may be a pipe
+        gate = Gate(_become_server(args, listen[0])[1], post.keys())
+        crew, listen = post.crew(), [Address(post.host, port) for port in post.ports]
+        async with AsyncExitStack() as pulsing, _one_shim(args, gate, listen, crew):
+            await pulsing.enter_async_context(background(post.pulse(crew)))  # it goes on through the drain
+            await workers.told_to_stop()
+        return
+    lifeline, credentials = _become_server(args, listen[0])
+    gate = access.gate(args, credentials)
+    for name in (workers.METRICS_VARIABLE, workers.METRICS_VARIABLE.lower()):
+        os.environ.pop(name, None)  # one that was set for vLLM would mix in other processes' counts
+    words = ["-P", "-m", "dpmesh._cli", *sys.argv[1:]]
+    serving = (
+        workers.running(args.workers, listen, words, gate)
+        if args.workers > 1
+        else _one_shim(args, gate, listen)
+    )
+    try:
+        async with background(lifeline.pulse()), serving as (http, grpc):
+            scheme = "https" if credentials.tls else "http"
+            _log.info("shim listening on %s://%s, and for gRPC on %s", scheme, http, grpc)
+            lifeline.announce(f"{http} {grpc}")
+            await asyncio.Future()
+    except workers.WorkerFailedError as error:
+        sys.exit(max(1, *error.args))
+
+
+@asynccontextmanager
+async def _one_shim(
+    args: Namespace, gate: Gate, listen: list[Address], crew: "Crew | None" = None
+) -> AsyncIterator[list[Address]]:
+    from dpmesh.client._shim.server import Addresses, serve_shim
+
+    with _telemetry.tracing("dpmesh-shim") as tracer, _telemetry.metering("dpmesh-shim") as meter:
+        async with serve_shim(
+            Addresses(*listen),
+            args.scheduler,
+            gate,
+            tracer,
+            meter,
+            drain_limit_s=args.drain_timeout,
+            max_request_bytes=args.max_request_mib << 20,
+            crew=crew,
+        ) as bound:
+            gc.freeze()
+            yield [bound.http, bound.grpc]
+
+
+async def replica(args: Namespace) -> None:
+    from dpmesh.replica._engines.engine import EngineSpec, new_replica_id
+    from dpmesh.replica._server import Settings, serve_replica
+
+    if args.advertise and args.advertise.is_wildcard:
+        raise UsageError(f"--advertise {args.advertise} is not an address that clients can reach")
+    listen = args.listen or Address(local_host_towards(args.scheduler), 0)
+    lifeline, credentials = _become_server(args, listen)
+    settings = Settings(
+        EngineSpec(args.engine, args.model, args.name, args.engine_flags),
+        args.scheduler,
+        listen,
+        args.advertise,
+        args.replica_id or new_replica_id(),
+        credentials,
+        args.stall_timeout,
+    )
+    with _telemetry.tracing("dpmesh-replica") as tracer:
+        async with serve_replica(settings, tracer) as running, background(lifeline.pulse()):
+            info = running.ledger.info
+            _log.info(
+                "replica %s serves %r with the %s engine on %s",
+                info.id,
+                info.models[0],
+                info.engine,
+                info.address,
+            )
+            lifeline.announce(info.address)
+            try:
+                cause = await running.wait_dead()
+            except asyncio.CancelledError:
+                _log.info("draining for up to %g s; a second signal stops at once", args.drain_timeout)
+                await running.drain(args.drain_timeout)
+                raise
+            raise StartError(f"the engine died: {cause}")

@@ -1,0 +1,136 @@
+"""Answers one question about a trace: the capacity, the fleet for a rate, or the latency at a rate."""
+
+import asyncio
+import json
+import math
+import signal
+from argparse import Namespace
+from dataclasses import asdict, fields
+from importlib.util import find_spec
+from itertools import cycle, islice
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from dpmesh._cli.arguments.simulate import MAX_REPLICAS
+from dpmesh._errors import StartError, UsageError
+from dpmesh._simulator import search
+from dpmesh._simulator.replay import POLICY_NAMES, Result, Setup, replay
+from dpmesh._simulator.target import Target
+from dpmesh._simulator.trace import read_trace
+from dpmesh._simulator.traffic import Traffic
+from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
+
+_PLOTTED_SHARES = (0.25, 0.5, 0.7, 0.85, 1, 1.1)  # of the rate in the answer
+_COLUMNS = {
+    "REPLICAS": "{replicas}",
+    "RPS": "{rate_rps:.4g}",
+    "WITHIN-TARGET": "{within_target:.1%}",
+    "FIRST-P50": "{first_token_p50_s:.2f}s",
+    "FIRST-P99": "{first_token_p99_s:.2f}s",
+    "TOKEN-P50": "{token_p50_s:.3f}s",
+    "TOKEN-P99": "{token_p99_s:.3f}s",
+    "CACHED": "{cached_share:.0%}",
+}
+Answer = tuple[str, dict[str, Any], list[Result]]  # as a sentence, as JSON, and the replays behind it
+
+
+async def simulate(args: Namespace) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a replay never yields to the event loop
+        asyncio.get_running_loop().remove_signal_handler(number)
+        signal.signal(number, signal.SIG_DFL)
+    _check(args)
+    traffic = read_trace(args.trace, args.kv_tokens, args.block_tokens)
+    if traffic.rate_rps == math.inf and not args.rate:
+        raise UsageError(f"{args.trace}: all requests have one timestamp, so only --rate can replay it")
+    question = _at_rate if args.rate else _size if args.size_for else _capacity
+    sentence, answer, results = question(traffic, args)
+    if args.plot and answer["rate_rps"]:
+        results = _plot(traffic, _setup(args, answer["replicas"]), answer["rate_rps"], args)
+    if args.output == "json":
+        replays = list(map(asdict, results))
+        return print(
+            json.dumps({"engine": "sim", "policy": args.policy, **answer, "replays": replays}, indent=2)
+        )
+    table = Table(*_COLUMNS, box=None, pad_edge=False)
+    for result in results:
+        table.add_row(*(template.format_map(asdict(result)) for template in _COLUMNS.values()))
+    Console(width=200).print(table)
+    print(f"\n{sentence} Policy {args.policy}; engine timing is modelled (sim).")
+
+
+def _check(args: Namespace) -> None:
+    if args.policy not in POLICY_NAMES:
+        raise UsageError(f"--policy must be one of {', '.join(POLICY_NAMES)}")
+    if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError("--plot must end in .png, .svg or .pdf")
+    if args.plot and not args.plot.parent.is_dir():
+        raise UsageError(f"--plot: there is no folder {args.plot.parent}")
+    if args.plot and not find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib: install dpmesh with its [plot] extra")
+
+
+def _setup(args: Namespace, replicas: int) -> Setup:
+    step_time, target = (
+        {field.name: getattr(args, field.name) for field in fields(kind)} for kind in (StepTime, Target)
+    )
+    fleet = [
+        Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.kv_tokens, speed, StepTime(**step_time))
+        for speed in islice(cycle(args.speed), replicas)
+    ]
+    return Setup(fleet, args.policy, Target(**target), args.async_scheduling, args.loop or 0)
+
+
+def _rate_rps(traffic: Traffic, given: float | str) -> float:
+    return min(traffic.rate_rps, search.highest_rps(traffic)) if given == "recorded" else float(given)
+
+
+def _at_rate(traffic: Traffic, args: Namespace) -> Answer:
+    result = replay(traffic, _setup(args, args.replicas), _rate_rps(traffic, args.rate))
+    return f"{result.within_target:.1%} of requests are within the target.", asdict(result), [result]
+
+
+def _capacity(traffic: Traffic, args: Namespace) -> Answer:
+    result = search.capacity(traffic, _setup(args, args.replicas))
+    if result is None:
+        sentence = "No rate meets the target: loosen it with --first-token-s and --token-s."
+        return (
+            sentence,
+            {"capacity_rps": 0.0, "saturated": True, "replicas": args.replicas, "rate_rps": 0.0},
+            [],
+        )
+    saturated = result.rate_rps < search.highest_rps(traffic)
+    sentence = (
+        f"Capacity is {result.rate_rps:.4g} requests a second, "
+        f"{result.rate_rps / traffic.rate_rps:.3g} times the trace's own rate."
+        if saturated
+        else "The trace meets the target even as one burst: lengthen it with --loop to find the capacity."
+    )
+    return sentence, {"capacity_rps": result.rate_rps, "saturated": saturated, **asdict(result)}, [result]
+
+
+def _size(traffic: Traffic, args: Namespace) -> Answer:
+    rate_rps, tried = _rate_rps(traffic, args.size_for), dict[int, Result]()
+
+    def passes(replicas: int) -> bool:
+        tried[replicas] = replay(traffic, _setup(args, replicas), rate_rps)
+        return tried[replicas].passed
+
+    guess = math.ceil(rate_rps / search.compute_bound_rps(traffic, _setup(args, 1)))
+    fewest = search.fewest_replicas(passes, guess, MAX_REPLICAS)
+    if fewest is None:
+        raise StartError(f"even {MAX_REPLICAS} replicas miss the target at {rate_rps:.4g} requests a second")
+    sentence = f"{rate_rps:.4g} requests a second need {fewest} replica(s)."
+    return sentence, asdict(tried[fewest]), [tried[replicas] for replicas in sorted(tried)]
+
+
+def _plot(traffic: Traffic, setup: Setup, rate_rps: float, args: Namespace) -> list[Result]:
+    from dpmesh._simulator.plot import draw
+
+    results = [replay(traffic, setup, share * rate_rps) for share in _PLOTTED_SHARES]
+    try:
+        draw({f"{len(setup.fleet)} replica(s)": {setup.policy: results}}, setup.target.share, args.plot)
+    except OSError as error:
+        raise StartError(f"cannot write {args.plot}: {error.strerror}") from None
+    return results

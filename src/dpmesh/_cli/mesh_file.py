@@ -1,0 +1,199 @@
+"""Reads the file of `dpctl up -f`. Every complaint names its line."""
+
+import re
+from argparse import Action, ArgumentTypeError
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from dpmesh._errors import UsageError
+from dpmesh._supervisor.launcher import Wanted
+from dpmesh.client._offline.engine_args import flag_name, to_flags
+from dpmesh.replica._engines.engine import EngineSpec
+
+MAX_FILE_BYTES = 1 << 20
+MAX_MODELS = 256
+_MAX_VALUES = 100_000  # with aliases written out
+_MAX_DEPTH = 64
+_MODEL_KEYS = (
+    "model",
+    "name",
+    "engine",
+    "replicas",
+    "gpus",
+    "min_replicas",
+    "max_replicas",
+    "scale_down_after",
+)
+_NOT_IN_FILE = ("help", "file", "run")
+_MERGE = "tag:yaml.org,2002:merge"
+Entries = dict[str, tuple[Node, Node]]  # the key's node and the value's
+
+
+@dataclass(frozen=True)
+class MeshFile:
+    settings: Mapping[str, Any]  # by the names that the command line gives them
+    models: list[Wanted]
+
+
+def read(path: Path, actions: Iterable[Action], default_engine: str) -> MeshFile:
+    """The keys are `dpctl up`'s own arguments, whose `actions` also check the values."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+        return _Reader(path, yaml.SafeLoader(data), actions).mesh(default_engine)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = "a tab cannot indent YAML; use spaces" if r"'\t'" in str(error.problem) else error.problem
+        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+            problem = f"{problem}; the file holds no-break spaces, which YAML does not take for spaces"
+        raise UsageError(f"{path}, line {line}: {problem}") from None
+    except yaml.YAMLError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested over {_MAX_DEPTH} levels deep") from None
+
+
+class _Reader:
+    def __init__(self, path: Path, loader: yaml.SafeLoader, actions: Iterable[Action]) -> None:
+        self._path = path
+        self._loader = loader
+        self._actions = {action.dest: action for action in actions if action.dest not in _NOT_IN_FILE}
+
+    def mesh(self, default_engine: str) -> MeshFile:
+        root = self._loader.get_single_node()
+        if root is None:
+            raise UsageError(f"{self._path} is empty; it needs a list of models under 'models:'")
+        self._check_tree(root)
+        entries = self._entries(root, [*(key for key in self._actions if key not in _MODEL_KEYS), "models"])
+        key, listed = entries.pop("models", (root, root))
+        if not isinstance(listed, SequenceNode) or not 0 < len(listed.value) <= MAX_MODELS:
+            raise self._error(key, f"'models' must list 1 to {MAX_MODELS} entries, each starting '- model:'")
+        models = [self._model(node, default_engine) for node in listed.value]
+        if len(models) > 1:  # or the first would take every GPU
+            models = list(map(_with_a_count, models))
+        return MeshFile({name: self._value(name, node) for name, (_, node) in entries.items()}, models)
+
+    def _model(self, node: Node, default_engine: str) -> Wanted:
+        entries = self._entries(node, [*_MODEL_KEYS, "args"])
+        arguments = self._entries(entries.pop("args")[1]) if "args" in entries else {}
+        values = {name: self._value(name, value) for name, (_, value) in entries.items()}
+        if "model" not in values:
+            raise self._error(node, "this entry has no 'model'")
+        flags = []
+        for name, (key, value) in arguments.items():
+            if name in self._actions:
+                raise self._error(key, f"{key.value!r} is not an engine argument; move it out of 'args'")
+            try:
+                flags += to_flags({name: self._loader.construct_object(value, deep=True)})
+            except (TypeError, ValueError) as error:
+                raise self._error(key, f"{error}; try putting it in quotes") from None
+        keys = {flag_name(name): key for name, (key, _) in (entries | arguments).items()}
+        spec = EngineSpec(values.get("engine", default_engine), values["model"], values.get("name"), flags)
+        locate = partial(self._locate, node, keys)
+        bounds = (values.get(name) for name in ("min_replicas", "max_replicas", "scale_down_after"))
+        return Wanted(spec, values.get("replicas"), values.get("gpus"), locate, *bounds)
+
+    def _locate(self, model: Node, keys: Mapping[str, Node], message: str) -> str:
+        """Blames the first key whose flag the message names, or else the whole entry."""
+        named = (keys.get(f"--{name}") for name in re.findall(r"--(?:no-)?([\w.-]*\w)", message))
+        return str(self._error(next(filter(None, named), model), message))
+
+    def _entries(self, node: Node, known: list[str] | None = None) -> Entries:
+        """Those that have a value. Keys may be written with dashes or underscores."""
+        if not isinstance(node, MappingNode):
+            raise self._error(
+                node, "expected 'key: value' lines here" + (f", from {_list(known)}" if known else "")
+            )
+        self._loader.flatten_mapping(node)
+        entries = {}
+        for key, value in node.value:
+            name = _name(key)
+            if known and name not in known:
+                raise self._error(key, f"unknown key {key.value!r}; {self._advice(name, known)}")
+            entries[name] = key, value
+        return {name: pair for name, pair in entries.items() if not pair[1].tag.endswith(":null")}
+
+    def _advice(self, name: str, known: list[str]) -> str:
+        if name in self._actions:
+            return "it belongs " + ("in an entry of 'models'" if name in _MODEL_KEYS else "at the top level")
+        if close := get_close_matches(name, known, 1, cutoff=0.7):
+            return f"did you mean {close[0]!r}?"
+        return f"the keys here are {_list(known)}" + (
+            "; vLLM's arguments go under 'args'" * ("args" in known)
+        )
+
+    def _value(self, name: str, node: Node) -> Any:
+        """Reads the text as typed, since YAML would make a name such as 1.10 or no into something else."""
+        action = self._actions[name]
+        repeats = type(action).__name__ == "_AppendAction"
+        items = node.value if isinstance(node, SequenceNode) and (repeats or name == "gpus") else [node]
+        if not all(isinstance(item, ScalarNode) for item in items):
+            raise self._error(node, f"{name!r} takes a single value")
+        texts = [item.value for item in items]
+        if action.nargs == 0:
+            if texts[0].lower() not in self._loader.bool_values:
+                raise self._error(node, f"{name!r} must be true or false")
+            return self._loader.bool_values[texts[0].lower()]
+        if action.choices and texts[0].lower() not in action.choices:
+            raise self._error(node, f"{name!r} must be one of {_list(action.choices)}")
+        convert = action.type if callable(action.type) else str.lower if action.choices else str
+        try:
+            return list(map(convert, texts)) if repeats else convert(",".join(texts))
+        except ArgumentTypeError as error:
+            raise self._error(node, f"{name!r}: {error}") from None
+        except ValueError:
+            kind = "a number" if action.metavar == "SECONDS" else "a whole number"
+            raise self._error(node, f"{name!r} must be {kind}, not {texts[0]!r}") from None
+
+    def _check_tree(self, root: Node) -> None:
+        """Refuses a key given twice, which YAML would let win, and aliases that expand without end."""
+        level, count = [root], 0
+        for _ in range(_MAX_DEPTH):
+            parents, level = level, []
+            for node in parents:
+                if isinstance(node, MappingNode):
+                    self._check_keys([key for key, _ in node.value if key.tag != _MERGE])
+                    level += [value for _, value in node.value]
+                elif isinstance(node, SequenceNode):
+                    level += node.value
+                if count + len(level) > _MAX_VALUES:
+                    raise self._error(node, f"the file is over the limit of {_MAX_VALUES:,} values")
+            count += len(level)
+        if level:
+            raise self._error(level[0], f"this is nested over {_MAX_DEPTH} levels deep")
+
+    def _check_keys(self, keys: list[Node]) -> None:
+        seen: dict[str, Node] = {}
+        for key in keys:
+            if not isinstance(key, ScalarNode):
+                raise self._error(key, "a key must be a plain name")
+            if (first := seen.setdefault(_name(key), key)) is not key:
+                raise self._error(key, f"{key.value!r} is already set on line {first.start_mark.line + 1}")
+
+    def _error(self, node: Node, message: str) -> UsageError:
+        return UsageError(f"{self._path}, line {node.start_mark.line + 1}: {message}")
+
+
+def _with_a_count(model: Wanted) -> Wanted:
+    if model.gpus or model.replicas or model.max_replicas:
+        return model
+    return replace(model, replicas=max(1, model.min_replicas or 0))
+
+
+def _name(key: Node) -> str:
+    return str(key.value).lower().lstrip("-").replace("-", "_")
+
+
+def _list(names: Iterable[str]) -> str:
+    return ", ".join(names)

@@ -1,0 +1,1 @@
+"""Makes the connections between the parts, and decides who may use them."""

@@ -1,0 +1,143 @@
+"""Child processes, which with all their descendants never outlive their block or this process."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+from dpmesh._process.family import Family
+from dpmesh._process.liveness import FD_VARIABLE
+from dpmesh._process.log import Log
+from dpmesh._tasks import first_of
+
+_POLL_INTERVAL_S = 0.05
+
+
+@dataclass(frozen=True)
+class Command:
+    module: str
+    args: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    stop_limit_s: float = 5.0
+
+
+class Child:
+    def __init__(self, process: "subprocess.Popen[bytes]", lifeline: socket.socket, log: Log) -> None:
+        self._process = process
+        self._lifeline = lifeline
+        self.log = log
+        self._terminated = False
+        self.fell_silent = False
+
+    async def announcement(self) -> str | None:
+        """What the child says once it is up, or None if it exits first."""
+        while True:
+            exited = self._process.poll() is not None
+            if (heard := self._listen()) or exited:
+                return heard.decode().strip() or None
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
+    async def wait(self, silence_limit_s: float | None = None) -> int:
+        """Kills a child whose pulse stops for that long."""
+        silent_s = 0.0  # counted in turns of this loop, so that a pause of this process is not the child's
+        while (code := self._process.poll()) is None:
+            silent_s = 0.0 if self._listen() else silent_s + _POLL_INTERVAL_S
+            if silence_limit_s and silent_s > silence_limit_s:
+                self.fell_silent = True
+                self._process.kill()
+            self.log.rotate_if_large()
+            await asyncio.sleep(_POLL_INTERVAL_S)
+        return code
+
+    def terminate(self) -> None:
+        if not self._terminated:  # a second signal would cut its drain short
+            self._terminated = True
+            self._process.terminate()
+
+    def _listen(self) -> bytes:
+        with suppress(BlockingIOError, ConnectionError):
+            return self._lifeline.recv(65536)
+        return b""
+
+
+@asynccontextmanager
+async def running(command: Command, log: Log) -> AsyncIterator[Child]:
+    """Leaving sends SIGTERM, and SIGKILL to the whole family after the limit or a second cancel.
+
+    It ends once they are gone, and with them their GPU memory.
+    """
+    family, process = Family(), None
+    ours, theirs = socket.socketpair()
+    try:
+        ours.setblocking(False)
+        with theirs, log.open_for_child() as output:
+            # Popen uses vfork. An event loop's own spawn forks, which runs gRPC's fork handlers.
+            process = subprocess.Popen(  # noqa: ASYNC220
+                [sys.executable, "-P", "-u", "-m", command.module, *command.args],
+                env={**os.environ, **command.env, **family.environment, FD_VARIABLE: str(theirs.fileno())},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops things in order
+            )
+        child = Child(process, ours, log)
+        try:
+            yield child
+        finally:
+            child.terminate()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(child.wait(), command.stop_limit_s)
+    finally:
+        ours.close()
+        await family.end_and_wait(process)
+
+
+class Children:
+    """They are up when all are, and have exited when the first has."""
+
+    def __init__(self, children: Sequence[Child], on_up: Callable[[], Awaitable[object]]) -> None:
+        self._children = children
+        self._on_up = on_up
+        self.log, self.fell_silent = children[0].log, False
+
+    async def announcement(self) -> str | None:
+        heard: list[str] = []
+
+        async def listen(child: Child) -> None:
+            if announcement := await child.announcement():
+                heard.append(announcement)
+                if len(heard) < len(self._children):
+                    await child.wait()
+
+        await first_of(*map(listen, self._children))
+        if len(heard) < len(self._children):
+            return None
+        await self._on_up()
+        return " ".join(heard)
+
+    async def wait(self, silence_limit_s: float | None = None) -> int:
+        async def end(child: Child) -> tuple[int, Child]:
+            return await child.wait(silence_limit_s), child
+
+        code, first = await first_of(*map(end, self._children))
+        self.log, self.fell_silent = first.log, first.fell_silent
+        return code
+
+
+@asynccontextmanager
+async def running_together(
+    commands: Sequence[tuple[Command, Log]], on_up: Callable[[], Awaitable[object]]
+) -> AsyncIterator[Children]:
+    """Like `running`, and all are told to stop at the same moment."""
+    async with AsyncExitStack() as stack:
+        children = [await stack.enter_async_context(running(*each)) for each in commands]
+        try:
+            yield Children(children, on_up)
+        finally:
+            for child in children:
+                child.terminate()

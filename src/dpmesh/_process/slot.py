@@ -1,0 +1,153 @@
+"""Keeps a process or a group running: restarts it after a pause, and gives up if it has never started."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from enum import Enum, auto
+from typing import Protocol
+
+from dpmesh._errors import UsageError
+from dpmesh._process.log import Log
+from dpmesh._tasks import first_of, wait_up_to
+from dpmesh.replica._engines.engine import STALL_TIMEOUT_S
+
+START_ATTEMPTS = 3
+CRASH_LOOP_EXITS = 5  # in a row, each within _STABLE_AFTER_S of its start
+_FIRST_PAUSE_S = 0.25
+_LONGEST_PAUSE_S = 30.0
+_STABLE_AFTER_S = 60.0
+
+
+class State(Enum):
+    """STARTING leads to any other state, and UP to RESTARTING or CRASH_LOOP. The rest lead to STARTING."""
+
+    PENDING = auto()  # it has nowhere to run
+    STARTING = auto()
+    UP = auto()
+    RESTARTING = auto()
+    CRASH_LOOP = auto()
+    FAILED = auto()  # until someone orders a restart
+
+
+class Process(Protocol):
+    log: Log  # where to look for the cause of its exit
+    fell_silent: bool
+
+    async def announcement(self) -> str | None:
+        """What it says once it is up, or None if it exits first."""
+
+    async def wait(self, silence_limit_s: float | None = None) -> int:
+        """Its exit code. Kills it if its pulse stops for that long."""
+
+
+class DisplacedError(Exception):
+    """A process lost its machine. The message says how."""
+
+
+# Entering waits for room, and passes what it waits for to the function. Leaving stops the process gracefully.
+Start = Callable[[Callable[[str], None]], AbstractAsyncContextManager[Process]]
+
+
+class Slot:
+    def __init__(
+        self,
+        name: str,
+        start: Start,
+        log: Log,
+        on_change: Callable[["Slot"], None],
+        attempts: int,
+        silence_limit_s: float = STALL_TIMEOUT_S,
+    ) -> None:
+        self.name = name
+        self.log = log
+        self.state = State.STARTING
+        self.started_at = time.monotonic()
+        self.announcement = ""
+        self.waiting_for = ""
+        self.restarts = 0
+        self.exit_code = 0
+        self.cause = ""  # of the first exit in a row, since later ones are often its consequences
+        self.last_lines = ""
+        self.exits_in_a_row = 0
+        self._start = start
+        self._attempts = attempts
+        self._silence_limit_s = silence_limit_s
+        self._on_change = on_change
+        self._ordered = asyncio.Event()
+
+    def restart(self) -> None:
+        """Stops the process gracefully, and starts it again without a pause."""
+        self._ordered.set()
+
+    @property
+    def is_draining(self) -> bool:
+        """For a restart that was ordered."""
+        return self.state is State.RESTARTING and self._ordered.is_set()
+
+    async def run(self) -> None:
+        while True:
+            once = asyncio.create_task(self._run_once())
+            try:
+                await asyncio.shield(once)
+            except asyncio.CancelledError:
+                if not self.is_draining:  # or the process would take it for a second cancel, and be killed
+                    once.cancel()
+                with suppress(DisplacedError):
+                    await once
+                raise
+            except DisplacedError as error:
+                self.cause, self.last_lines = str(error), ""
+                self.exits_in_a_row += self.state is State.STARTING  # its load may be what killed the machine
+            if not self._ordered.is_set():
+                await self._pause()
+            if self._ordered.is_set():
+                self._ordered.clear()
+                self.exits_in_a_row = 0
+            self.restarts += 1
+            self.waiting_for = ""
+            self.started_at = time.monotonic()
+            self._enter(State.STARTING)
+
+    async def _run_once(self) -> None:
+        async with self._start(self._wait_for) as child:
+            self._ordered.clear()  # an order that came while it waited is carried out by this start
+            self.log, self.started_at = child.log, time.monotonic()
+            self._wait_for("")
+            await first_of(self._ordered.wait(), self._until_exit(child))
+            if self._ordered.is_set():
+                self.cause, self.last_lines = "an operator ordered a restart", ""
+                self._enter(State.RESTARTING)  # so that requests wait for it, even while it drains
+
+    def _wait_for(self, what: str) -> None:
+        if what != self.waiting_for or not what:
+            self.waiting_for = what
+            self._enter(State.PENDING if what else State.STARTING)
+
+    async def _until_exit(self, child: Process) -> None:
+        if announcement := await child.announcement():
+            self.announcement = announcement
+            self._enter(State.UP)
+        up_at = time.monotonic()
+        self.exit_code = await child.wait(self._silence_limit_s)
+        if time.monotonic() - up_at > _STABLE_AFTER_S:
+            self.exits_in_a_row = 0
+        if not self.exits_in_a_row:
+            silence = f"it gave no sign of life for {self._silence_limit_s:g} s"
+            self.cause = silence if child.fell_silent else child.log.cause(self.exit_code)
+            self.last_lines = child.log.last_lines()
+        self.exits_in_a_row += 1
+
+    async def _pause(self) -> None:
+        hopeless = self.exits_in_a_row >= self._attempts or self.exit_code == UsageError.exit_code
+        if hopeless and not self.announcement:
+            self._enter(State.FAILED)
+            await self._ordered.wait()
+        else:
+            self._enter(State.CRASH_LOOP if self.exits_in_a_row >= CRASH_LOOP_EXITS else State.RESTARTING)
+            pause_s = _FIRST_PAUSE_S * 2 ** min(self.exits_in_a_row - 1, 10)
+            await wait_up_to(self._ordered, min(pause_s, _LONGEST_PAUSE_S))
+
+    def _enter(self, state: State) -> None:
+        self.state = state
+        self._on_change(self)

@@ -1,0 +1,90 @@
+"""Sim engines on a virtual clock."""
+
+import heapq
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, cast
+
+from dpmesh._simulator.traffic import Request
+from dpmesh.replica._engines.sim.batcher import Batcher, Hardware, Sequence
+from dpmesh.v1.lease_pb2 import Lease
+
+NEVER = float("inf")
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._serial = count()
+
+    def after(self, delay_s: float, action: Callable[..., None], *args: object) -> None:
+        heapq.heappush(self._events, (self.now + delay_s, next(self._serial), action, args))
+
+    def run_until(self, time_s: float) -> None:
+        events = self._events
+        while events and events[0][0] <= time_s:
+            self.now, _, action, args = heapq.heappop(events)
+            action(*args)
+        self.now = time_s
+
+
+@dataclass(eq=False, slots=True)
+class Job(Sequence):
+    """One request's life. A refused one never gets its times."""
+
+    id: int = 0
+    arrived_at: float = 0.0
+    first_token_at: float = NEVER
+    ended_at: float = NEVER
+    refused: bool = False
+    lease: Lease | None = None
+
+    @classmethod
+    def of(cls, request: Request, job_id: int) -> "Job":
+        return cls(
+            request.prompt_tokens, request.output_tokens, request.pieces, id=job_id, arrived_at=request.at_s
+        )
+
+    @property
+    def settled(self) -> bool:
+        return self.refused or self.ended_at < NEVER
+
+
+class Engine:
+    """With `plans_ahead`, as in vLLM's async scheduling, a job must arrive a step early to join one."""
+
+    def __init__(self, clock: Clock, hardware: Hardware, plans_ahead: bool) -> None:
+        self.batcher = Batcher(hardware)
+        self.on_step: Callable[[list[Job], list[Job]], None] | None = None  # first and last tokens
+        self._clock = clock
+        self._plans_ahead = plans_ahead
+        self._stepping = False
+        self._unplanned = 0
+
+    def submit(self, job: Job) -> None:
+        self.batcher.add(job)
+        if self._stepping:
+            self._unplanned += self._plans_ahead
+        else:
+            self._stepping = True
+            self._clock.after(0, self._begin_step)
+
+    def _begin_step(self) -> None:
+        batcher = self.batcher
+        hidden, self._unplanned = self._unplanned, 0
+        self._clock.after(batcher.plan(hidden if hidden < len(batcher) else 0), self._end_step)
+
+    def _end_step(self) -> None:
+        begun, ended = cast("tuple[list[Job], list[Job]]", self.batcher.finish())
+        for job in begun:
+            job.first_token_at = self._clock.now
+        for job in ended:
+            job.ended_at = self._clock.now
+        if self.on_step:
+            self.on_step(begun, ended)
+        if self.batcher.decoding or self.batcher:
+            self._begin_step()
+        else:
+            self._stepping = False

@@ -1,0 +1,139 @@
+"""The production scheduler's core, joined to sim engines by messages that take time."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+from dpmesh._simulator.fleet import NEVER, Clock, Engine, Job
+from dpmesh.replica._control.pace import IDLE_INTERVAL_S, LAG_S, step_is_news
+from dpmesh.scheduler._core import Core
+from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, Load, ReplicaInfo
+from dpmesh.v1.lease_pb2 import Demand
+from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
+
+HOP_S = 0.001  # each message between client, scheduler and replica
+_MODEL = "model"
+
+
+class Mesh:
+    def __init__(self, clock: Clock, engines: Sequence[Engine]) -> None:
+        self.clock = clock
+        self.core = Core()
+        self._jobs: dict[int, Job] = {}
+        self._alarm_at = NEVER
+        self._replicas: dict[str, Replica] = {}
+        self._ticking = False  # only while there is work, so that a quiet spell costs nothing
+        for engine in engines:
+            self.join(engine)
+
+    @property
+    def heartbeat_interval_s(self) -> float:
+        return self.core.roster.heartbeat_interval_s
+
+    def join(self, engine: Engine) -> None:
+        name = str(len(self._replicas))
+        self._replicas[name] = Replica(self, name, engine)
+
+    def arrive(self, job: Job) -> None:
+        self._jobs[job.id] = job
+        self.clock.after(HOP_S, self._ask, job)
+        if not self._ticking:
+            self._keep_alive()
+
+    def hear(self, replica_id: str, heartbeat: HeartbeatRequest) -> None:
+        self._deliver(self.core.heartbeat(replica_id, heartbeat, self.clock.now))
+
+    def request_for(self, job: Job) -> AssignRequest:
+        """It tells nothing of the output."""
+        demand = Demand(
+            prompt_tokens=job.prompt_tokens,
+            prefix_hashes=[key for key, _ in job.pieces],
+            prefix_ends=accumulate(tokens for _, tokens in job.pieces),
+        )
+        return AssignRequest(id=job.id, model=_MODEL, demand=demand)
+
+    def _ask(self, job: Job) -> None:
+        self._deliver(self.core.request(self.request_for(job), self.clock.now))
+
+    def _deliver(self, assignments: Iterable[Assignment]) -> None:
+        for assignment in assignments:
+            job = self._jobs.pop(assignment.id)
+            if assignment.HasField("lease"):
+                job.lease = assignment.lease
+                self.clock.after(2 * HOP_S, self._replicas[assignment.lease.replica_id].admit, job)
+            else:
+                job.refused = True
+        if (wake_at := self.core.wake_at) < self._alarm_at:
+            self._alarm_at = wake_at
+            self.clock.after(max(0, wake_at - self.clock.now), self._wake, wake_at)
+
+    def _wake(self, set_for: float) -> None:
+        if set_for == self._alarm_at:
+            self._alarm_at = NEVER
+            self._deliver(self.core.wake(max(set_for, self.clock.now)))
+
+    def _each_second(self) -> None:
+        self._deliver(self.core.tick(self.clock.now))
+        self._ticking = False
+        if self._jobs or any(replica.busy for replica in self._replicas.values()):
+            self._keep_alive()
+
+    def _keep_alive(self) -> None:
+        self._ticking = True
+        for replica in self._replicas.values():
+            replica.keep_alive()
+        self.clock.after(IDLE_INTERVAL_S, self._each_second)
+
+
+class Replica:
+    """Reports as a real one does: on a change, but no sooner than the scheduler's interval allows."""
+
+    def __init__(self, mesh: Mesh, replica_id: str, engine: Engine) -> None:
+        self._mesh, self._clock, self._id, self._engine = mesh, mesh.clock, replica_id, engine
+        self._hardware = engine.batcher.hardware
+        capacity = self._hardware.capacity(self._hardware.kv_tokens)
+        self._next = HeartbeatRequest(info=ReplicaInfo(id=replica_id, models=[_MODEL], capacity=capacity))
+        self._sequence = 0
+        self._quiet_until = 0.0
+        self._reported, self._reported_at = Load(), 0.0
+        self._due = False
+        engine.on_step = self._stepped
+        self._send()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._engine.batcher)
+
+    def admit(self, job: Job) -> None:
+        self._engine.submit(job)
+        self._next.acknowledged.append(job.id)
+        self._reported_at = -NEVER
+
+    def keep_alive(self) -> None:
+        if self._clock.now > self._quiet_until + IDLE_INTERVAL_S:
+            self._changed()
+
+    def _stepped(self, begun: Sequence[Job], ended: Sequence[Job]) -> None:
+        for job in begun:
+            self._next.first_tokens.add(
+                lease_id=job.id, prompt_tokens=job.prompt_tokens, cached_tokens=job.cached_tokens
+            )
+        for job in ended:
+            self._next.ended.append(job.id)
+        if begun or ended or step_is_news(self._reported, self._clock.now - self._reported_at):
+            self._changed()
+
+    def _changed(self) -> None:
+        if not self._due:
+            self._due, early_s = True, self._quiet_until - self._clock.now
+            self._clock.after(early_s if early_s > 0 else LAG_S, self._send)
+
+    def _send(self) -> None:
+        heartbeat, self._next = self._next, HeartbeatRequest()
+        self._sequence += 1
+        load = self._engine.batcher.load()
+        load.seq_headroom = max(0, self._hardware.max_num_seqs - len(self._engine.batcher))
+        heartbeat.sequence, heartbeat.state = self._sequence, REPLICA_STATE_READY
+        heartbeat.load.CopyFrom(load)
+        self._reported, self._reported_at = load, self._clock.now
+        self._due, self._quiet_until = False, self._clock.now + self._mesh.heartbeat_interval_s
+        self._clock.after(HOP_S, self._mesh.hear, self._id, heartbeat)

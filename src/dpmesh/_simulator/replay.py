@@ -1,0 +1,129 @@
+"""Replays traffic at one rate, and measures the result against the latency target."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from dpmesh._errors import UsageError
+from dpmesh._simulator.fleet import NEVER, Clock, Engine, Job
+from dpmesh._simulator.mesh import Mesh
+from dpmesh._simulator.peers import RULES, Peer
+from dpmesh._simulator.target import SHORT_OUTPUT_TOKENS, Target, cold_prefill_s
+from dpmesh._simulator.traffic import MAX_REQUESTS, Traffic
+from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.scheduler._settings import Settings
+
+POLICY_NAMES = (Settings.policy, *RULES)
+GROWTH_LIMIT = 0.01  # of the prompt tokens that arrive meanwhile; a queue that gains more is growing
+_LEAST_LAPS = 2
+
+
+@dataclass(frozen=True)
+class Setup:
+    fleet: Sequence[Hardware]  # the first sets the cold prefill time in the target
+    policy: str = Settings.policy
+    target: Target = field(default_factory=Target)
+    plans_ahead: bool = False
+    loop_s: float = 0  # repeat the traffic for at least this long, and fail if the queue grows
+
+    def first_token_limit_s(self, job: Job) -> float:
+        cold_s = cold_prefill_s(self.fleet[0], job.prompt_tokens)
+        return self.target.first_token_s + self.target.prefill_factor * cold_s
+
+    def met(self, job: Job) -> bool:
+        first_in_time = job.first_token_at - job.arrived_at <= self.first_token_limit_s(job)
+        return first_in_time and _token_s(job) <= self.target.token_s
+
+
+@dataclass(frozen=True)
+class Result:
+    replicas: int
+    rate_rps: float
+    requests: int
+    passed: bool
+    within_target: float  # a share of all requests
+    finished: int  # the others were refused, and have no part in the figures below
+    first_token_p50_s: float
+    first_token_p99_s: float
+    token_p50_s: float
+    token_p99_s: float
+    cached_share: float
+
+
+def replay(traffic: Traffic, setup: Setup, rate_rps: float) -> Result:
+    return _measure(play(traffic, setup, rate_rps), traffic, setup, rate_rps)
+
+
+def trial(traffic: Traffic, setup: Setup, rate_rps: float) -> Result | None:
+    """A replay that passes, or None as soon as it cannot."""
+    jobs = play(traffic, setup, rate_rps, give_up=True)
+    result = _measure(jobs, traffic, setup, rate_rps) if jobs else None
+    return result if result and result.passed else None
+
+
+def play(traffic: Traffic, setup: Setup, rate_rps: float, *, give_up: bool = False) -> list[Job]:
+    """The jobs, all ended or refused. With `give_up`, none once too many have missed the target."""
+    size = len(traffic.requests)
+    laps = max(_LEAST_LAPS, math.ceil(setup.loop_s * rate_rps / size)) if setup.loop_s else 1
+    if laps * size > MAX_REQUESTS:
+        raise UsageError(f"--loop at {rate_rps:.4g} requests a second passes the limit of {MAX_REQUESTS}")
+    clock = Clock()
+    engines = [Engine(clock, hardware, setup.plans_ahead) for hardware in setup.fleet]
+    router = Peer(setup.policy, engines) if setup.policy in RULES else Mesh(clock, engines)
+    jobs: list[Job] = []
+    unsettled: list[Job] = []
+    misses_left = (1 - setup.target.share) * laps * size + 1e-9
+    for request in traffic.paced(rate_rps, laps):
+        clock.run_until(request.at_s)
+        jobs.append(job := Job.of(request, len(jobs) + 1))
+        unsettled.append(job)
+        router.arrive(job)
+        if give_up and len(jobs) % 256 == 0:
+            misses_left -= sum(not setup.met(job) for job in unsettled if job.settled)
+            unsettled = [job for job in unsettled if not job.settled]
+            if misses_left < 0:
+                return []
+    clock.run_until(NEVER)
+    return jobs
+
+
+def _measure(jobs: Sequence[Job], traffic: Traffic, setup: Setup, rate_rps: float) -> Result:
+    done = [job for job in jobs if not job.refused]
+    first_token_s = sorted(job.first_token_at - job.arrived_at for job in done)
+    token_s = sorted(map(_token_s, done))
+    within_target = sum(map(setup.met, done)) / len(jobs)
+    return Result(
+        replicas=len(setup.fleet),
+        rate_rps=rate_rps,
+        requests=len(jobs),
+        passed=within_target >= setup.target.share and not _queue_grows(jobs, len(traffic.requests)),
+        within_target=within_target,
+        finished=len(done),
+        first_token_p50_s=_percentile(first_token_s, 0.5),
+        first_token_p99_s=_percentile(first_token_s, 0.99),
+        token_p50_s=_percentile(token_s, 0.5),
+        token_p99_s=_percentile(token_s, 0.99),
+        cached_share=sum(job.cached_tokens or 0 for job in done) / sum(job.prompt_tokens for job in done),
+    )
+
+
+def _queue_grows(jobs: Sequence[Job], lap: int) -> bool:
+    """Compares the prompts that await a first token after the middle lap and after the last."""
+    middle = len(jobs) // lap // 2 * lap
+    if not middle:
+        return False
+
+    def queued_tokens(arrived: int) -> int:
+        now = jobs[arrived - 1].arrived_at
+        return sum(job.prompt_tokens for job in jobs[:arrived] if job.first_token_at > now)
+
+    gain = queued_tokens(len(jobs)) - queued_tokens(middle)
+    return gain > GROWTH_LIMIT * sum(job.prompt_tokens for job in jobs[middle:])
+
+
+def _token_s(job: Job) -> float:
+    return (job.ended_at - job.first_token_at) / max(SHORT_OUTPUT_TOKENS, job.max_tokens)
+
+
+def _percentile(ordered: Sequence[float], share: float) -> float:
+    return ordered[math.ceil(share * len(ordered)) - 1]

@@ -1,0 +1,78 @@
+"""Finds the highest rate that a fleet carries within the target, or the fewest replicas for a rate."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean
+
+from dpmesh._simulator.replay import Result, Setup, trial
+from dpmesh._simulator.target import cold_prefill_s
+from dpmesh._simulator.traffic import Traffic
+
+PRECISION = 1.02  # the capacity passed, and a rate at most this many times higher failed
+_SHORTEST_REPLAY_S = 0.01
+_LOWEST_SHARE_OF_GUESS = 0.01
+
+
+def compute_bound_rps(traffic: Traffic, setup: Setup) -> float:
+    """Roughly what the fleet could do with no cache hits and no target."""
+    first = setup.fleet[0]
+    cost = first.step_time
+
+    def decode_s(context: float) -> float:
+        batch = min(first.max_num_seqs, first.kv_tokens / context)
+        return (cost.base_us / batch + cost.decode_us + cost.decode_context_us * context) / 1e6 / first.speed
+
+    each_s = fmean(
+        cold_prefill_s(first, request.prompt_tokens)
+        + request.output_tokens * decode_s(request.prompt_tokens + request.output_tokens / 2)
+        for request in traffic.requests
+    )
+    return sum(hardware.speed for hardware in setup.fleet) / first.speed / each_s
+
+
+def highest_rps(traffic: Traffic) -> float:
+    """Beyond this the whole trace is one burst, and the rate means nothing."""
+    return len(traffic.requests) / _SHORTEST_REPLAY_S
+
+
+def capacity(
+    traffic: Traffic, setup: Setup, guess_rps: float = 0, stride: float = 1.2, precision: float = PRECISION
+) -> Result | None:
+    """The replay at the highest rate found to pass, if any. Strides grow until it is bracketed."""
+    rate_rps = min(guess_rps or compute_bound_rps(traffic, setup), highest_rps(traffic))
+    lowest_rps = rate_rps * _LOWEST_SHARE_OF_GUESS
+    passed: Result | None = None
+    failed_rps = math.inf
+    while True:
+        if result := trial(traffic, setup, rate_rps):
+            passed = result
+        else:
+            failed_rps = rate_rps
+        if passed is None:
+            if rate_rps <= lowest_rps:
+                break
+            rate_rps = max(rate_rps / stride, lowest_rps)
+        elif (
+            failed_rps <= passed.rate_rps * precision * (1 + 1e-9)
+            or rate_rps >= highest_rps(traffic) < failed_rps
+        ):
+            break
+        elif failed_rps == math.inf:
+            rate_rps = min(rate_rps * stride, highest_rps(traffic))
+        else:
+            rate_rps = math.sqrt(passed.rate_rps * failed_rps)
+        stride *= stride
+    return passed
+
+
+def fewest_replicas(passes: Callable[[int], bool], guess: int, most: int) -> int | None:
+    """None if even `most` are too few."""
+    failed, passed = 0, most + 1
+    count = max(1, min(guess, most))
+    while passed - failed > 1:
+        if passes(count):
+            passed = count
+        else:
+            failed = count
+        count = (failed + passed) // 2 if passed <= most else min(most, 2 * failed)
+    return passed if passed <= most else None

@@ -1,0 +1,1 @@
+"""Runs replicas as child processes, on this host's GPUs."""

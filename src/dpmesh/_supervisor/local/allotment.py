@@ -1,0 +1,103 @@
+"""Decides where each model's replicas run, given what this user's other models already hold."""
+
+import argparse
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+
+from dpmesh._errors import UsageError
+from dpmesh._supervisor.launcher import Wanted
+from dpmesh._supervisor.local.placement import Machine, Placement, place
+from dpmesh._supervisor.local.shares import Claim
+from dpmesh.replica._engines.engine import EngineSpec, Footprint, engine_module
+
+_SHARE_FLAGS = ("--gpu-memory-utilization", "--gpu_memory_utilization")
+_UNKNOWN_SHARE = 0.01  # for a model that sets its memory in some other way, which only vLLM can check
+_ROUNDING = 1e-9
+
+
+def inspect(model: Wanted) -> tuple[EngineSpec, float | None, Machine]:
+    """What needs no engine to find: the flags that go to it, its share of each GPU, and the GPUs allowed."""
+    with model.located():
+        engine_module(model.spec.engine)
+        share, other_flags = _memory_share(model.spec.flags)
+        spec = replace(model.spec, flags=other_flags) if model.spec.engine == "sim" else model.spec
+        return spec, share, Machine.inspect(model.gpus)
+
+
+def fit(
+    model: Wanted, footprint: Footprint, share: float | None, machine: Machine, held: Sequence[Claim]
+) -> tuple[list[Placement], list[Claim]]:
+    """Refuses shares that add up past a whole GPU. Without a share, a replica takes all of its GPUs."""
+    size, names = max(1, footprint.devices_per_replica), machine.gpus
+    needed = _needed(footprint, share)
+    as_listed = model.gpus is not None and (model.replicas is None or len(set(names)) < len(names))
+    if not as_listed and len(names) >= size:
+        # If they do not fit, the plainest layout is the one whose refusal is easiest to understand.
+        plainest = list(islice(cycle(names), model.replicas * size)) if share and model.replicas else names
+        names = _roomiest(names, held, size, model.replicas, needed) or plainest
+    placements, _ = place(footprint, model.replicas, replace(machine, gpus=names))
+    claims = [Claim(gpu, needed, footprint.model_name) for placement in placements for gpu in placement.gpus]
+    if footprint.device == "gpu" or share:
+        for gpu in dict.fromkeys(claim.gpu for claim in claims):
+            _check_room([claim for claim in (*held, *claims) if claim.gpu == gpu])
+    return placements, claims
+
+
+def room_for(footprint: Footprint, share: float | None, machine: Machine, held: Sequence[Claim]) -> float:
+    """How many more replicas `fit` would find GPUs for."""
+    if footprint.device != "gpu" and not (share and machine.gpus):
+        return math.inf
+    needed, size = _needed(footprint, share), max(1, footprint.devices_per_replica)
+    room = [1 - sum(claim.share for claim in held if claim.gpu == gpu) for gpu in set(machine.gpus)]
+    places = sorted(int((free + _ROUNDING) / needed) for free in room)
+    # A replica takes each of its GPUs once, so the roomiest few may have places that nothing can use.
+    return min(sum(places[: max(0, len(places) - skipped)]) // (size - skipped) for skipped in range(size))
+
+
+def _needed(footprint: Footprint, share: float | None) -> float:
+    return share or (_UNKNOWN_SHARE if footprint.memory_is_set else 1.0)
+
+
+def _roomiest(
+    names: Sequence[str], held: Sequence[Claim], size: int, replicas: int | None, needed: float
+) -> list[str]:
+    """`size` GPUs for each replica, or none if they do not fit. Without a count, none is used twice."""
+    room = {gpu: 1 - sum(claim.share for claim in held if claim.gpu == gpu) for gpu in names}
+    chosen: list[str] = []
+    while len(chosen) < size * (replicas or math.inf):
+        fitting = [gpu for gpu in room if room[gpu] >= needed - _ROUNDING]
+        if len(fitting) < size:
+            return [] if replicas else chosen
+        for gpu in sorted(sorted(fitting, key=lambda gpu: -room[gpu])[:size], key=names.index):
+            chosen.append(gpu)
+            room[gpu] -= needed if replicas else math.inf
+    return chosen
+
+
+def _check_room(claims: Sequence[Claim]) -> None:
+    if (total := sum(claim.share for claim in claims)) <= 1 + _ROUNDING:
+        return
+    parts = [
+        f"{claim.model!r} {'all of it' if claim.share == 1 else claim.share}" + f" x {count}" * (count > 1)
+        for claim, count in Counter(claims).items()
+    ]
+    raise UsageError(
+        f"the shares of GPU {claims[0].gpu} add up to {total:.3g} ({', '.join(parts)}): give each model a "
+        "gpu_memory_utilization so that they add up to less than 1, or use other GPUs"
+    )
+
+
+def _memory_share(flags: Sequence[str]) -> tuple[float | None, list[str]]:
+    """The share that the flags ask for, and the other flags."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument(*_SHARE_FLAGS, type=float, dest="share")
+    try:
+        args, others = parser.parse_known_args(flags)
+    except argparse.ArgumentError as error:
+        raise UsageError(f"{_SHARE_FLAGS[0]}: {error.message}") from None
+    if args.share is not None and not 0 < args.share <= 1:
+        raise UsageError(f"{_SHARE_FLAGS[0]} must be above 0 and at most 1, not {args.share:g}")
+    return args.share, others

@@ -1,0 +1,140 @@
+"""The launcher that gives each unit a placement group, and leaves it to Ray to find or add the nodes."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from dpmesh._net.address import Address
+from dpmesh._process.slot import DisplacedError, Process
+from dpmesh._scaling import MAX_REPLICAS
+from dpmesh._supervisor.launcher import Setup, Wanted
+from dpmesh._supervisor.ray.remote import Member, Stillborn, explain, is_loss, running_remotely
+from dpmesh._supervisor.ray.runner import Runner
+from dpmesh._supervisor.ray.shape import read_shape
+from dpmesh._supervisor.ray.unit import Site, Unit
+from dpmesh.replica._engines.engine import EngineSpec
+
+_POLL_INTERVAL_S = 1.0
+_ASK_LIMIT_S = 3.0
+_RUNNER: Any = ray.remote(Runner)
+
+
+@dataclass(frozen=True)
+class Settings:
+    scheduler: Address  # as the other nodes reach it
+    own_ip: str
+    resources: Mapping[str, float]
+    silence_limit_s: float
+
+
+class RayLauncher:
+    def __init__(self, model: Wanted, setup: Setup, settings: Settings, *, alone: bool) -> None:
+        self._setup, self._settings = setup, settings
+        self._shape = read_shape(model.spec, settings.resources)
+        self.spec = self._revised = replace(model.spec, name=self._shape.name)
+        self.replicas, self.scaling = model.counts(min(max(1, self._room()), MAX_REPLICAS) if alone else 1)
+
+    async def revise(self, spec: EngineSpec) -> None:
+        self._shape, self._revised = read_shape(spec, self._settings.resources), spec
+
+    async def spare(self) -> int:
+        """None while Ray's head is in trouble, which must not stop the reports to the scheduler."""
+        try:
+            return await asyncio.wait_for(asyncio.to_thread(self._room), _ASK_LIMIT_S)
+        except (RayError, OSError):  # OSError includes the timeout
+            return 0
+
+    def _room(self) -> int:
+        """On the nodes that are there, since a cluster may have no autoscaler."""
+        nodes = available_resources_per_node()  # type: ignore[no-untyped-call]
+        return self._shape.room(list(nodes.values()))
+
+    def job(self, name: str, index: int) -> "_Job":
+        settings, spec = self._settings, self._revised
+        if os.path.exists(spec.model):  # each node has a working folder of its own
+            spec = replace(spec, model=os.path.abspath(spec.model))
+        unit = Unit(name, index, spec, self._shape, self._setup, settings.scheduler, settings.own_ip)
+        return _Job(unit, settings.silence_limit_s)
+
+
+class _Job:
+    def __init__(self, unit: Unit, silence_limit_s: float) -> None:
+        self._unit, self._shape, self._silence_limit_s = unit, unit.shape, silence_limit_s
+        self._group: PlacementGroup | None = None
+        self.logs = {replica_id: unit.setup.log(replica_id) for replica_id in unit.replica_ids}
+        self.host = self.label = ""
+
+    @asynccontextmanager
+    async def start(self, waiting_for: Callable[[str], None]) -> AsyncIterator[Process]:
+        """The group outlasts a start, and Ray places again whatever part of it a lost node held."""
+        shape, first_log = self._shape, next(iter(self.logs.values()))
+        self.host = self.label = ""
+        for log in self.logs.values():
+            log.open_for_child().close()
+        if not self._group:
+            strategy = "STRICT_PACK" if shape.bundles == 1 else "PACK"
+            self._group = ray.util.placement_group([dict(shape.bundle)] * shape.bundles, strategy)
+        runners, failed = [self._runner(index) for index in range(shape.bundles)], False
+        try:
+            sites = await self._sites(runners, waiting_for)
+            if isinstance(sites, str):
+                failed = True
+                yield Stillborn(first_log, sites)
+                return
+            self.host, self.label = sites[0].host, ", ".join(dict.fromkeys(site.host for site in sites))
+            commands, logs = self._unit.commands(sites), list(self.logs.values()) * shape.stages
+            sharing = self._unit.spec.engine if shape.bundle.get("GPU", 0) % 1 else ""
+            members = [
+                Member(runners[i], site.host, commands[i], logs[i], bool(shape.ranks) or not i, sharing)
+                for i, site in enumerate(sites)
+            ]
+            async with running_remotely(members, self._silence_limit_s) as processes:
+                yield processes
+                failed = processes.failed_to_start
+        finally:
+            for runner in runners:
+                ray.kill(runner)
+            if failed:  # it may be given up on, and must not then keep a node running
+                await self.release()
+
+    async def release(self) -> None:
+        if self._group:
+            ray.util.remove_placement_group(self._group)
+            self._group = None
+
+    def _state(self) -> str:
+        return str(ray.util.placement_group_table(self._group)["state"])
+
+    def _runner(self, index: int) -> Any:
+        assert self._group
+        strategy = PlacementGroupSchedulingStrategy(self._group, index)
+        gpus = self._shape.bundle.get("GPU", 0)
+        return _RUNNER.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy).remote()
+
+    async def _sites(self, runners: list[Any], waiting_for: Callable[[str], None]) -> list[Site] | str:
+        """Or else why they are of no use."""
+        sites = asyncio.gather(*(runner.site.remote() for runner in runners))
+        try:
+            while not (await asyncio.wait([sites], timeout=_POLL_INTERVAL_S))[0]:
+                if self._state() != "CREATED":
+                    waiting_for(self._shape.need())
+                    await asyncio.wait([sites])
+            return self._unit.out_of_reach(sites.result()) or sites.result()
+        except RayError as error:
+            if self._state() == "REMOVED":
+                self._group = None
+                raise DisplacedError("its placement group was removed") from None
+            if is_loss(error):
+                raise DisplacedError("Ray lost its node, or its actor there, as it started") from None
+            return explain(error)
+        finally:
+            sites.cancel()

@@ -1,0 +1,105 @@
+"""What a unit asks of Ray, read from the engine's flags on a head that may have no vLLM."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from dpmesh._errors import UsageError
+from dpmesh._scaling import flag_key
+from dpmesh._supervisor.launcher import Wanted
+from dpmesh.replica._engines.engine import EngineSpec
+from dpmesh.replica._engines.ranks import read_ranks
+
+MAX_GPUS = 4096  # for one replica or group
+_SIZES = {
+    "tp": "tensor-parallel-size",
+    "pp": "pipeline-parallel-size",
+    "pcp": "prefill-context-parallel-size",
+    "dp": "data-parallel-size",
+}
+_MEMORY = {"gpu-memory-utilization", "kv-cache-memory-bytes"}
+_PLACEMENT_FLAGS = ("nnodes", "node-rank", "master-addr", "master-port", "device-ids")
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str  # that the model is served under
+    seed: int | None
+    bundle: Mapping[str, float]  # each is within one node
+    ranks: Sequence[int] = ()  # of an expert-parallel group, with a bundle each
+    stages: int = 1  # of a pipeline, with a bundle each
+
+    @property
+    def bundles(self) -> int:
+        return len(self.ranks) or self.stages
+
+    def need(self) -> str:
+        amounts = " and ".join(f"{amount:g} {name}" for name, amount in self.bundle.items())
+        if self.bundles == 1:
+            return f"a Ray node with {amounts} free"
+        parts = "ranks" if self.ranks else "stages"
+        return f"Ray nodes with {amounts} free for each of {self.bundles} {parts}"
+
+    def room(self, nodes: Sequence[Mapping[str, float]]) -> int:
+        """How many such units fit, given what is free on each node."""
+        needs = self.bundle.items()
+        fits = (min(int(free.get(name, 0) / amount + 1e-6) for name, amount in needs) for free in nodes)
+        return sum(fits) // self.bundles
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def _read(flags: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+
+    def spellings(name: str) -> set[str]:
+        return {f"--{name}", f"--{name.replace('-', '_')}"}
+
+    for short, name in _SIZES.items():
+        parser.add_argument(*sorted(spellings(name)), f"-{short}", dest=short, type=int, default=1)
+    for name in (*_PLACEMENT_FLAGS, "distributed-executor-backend", "data-parallel-backend", "config"):
+        parser.add_argument(*sorted(spellings(name)))
+    parser.add_argument(*sorted(spellings("served-model-name")), nargs="+")
+    parser.add_argument("--seed", type=int)
+    return parser.parse_known_args(flags)[0]
+
+
+def read_shapes(models: Sequence[Wanted], resources: Mapping[str, float]) -> list[Shape]:
+    shapes: dict[str, Shape] = {}
+    for model in models:
+        with model.located():
+            model.counts(1)
+            if model.gpus is not None:
+                raise UsageError("Ray chooses the GPUs, so they cannot be named; see --ray-resources")
+            shape = read_shape(model.spec, resources)
+            if shapes.setdefault(shape.name, shape) is not shape:
+                raise UsageError(f"two models are served as {shape.name!r}; give one of them a name")
+    return list(shapes.values())
+
+
+def read_shape(spec: EngineSpec, resources: Mapping[str, float]) -> Shape:
+    """`resources` add to what each bundle asks for, or replace it."""
+    args, group = _read(spec.flags), read_ranks(spec.flags)
+    for name in _PLACEMENT_FLAGS:
+        if getattr(args, name.replace("-", "_")) is not None:
+            raise UsageError(f"leave out --{name}: Ray places the replicas, and -pp lets one span nodes")
+    if "ray" in (args.distributed_executor_backend, args.data_parallel_backend):
+        raise UsageError("leave out vLLM's own `ray` backend, which would ask Ray for the GPUs a second time")
+    if args.config:
+        raise UsageError("give flags in place of --config, which could hide how many GPUs a replica needs")
+    if group and len(group.local) < group.size:
+        raise UsageError("Ray places all the ranks of a group; leave out the flags that choose some of them")
+    gpus = args.tp * args.pp * args.pcp * args.dp
+    if min(args.tp, args.pp, args.pcp, args.dp) < 1 or gpus > MAX_GPUS:
+        raise UsageError(f"each parallel size must be at least 1, and their product at most {MAX_GPUS}")
+    ranks, stages = list(group.local) if group else [], args.pp if args.dp == 1 else 1
+    bundle = {"GPU": gpus // (len(ranks) or stages), **resources}
+    if not (bundle := {name: amount for name, amount in bundle.items() if amount}):
+        raise UsageError('--ray-resources leaves nothing to ask for; without GPUs, try {"GPU": 0, "CPU": 1}')
+    if spec.engine == "vllm" and bundle.get("GPU", 0) < 1 and not _MEMORY & set(map(flag_key, spec.flags)):
+        raise UsageError("without whole GPUs, give --gpu-memory-utilization, or one replica takes it all")
+    return Shape(spec.name or (args.served_model_name or [spec.model])[0], args.seed, bundle, ranks, stages)

@@ -1,0 +1,143 @@
+"""The supervisor's stream to the scheduler: it reports what heartbeats cannot, and takes orders."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TypeAlias
+
+import grpc
+
+from dpmesh._net import transport
+from dpmesh._net.credentials import Credentials
+from dpmesh._net.outbox import Outbox
+from dpmesh._net.reconnect import keep_calling
+from dpmesh._process.slot import CRASH_LOOP_EXITS, State
+from dpmesh._requests import new_id
+from dpmesh._supervisor.reconciler import Reconciler, Unit
+from dpmesh._tasks import first_of, wait_up_to
+from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1 import operations_pb2 as pb
+from dpmesh.v1.operations_pb2_grpc import OperationsStub
+
+_INTERVAL_S = 1.0
+_GATHER_S = 0.01
+_FIRST_PLAN_LIMIT_S = 3.0
+_STATES = {
+    State.PENDING: fleet.REPLICA_STATE_PENDING,
+    State.STARTING: fleet.REPLICA_STATE_STARTING,
+    State.UP: fleet.REPLICA_STATE_STARTING,  # it shows only while the replica's own heartbeats are missing
+    State.RESTARTING: fleet.REPLICA_STATE_RESTARTING,
+    State.CRASH_LOOP: fleet.REPLICA_STATE_CRASH_LOOP,
+    State.FAILED: fleet.REPLICA_STATE_FAILED,
+}
+_Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.SupervisorMessage, pb.SupervisorOrder]"
+
+
+class Reporter:
+    def __init__(self, scheduler: str, credentials: Credentials, models: Sequence[Reconciler]) -> None:
+        self._scheduler = scheduler
+        self._credentials = credentials
+        self._id = new_id()
+        self._models = {model.name: model for model in models}
+        self.changed = asyncio.Event()
+
+    async def run(self) -> None:
+        timer = asyncio.get_running_loop().call_later(_FIRST_PLAN_LIMIT_S, self._go_ahead)
+        async with transport.channel(self._scheduler, self._credentials) as channel:
+            stub = OperationsStub(channel)
+            try:
+                await keep_calling(stub.Supervise, self._use, self._go_ahead)
+            finally:
+                timer.cancel()
+                # Failures stay, for whoever waits on them. The rest must stop holding requests in the queue.
+                failed = [each for each in self._replicas() if each.state == fleet.REPLICA_STATE_FAILED]
+                last = pb.SupervisorMessage(
+                    report=pb.SupervisorReport(supervisor_id=self._id, replicas=failed)
+                )
+                with suppress(grpc.aio.AioRpcError):
+                    async for _ in stub.Supervise(iter([last]), timeout=_INTERVAL_S):
+                        pass
+
+    async def _use(self, call: _Call) -> None:
+        outbox = Outbox(pb.SupervisorMessage)
+        with suppress(OSError):  # from a log or a lock file, which may be there at the next try
+            await first_of(_send(call, outbox), self._report(outbox), self._obey(call, outbox))
+
+    def _go_ahead(self) -> None:
+        """With no word from a scheduler, each model starts as it was given."""
+        for model in self._models.values():
+            model.may_start.set()
+
+    async def _report(self, outbox: Outbox[pb.SupervisorMessage]) -> None:
+        while True:
+            await asyncio.sleep(_GATHER_S)  # in which a new unit finds out whether it has a place
+            self.changed.clear()
+            spares = {model: await model.launcher.spare() for model in self._models.values()}
+            models = [_model_report(model, spare) for model, spare in spares.items()]
+            report = pb.SupervisorReport(supervisor_id=self._id, replicas=self._replicas(), models=models)
+            outbox.alone().report.CopyFrom(report)
+            await wait_up_to(self.changed, _INTERVAL_S)
+
+    async def _obey(self, call: _Call, outbox: Outbox[pb.SupervisorMessage]) -> None:
+        async for order in call:
+            if model := self._models.get(order.plan.spec.name):
+                model.follow(order.plan)
+                self.changed.set()
+                continue
+            answer = outbox.alone().answer
+            answer.id = order.id
+            for unit in (unit for model in self._models.values() for unit in model.units):
+                if order.restart.replica_id in unit.job.logs:
+                    unit.slot.restart()
+                elif log := unit.job.logs.get(order.read_log.replica_id):
+                    offset = order.read_log.offset if order.read_log.HasField("offset") else None
+                    answer.log.text, answer.log.next_offset = log.read(offset)
+
+    def _replicas(self) -> list[fleet.ReplicaStatus]:
+        return [
+            fleet.ReplicaStatus(
+                info=fleet.ReplicaInfo(
+                    id=replica_id, host=unit.job.host, models=[name], engine=model.launcher.spec.engine
+                ),
+                state=_state(unit),
+                restarts=unit.slot.restarts,
+                last_error=f"{unit.slot.cause}\n{unit.slot.last_lines}".strip(),
+                waiting_for=unit.slot.waiting_for,
+            )
+            for name, model in self._models.items()
+            for unit in model.units
+            for replica_id in unit.job.logs
+        ]
+
+
+def _state(unit: Unit) -> fleet.ReplicaState.ValueType:
+    if unit.leaving.is_set():
+        return fleet.REPLICA_STATE_DRAINING
+    looping = unit.slot.state is State.STARTING and unit.slot.exits_in_a_row >= CRASH_LOOP_EXITS
+    return _STATES[State.CRASH_LOOP if looping else unit.slot.state]
+
+
+def _model_report(model: Reconciler, spare: int) -> pb.ModelReport:
+    report = pb.ModelReport(
+        plan=model.plan,
+        own=model.launcher.scaling,
+        spare=0 if model.revision_error else spare,
+        revision=model.revision,
+        revision_error=model.revision_error,
+    )
+    for unit in model.units:
+        report.units.add(
+            id=unit.slot.name,
+            replica_ids=unit.job.logs,
+            revision=unit.revision,
+            state=_state(unit),
+            leaving=unit.leaving.is_set(),
+            failure=unit.slot.cause if unit.slot.exits_in_a_row else "",
+            waiting_for=unit.slot.waiting_for,
+        )
+    return report
+
+
+async def _send(call: _Call, outbox: Outbox[pb.SupervisorMessage]) -> None:
+    async for message in outbox:
+        await call.write(message)
