@@ -18,7 +18,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from dpmesh._simulator.fleet import NEVER, Clock, Engine, Job
+from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
 from dpmesh._simulator.traffic import BLOCK_TOKENS, pieces
 from dpmesh.replica._engines.sim.batcher import Hardware
 
@@ -87,8 +87,8 @@ def run_batch(rows: Iterable[dict[str, object]], replicas: int, speed: float) ->
 def static_split_s(rows: list[Row], replica_of: Callable[[int, int], int], speed: float) -> float:
     """Each engine has its whole share from the start. The clock is virtual, so it pays for no transport."""
     clock = Clock()
-    engines = [Engine(clock, Hardware(speed=speed), plans_ahead=False) for _ in range(REPLICAS)]
-    jobs = [Job(size, output, pieces(blocks, size, BLOCK_TOKENS)) for size, output, blocks in rows]
+    engines = [ClockedEngine(clock, Hardware(speed=speed), plans_ahead=False) for _ in range(REPLICAS)]
+    jobs = [SimRequest(size, output, pieces(blocks, size, BLOCK_TOKENS)) for size, output, blocks in rows]
     for index, job in enumerate(jobs):
         engines[replica_of(index, len(jobs))].submit(job)
     clock.run_until(NEVER)
@@ -170,7 +170,7 @@ def main() -> None:
         "--speed", type=float, default=0.4, help="of the sim; lower it if the CPU is the limit"
     )
     args = parser.parse_args()
-    print(f"Engine: sim, at speed {args.speed:g}, on {os.cpu_count()} cores.")
+    print(f"ClockedEngine: sim, at speed {args.speed:g}, on {os.cpu_count()} cores.")
     for name, part in parts.items():
         if args.only in (None, name):
             part(args.traces, args.speed)

@@ -19,12 +19,12 @@ from dpmesh._net.gate import Gate
 from dpmesh._requests import new_id
 from dpmesh._tasks import background, first_of, vital
 from dpmesh.replica._control import health
-from dpmesh.replica._control.adapters import Keeper
+from dpmesh.replica._control.adapters import AdapterReconciler
 from dpmesh.replica._control.group import Group, rank_of
 from dpmesh.replica._control.heartbeat import Heartbeat
 from dpmesh.replica._engines.engine import STALL_TIMEOUT_S, Engine, EngineSpec, engine_module, new_replica_id
 from dpmesh.replica._engines.ranks import read_ranks
-from dpmesh.replica._serving.admission import Ledger
+from dpmesh.replica._serving.admission import Admission
 from dpmesh.replica._serving.service import ReplicaService
 from dpmesh.v1 import operations_pb2
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
@@ -35,7 +35,7 @@ OpenEngine = Callable[[EngineSpec, Callable[[], None]], AbstractAsyncContextMana
 
 
 @dataclass(frozen=True)
-class Settings:
+class ReplicaSettings:
     spec: EngineSpec
     scheduler: Address
     listen: Address
@@ -46,8 +46,8 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Replica:
-    ledger: Ledger
+class RunningReplica:
+    admission: Admission
     engine: Engine
     _watching: asyncio.Task[str]
 
@@ -56,21 +56,21 @@ class Replica:
         return await asyncio.shield(self._watching)
 
     async def drain(self, limit_s: float) -> None:
-        self.ledger.stop()
+        self.admission.stop()
 
         async def emptied() -> None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(limit_s):
-                    await self.ledger.empty.wait()
-                    await self.ledger.peers_empty.wait()
+                    await self.admission.empty.wait()
+                    await self.admission.peers_empty.wait()
 
         await first_of(emptied(), self.wait_dead())
 
 
 @asynccontextmanager
 async def serve_replica(
-    settings: Settings, tracer: trace.Tracer, open_engine: OpenEngine | None = None
-) -> AsyncIterator[Replica]:
+    settings: ReplicaSettings, tracer: trace.Tracer, open_engine: OpenEngine | None = None
+) -> AsyncIterator[RunningReplica]:
     """Enters once the model is loaded and has answered. Leaving fails the requests that are still open."""
     spec = settings.spec
     open_engine = open_engine or engine_module(spec.engine).open_engine
@@ -84,21 +84,21 @@ async def serve_replica(
     )
     if (ranks := read_ranks(spec.flags)) and ranks.is_one:
         info.rank.CopyFrom(rank_of(ranks, info.models[0]))
-    ledger, gate = Ledger(info), Gate(settings.credentials)
-    service = ReplicaService(ledger, gate, tracer)
+    admission, gate = Admission(info), Gate(settings.credentials)
+    service = ReplicaService(admission, gate, tracer)
     services: dict[str, transport.Service] = {
         "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
         "dpmesh.v1.Replica": (add_ReplicaServicer_to_server, service),
     }
 
     async def load(spec: EngineSpec) -> Engine:
-        engine = await engine_stack.enter_async_context(open_engine(spec, ledger.stepped))
+        engine = await engine_stack.enter_async_context(open_engine(spec, admission.stepped))
         await _warm_up(engine, spec)
         return engine
 
     async def watch(engine: Engine) -> str:
-        cause = await health.watch(engine, ledger, settings.stall_timeout_s)
-        ledger.died()
+        cause = await health.watch(engine, admission, settings.stall_timeout_s)
+        admission.died()
         return cause
 
     # The engine opens last, and still closes last: callers should move on before its slow shutdown.
@@ -107,19 +107,19 @@ async def serve_replica(
         transport.serve(settings.listen, services, gate, grace_s=1) as server,
     ):
         info.address = str(_advertised(server.address, settings))
-        group = Group(ledger, ranks) if ranks and ranks.is_one else None
+        group = Group(admission, ranks) if ranks and ranks.is_one else None
         async with (
-            _in_the_mesh(ledger, gate, settings, server) as channel,
+            _in_the_mesh(admission, gate, settings, server) as channel,
             group.joined(channel) if group else nullcontext(),
         ):
             engine = await (group.load(load, spec) if group else load(spec))
-            ledger.loaded(engine)
+            admission.loaded(engine)
             async with (
-                vital(Keeper(ledger, engine).run(channel)),
+                vital(AdapterReconciler(admission, engine).run(channel)),
                 background(group.watch(watch(engine)) if group else watch(engine)) as watching,
             ):
                 try:
-                    yield Replica(ledger, engine, watching)
+                    yield RunningReplica(admission, engine, watching)
                 finally:
                     died = watching.done() and not watching.cancelled()
                     await service.stop(
@@ -129,21 +129,21 @@ async def serve_replica(
 
 @asynccontextmanager
 async def _in_the_mesh(
-    ledger: Ledger, gate: Gate, settings: Settings, server: transport.Server
+    admission: Admission, gate: Gate, settings: ReplicaSettings, server: transport.Server
 ) -> AsyncIterator[grpc.aio.Channel]:
     """All calls to the scheduler share this channel, since each connection costs it memory and pings."""
 
     def follow(directory: operations_pb2.Directory) -> None:
         gate.learn(directory.keys)
-        ledger.reached(directory.reachable)
+        admission.reached(directory.reachable)
 
     scheduler, credentials = str(settings.scheduler), settings.credentials
-    directory = Directory(scheduler, credentials, follow, ledger.info.address)
+    directory = Directory(scheduler, credentials, follow, admission.info.address)
     async with transport.channel(scheduler, credentials) as channel, vital(directory.follow(channel)):
         await directory.tried.wait()
         if directory.error and not directory.error.retryable:
             raise UsageError(f"the scheduler at {scheduler} refuses this replica: {directory.error}")
-        async with vital(Heartbeat(ledger, scheduler, server.set_serving).run(channel)):
+        async with vital(Heartbeat(admission, scheduler, server.set_serving).run(channel)):
             yield channel
 
 
@@ -155,7 +155,7 @@ async def _warm_up(engine: Engine, spec: EngineSpec) -> None:
         raise StartError(f"model {spec.model!r} loaded, but failed its first request: {error}") from error
 
 
-def _advertised(bound: Address, settings: Settings) -> Address:
+def _advertised(bound: Address, settings: ReplicaSettings) -> Address:
     if settings.advertise:
         return settings.advertise._replace(port=settings.advertise.port or bound.port)
     if not bound.is_wildcard:

@@ -16,7 +16,7 @@ _MAX_AVOIDED = 256
 _COMMON_FORKS = 5  # a prefix that so many prompts branch from is worth having on every replica
 
 # A tenant and weights. Streams that wait for certain weights have their own, and so hold up no others.
-Lane = tuple[str, int]
+Flow = tuple[str, int]
 # A replica that was priced: its id, cost, harm, cached tokens, queued and own prefill, and sequences.
 Choice = tuple[str, float, float | None, int, float, float, int]
 
@@ -103,7 +103,7 @@ class Ticket:
         return self.due_at < other.due_at or (self.due_at == other.due_at and self.serial < other.serial)
 
     @property
-    def lane(self) -> Lane:
+    def flow(self) -> Flow:
         return self.tenant, self.weights
 
     @property

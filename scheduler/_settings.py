@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Settings:
+class SchedulerSettings:
     policy: str = "least-loaded"
     max_queue: int = 10_000  # requests waiting for each model name
     max_queue_tokens: int = 100_000_000  # prompt tokens in those requests

@@ -12,22 +12,22 @@ from bench.live import fronts
 from bench.live.load import Outcome, replay
 from bench.routing.generated import agents
 from dpmesh._simulator import search
-from dpmesh._simulator.replay import Setup
+from dpmesh._simulator.replay import Scenario
 from dpmesh._simulator.target import SHORT_OUTPUT_TOKENS, Target, cold_prefill_s
-from dpmesh._simulator.traffic import Request
+from dpmesh._simulator.traffic import Arrival
 from dpmesh.replica._engines.sim.batcher import Hardware
 
 FRONTS = {"vllm-router": fronts.vllm_router, "vllm": fronts.vllm_data_parallel, "dpmesh": fronts.dpmesh}
 _SYSTEM_PROMPT_PIECES = 16
 
 
-def session_of(request: Request, index: int) -> str:
+def session_of(request: Arrival, index: int) -> str:
     """For peers that want a session id. A first turn under one piece long cannot be told from its session."""
     own = request.pieces[_SYSTEM_PROMPT_PIECES:]
     return str(own[0][0] if own else index)
 
 
-def meets(outcome: Outcome | None, setup: Setup) -> bool:
+def meets(outcome: Outcome | None, setup: Scenario) -> bool:
     if outcome is None:
         return False
     target, request = setup.target, outcome.request
@@ -55,7 +55,7 @@ def main() -> None:
     target = replace(
         target, first_token_s=target.first_token_s / args.speed, token_s=target.token_s / args.speed
     )
-    setup = Setup([Hardware(speed=args.speed)] * fronts.ENGINES, target=target, plans_ahead=True)
+    setup = Scenario([Hardware(speed=args.speed)] * fronts.ENGINES, target=target, plans_ahead=True)
     traffic = agents(args.requests)
     predicted = search.capacity(traffic, setup)
     assert predicted

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import aiohttp
 
-from dpmesh._simulator.traffic import Request
+from dpmesh._simulator.traffic import Arrival
 
 # Each is one token, with its space, in the model that the benchmark uses.
 WORDS = [f" {word}" for word in "the of and to in on by with over under near far old new small great".split()]  # noqa: SIM905
@@ -18,7 +18,7 @@ WORDS = [f" {word}" for word in "the of and to in on by with over under near far
 
 @dataclass(frozen=True)
 class Outcome:
-    request: Request
+    request: Arrival
     first_token_s: float
     rest_s: float
     cached_tokens: int
@@ -30,7 +30,7 @@ def _piece(key: int, tokens: int, salt: str) -> list[str]:
     return random.Random(f"{key} {salt}").choices(WORDS, k=tokens)
 
 
-def _body(request: Request, index: int, salt: str) -> bytes:
+def _body(request: Arrival, index: int, salt: str) -> bytes:
     words = [word for key, tokens in request.pieces for word in _piece(key, tokens, salt)]
     words += _piece(index, request.prompt_tokens - len(words), salt)
     fields = {
@@ -47,7 +47,7 @@ def _body(request: Request, index: int, salt: str) -> bytes:
 
 
 async def _ask(
-    http: aiohttp.ClientSession, url: str, request: Request, body: bytes, session: str
+    http: aiohttp.ClientSession, url: str, request: Arrival, body: bytes, session: str
 ) -> Outcome | None:
     headers = {"content-type": "application/json", "x-session-id": session}
     began = time.monotonic()
@@ -69,7 +69,7 @@ async def _ask(
 
 
 async def replay(
-    url: str, requests: Sequence[Request], sessions: Sequence[str], salt: str
+    url: str, requests: Sequence[Arrival], sessions: Sequence[str], salt: str
 ) -> list[Outcome | None]:
     """None stands for a refused request. A new `salt` gives prompts that no cache holds."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)

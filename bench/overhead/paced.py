@@ -21,7 +21,7 @@ from dpmesh._net.credentials import Credentials, default_token
 from dpmesh._requests import new_request_id
 from dpmesh._tasks import vital
 from dpmesh.replica._engines.engine import EngineSpec, Work
-from dpmesh.replica._server import Settings, serve_replica
+from dpmesh.replica._server import ReplicaSettings, serve_replica
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateResponse
 from dpmesh.v1.replica_pb2 import HttpRequest
@@ -166,7 +166,7 @@ async def main() -> None:
     async with AsyncExitStack() as stack:
         for index in range(args.replicas):
             engine = PacedEngine(args.step_s, phase=index / args.replicas)  # GPUs do not step together
-            settings = Settings(
+            settings = ReplicaSettings(
                 EngineSpec("sim", "m"), args.scheduler, _ANY_PORT, None, f"r{index}", credentials
             )
             await stack.enter_async_context(serve_replica(settings, NoOpTracer(), engine.open))

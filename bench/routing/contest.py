@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from bench.routing.workloads import Workload
 from dpmesh._simulator.peers import RULES
-from dpmesh._simulator.replay import Result, Setup, replay, trial
+from dpmesh._simulator.replay import Result, Scenario, replay, trial
 from dpmesh._simulator.search import PRECISION, capacity, compute_bound_rps
 
 _NO_RATE = Result(0, 0.0, 0, False, 0.0, 0, *[math.nan] * 5)
@@ -37,7 +37,7 @@ class Contest:
 
 
 def _capacity(
-    workload: Workload, setup: Setup, guess_rps: float, stride: float, precision: float = PRECISION
+    workload: Workload, setup: Scenario, guess_rps: float, stride: float, precision: float = PRECISION
 ) -> Result:
     return capacity(workload.traffic, setup, guess_rps, stride, precision) or _NO_RATE
 
@@ -54,7 +54,7 @@ def every_rule(workload: Workload) -> Contest:
     )
 
 
-def best_rule_only(usual: Contest, setup: Setup) -> Contest:
+def best_rule_only(usual: Contest, setup: Scenario) -> Contest:
     """On another fleet. A peer is searched only if it beats the best so far, and dpmesh to within 4%."""
     workload = replace(usual.workload, setup=setup)
     scale = compute_bound_rps(workload.traffic, setup) / compute_bound_rps(

@@ -3,13 +3,13 @@
 import random
 from itertools import count
 
-from dpmesh._simulator.traffic import BLOCK_TOKENS, Request, Traffic, pieces
+from dpmesh._simulator.traffic import BLOCK_TOKENS, Arrival, Traffic, pieces
 
 
 def agents(requests: int = 3000, seed: int = 1) -> Traffic:
     """Sessions of 3 to 12 turns on one 8k-token system prompt. Each turn adds a tool's result."""
     rng, fresh = random.Random(seed), count(16)
-    turns: list[Request] = []
+    turns: list[Arrival] = []
     start_s = 0.0
     while len(turns) < 2 * requests:
         at_s = start_s = start_s + rng.expovariate(1 / 7.5)
@@ -18,7 +18,7 @@ def agents(requests: int = 3000, seed: int = 1) -> Traffic:
             tokens += _lognormal(rng, 1000, 0.9, 12_000)
             blocks += [next(fresh) for _ in range(tokens // BLOCK_TOKENS - len(blocks))]
             output = _lognormal(rng, 150, 0.7, 1500)
-            turns.append(Request(at_s, tokens, output, pieces(blocks, tokens, BLOCK_TOKENS)))
+            turns.append(Arrival(at_s, tokens, output, pieces(blocks, tokens, BLOCK_TOKENS)))
             tokens += output
             at_s += 100 + rng.expovariate(1 / 150)
     return Traffic(sorted(turns, key=lambda request: request.at_s)[:requests])
@@ -39,7 +39,7 @@ def _poisson(
 ) -> Traffic:
     at_s, found = 0.0, []
     for _ in range(requests):
-        found.append(Request(at_s, _lognormal(rng, *prompt), _lognormal(rng, *output)))
+        found.append(Arrival(at_s, _lognormal(rng, *prompt), _lognormal(rng, *output)))
         at_s += rng.expovariate(1)
     return Traffic(found)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.routing import generated
-from dpmesh._simulator.replay import Setup
+from dpmesh._simulator.replay import Scenario
 from dpmesh._simulator.trace import read_trace
 from dpmesh._simulator.traffic import Traffic
 from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
@@ -20,18 +20,18 @@ ORIGINS = (
     "The Mooncake traces are in FAST25-release/traces of github.com/kvcache-ai/Mooncake, and the Azure ones "
     "in data/ of github.com/Azure/AzurePublicDataset. docs/routing-figures.md says how to prepare them."
 )
-EIGHT = Setup([Hardware()] * 8)
+EIGHT = Scenario([Hardware()] * 8)
 
 
-def _step_time(token_us: float, decode_us: float, context_us: float) -> Setup:
+def _step_time(token_us: float, decode_us: float, context_us: float) -> Scenario:
     cost = StepTime(prefill_token_us=token_us, decode_us=decode_us, decode_context_us=context_us)
-    return Setup([Hardware(step_time=cost)] * 8)
+    return Scenario([Hardware(step_time=cost)] * 8)
 
 
 VARIANTS = {
     "looped": replace(EIGHT, loop_s=600),
-    "2-replicas": Setup([Hardware()] * 2),
-    "64-replicas": Setup([Hardware()] * 64),
+    "2-replicas": Scenario([Hardware()] * 2),
+    "64-replicas": Scenario([Hardware()] * 64),
     "fast-steps": _step_time(17, 5, 0.039),
     "slow-steps": _step_time(31, 35, 0.076),
 }
@@ -41,7 +41,7 @@ VARIANTS = {
 class Workload:
     name: str
     traffic: Traffic
-    setup: Setup = EIGHT
+    setup: Scenario = EIGHT
 
 
 def public(folder: Path) -> Iterator[Workload]:
@@ -53,5 +53,5 @@ def public(folder: Path) -> Iterator[Workload]:
 def made_up() -> Iterator[Workload]:
     yield Workload("agents", generated.agents())
     yield Workload("reasoning", generated.reasoning())
-    yield Workload("half slow", generated.chat(), Setup([Hardware()] * 4 + [Hardware(speed=1 / 2.5)] * 4))
-    yield Workload("16 slots", generated.chat(), Setup([Hardware(max_num_seqs=16)] * 8))
+    yield Workload("half slow", generated.chat(), Scenario([Hardware()] * 4 + [Hardware(speed=1 / 2.5)] * 4))
+    yield Workload("16 slots", generated.chat(), Scenario([Hardware(max_num_seqs=16)] * 8))

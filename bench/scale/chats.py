@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from itertools import count
 
-from dpmesh._simulator.fleet import Job
+from dpmesh._simulator.fleet import SimRequest
 from dpmesh.v1.scheduler_pb2 import AssignRequest
 
 MODEL = "model"
@@ -13,7 +13,7 @@ _SYSTEM_PROMPTS, _SYSTEM_PIECES = 20, 8
 _ids = count(1)
 
 
-def turns(seed: int, output_tokens: int) -> Iterator[tuple[Job, AssignRequest]]:
+def turns(seed: int, output_tokens: int) -> Iterator[tuple[SimRequest, AssignRequest]]:
     """One user's chats of 1 to 5 turns, each on one of 20 system prompts. A turn adds about 400 tokens."""
     rng = random.Random(seed)
     while True:
@@ -25,7 +25,9 @@ def turns(seed: int, output_tokens: int) -> Iterator[tuple[Job, AssignRequest]]:
             hashes += range(start, start + new)
             parts = [*parts, (start, new * _PIECE_TOKENS)]
             tokens = len(hashes) * _PIECE_TOKENS
-            job = Job(tokens, rng.randint(output_tokens // 2, output_tokens * 3 // 2), parts, id=next(_ids))
+            job = SimRequest(
+                tokens, rng.randint(output_tokens // 2, output_tokens * 3 // 2), parts, id=next(_ids)
+            )
             demand = {
                 "prompt_tokens": tokens,
                 "prefix_hashes": hashes,

@@ -11,8 +11,8 @@ from dpmesh._net.address import Address
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.gate import Gate
 from dpmesh._net.outbox import Outbox, PacedOutbox
-from dpmesh._simulator.fleet import Clock, Engine, Job
-from dpmesh._simulator.mesh import Replica
+from dpmesh._simulator.fleet import Clock, ClockedEngine, SimRequest
+from dpmesh._simulator.mesh import SimReplica
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.replica._engines.sim.batcher import Hardware
 from dpmesh.v1.adapters_pb2 import AdapterReport
@@ -35,9 +35,9 @@ class Crowd:
         self.asks = PacedOutbox(AssignFrame, leads=True)
         self.outboxes = {str(index): Outbox(HeartbeatRequest) for index in range(replicas)}
         self._replicas = {
-            name: Replica(self, name, Engine(self.clock, hardware, False)) for name in self.outboxes
+            name: SimReplica(self, name, ClockedEngine(self.clock, hardware, False)) for name in self.outboxes
         }
-        self._users: dict[int, tuple[Job, Iterator[tuple[Job, AssignRequest]]]] = {}
+        self._users: dict[int, tuple[SimRequest, Iterator[tuple[SimRequest, AssignRequest]]]] = {}
 
     def add_user(self, output_tokens: int) -> None:
         self._ask(turns(len(self._users), output_tokens))
@@ -54,7 +54,7 @@ class Crowd:
             self.cached_tokens += job.cached_tokens or 0
             self._ask(user)
 
-    def _ask(self, user: Iterator[tuple[Job, AssignRequest]]) -> None:
+    def _ask(self, user: Iterator[tuple[SimRequest, AssignRequest]]) -> None:
         job, request = next(user)
         self._users[job.id] = job, user
         self.asks.frame(512).requests.append(request)

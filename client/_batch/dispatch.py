@@ -32,7 +32,7 @@ K = TypeVar("K")
 
 
 @dataclass(frozen=True, slots=True)
-class Request(Generic[K]):
+class BatchRequest(Generic[K]):
     key: K
     path: str
     body: bytes
@@ -41,7 +41,7 @@ class Request(Generic[K]):
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class BatchReply:
     request_id: str
     status: int
     body: bytes = b""
@@ -63,12 +63,12 @@ class Dispatcher:
         self._changed = asyncio.Event()
 
     async def run(
-        self, requests: Iterable[Request[K]], on_reply: Callable[[K, Reply], Awaitable[None]]
+        self, requests: Iterable[BatchRequest[K]], on_reply: Callable[[K, BatchReply], Awaitable[None]]
     ) -> None:
         tasks: set[asyncio.Task[None]] = set()
         failures: list[Exception] = []
 
-        async def answer(request: Request[K]) -> None:
+        async def answer(request: BatchRequest[K]) -> None:
             try:
                 await on_reply(request.key, await self._send(request))
             except Exception as error:
@@ -95,7 +95,7 @@ class Dispatcher:
         finally:
             await cancel_and_wait(*tasks)
 
-    async def _send(self, request: Request[K]) -> Reply:
+    async def _send(self, request: BatchRequest[K]) -> BatchReply:
         request_id = _requests.new_request_id()
         if request.problem:
             return _failure(request_id, MeshError(reasons.INVALID_REQUEST, request.problem))
@@ -136,15 +136,15 @@ class Dispatcher:
             await asyncio.sleep(_POLL_INTERVAL_S)
 
 
-def _reply(request_id: str, status: int, body: bytes) -> Reply:
+def _reply(request_id: str, status: int, body: bytes) -> BatchReply:
     if status < 400:
-        return Reply(request_id, status, body)
+        return BatchReply(request_id, status, body)
     message = body.decode(errors="replace")
     with suppress(ValueError, TypeError, KeyError):
         message = str(json.loads(message)["error"]["message"])
     reason = reasons.INVALID_REQUEST if status < 500 else reasons.INTERNAL
-    return Reply(request_id, status, error=MeshError(reason, message))
+    return BatchReply(request_id, status, error=MeshError(reason, message))
 
 
-def _failure(request_id: str, error: MeshError) -> Reply:
-    return Reply(request_id, _errors.http_status(error), error=error)
+def _failure(request_id: str, error: MeshError) -> BatchReply:
+    return BatchReply(request_id, _errors.http_status(error), error=error)

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 from dpmesh._errors import UsageError, reason_name
 from dpmesh._net.transport import MAX_REPLY_BYTES
-from dpmesh.client._batch.dispatch import Reply, to_json
+from dpmesh.client._batch.dispatch import BatchReply, to_json
 from dpmesh.client._batch.source import Place, Source
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ _HASH_CHARS = 12
 _ADVICE = "choose another output, or delete it to start again"
 
 
-class Sink:
+class OutputFile:
     def __init__(self, path: Path, file: BinaryIO, source: Source, settings: Mapping[str, Any]) -> None:
         self.path = path
         self.done = self.failed = 0
@@ -45,7 +45,7 @@ class Sink:
     def is_done(self, number: int) -> bool:
         return self._offsets[number] >= 0
 
-    def write(self, place: Place, custom_id: str | int | None, reply: Reply) -> None:
+    def write(self, place: Place, custom_id: str | int | None, reply: BatchReply) -> None:
         head = to_json({"id": f"{self._id_prefix}{place.number}", "custom_id": custom_id})
         response = to_json({"status_code": reply.status, "request_id": reply.request_id})
         body, error = reply.body.replace(b"\n", b""), None
@@ -143,7 +143,7 @@ class Sink:
 
 
 @contextmanager
-def open_sink(path: Path, source: Source, settings: Mapping[str, Any]) -> Iterator[Sink]:
+def open_sink(path: Path, source: Source, settings: Mapping[str, Any]) -> Iterator[OutputFile]:
     """`settings` is everything besides the input that decides the results."""
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a regular file, which resuming needs")
@@ -156,4 +156,4 @@ def open_sink(path: Path, source: Source, settings: Mapping[str, Any]) -> Iterat
             raise UsageError(f"another batch is writing {path}") from None
         except OSError:
             pass  # some cluster file systems have no locks
-        yield Sink(path, file, source, settings)
+        yield OutputFile(path, file, source, settings)

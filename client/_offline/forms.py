@@ -7,12 +7,12 @@ from typing import Any, Generic, ParamSpec
 
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.client._offline.bridge import shared_bridge
-from dpmesh.client._offline.job import Job, R
+from dpmesh.client._offline.run import PromptRun, R
 
 P = ParamSpec("P")
 
 
-def blocking(plan: Callable[P, Job[R]]) -> Callable[P, list[R]]:
+def blocking(plan: Callable[P, PromptRun[R]]) -> Callable[P, list[R]]:
     @wraps(plan, assigned=["__doc__"])
     def method(*args: P.args, **kwargs: P.kwargs) -> list[R]:
         return shared_bridge().run(_in_order(plan(*args, **kwargs)))
@@ -20,7 +20,7 @@ def blocking(plan: Callable[P, Job[R]]) -> Callable[P, list[R]]:
     return method
 
 
-def awaitable(plan: Callable[P, Job[R]]) -> Callable[P, Coroutine[Any, Any, list[R]]]:
+def awaitable(plan: Callable[P, PromptRun[R]]) -> Callable[P, Coroutine[Any, Any, list[R]]]:
     @wraps(plan, assigned=["__doc__"])
     async def method(*args: P.args, **kwargs: P.kwargs) -> list[R]:
         return await shared_bridge().run_async(_in_order(plan(*args, **kwargs)))
@@ -28,7 +28,7 @@ def awaitable(plan: Callable[P, Job[R]]) -> Callable[P, Coroutine[Any, Any, list
     return method
 
 
-def as_finished(plan: Callable[P, Job[R]]) -> Callable[P, "Finishing[R]"]:
+def as_finished(plan: Callable[P, PromptRun[R]]) -> Callable[P, "Finishing[R]"]:
     @wraps(plan, assigned=["__doc__"])
     def method(*args: P.args, **kwargs: P.kwargs) -> Finishing[R]:
         return Finishing(plan(*args, **kwargs), owner=args[0])
@@ -36,21 +36,21 @@ def as_finished(plan: Callable[P, Job[R]]) -> Callable[P, "Finishing[R]"]:
     return method
 
 
-async def _in_order(job: Job[R]) -> list[R]:
+async def _in_order(prompts: PromptRun[R]) -> list[R]:
     found: dict[int, R] = {}
-    await job.run(found.__setitem__)
+    await prompts.run(found.__setitem__)
     return [found[index] for index in range(len(found))]
 
 
 class Finishing(Generic[R]):
     """Gives (index, result) to `for` or `async for`. Leaving the loop aborts the prompts that are left."""
 
-    def __init__(self, job: Job[R], owner: object) -> None:
-        self._job: Job[R] = job
+    def __init__(self, prompts: PromptRun[R], owner: object) -> None:
+        self._prompts: PromptRun[R] = prompts
         self._owner = owner  # an LLM closes when it is dropped
 
     def __iter__(self) -> Iterator[tuple[int, R]]:
-        bridge, feed = shared_bridge(), _Feed(self._job)
+        bridge, feed = shared_bridge(), _Feed(self._prompts)
         try:
             while finished := bridge.run(feed.take()):
                 yield from finished
@@ -58,7 +58,7 @@ class Finishing(Generic[R]):
             bridge.clean_up(feed.stop())
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, R]]:
-        bridge, feed = shared_bridge(), _Feed(self._job)
+        bridge, feed = shared_bridge(), _Feed(self._prompts)
         try:
             while finished := await bridge.run_async(feed.take()):
                 for each in finished:
@@ -70,8 +70,8 @@ class Finishing(Generic[R]):
 class _Feed(Generic[R]):
     """Holds the results that have not been taken. Its methods run on the bridge."""
 
-    def __init__(self, job: Job[R]) -> None:
-        self._job: Job[R] = job
+    def __init__(self, prompts: PromptRun[R]) -> None:
+        self._prompts: PromptRun[R] = prompts
         self._finished: list[tuple[int, R]] = []
         self._changed = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -79,7 +79,7 @@ class _Feed(Generic[R]):
     async def take(self) -> list[tuple[int, R]]:
         """Empty at the end."""
         if self._task is None:
-            self._task = asyncio.create_task(self._job.run(self._put))
+            self._task = asyncio.create_task(self._prompts.run(self._put))
             self._task.add_done_callback(self._ended)
         while not self._finished and not self._task.done():
             self._changed.clear()

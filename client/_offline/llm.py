@@ -10,10 +10,10 @@ from dpmesh._net.credentials import Tls
 from dpmesh.client._offline import forms, requests
 from dpmesh.client._offline.bridge import shared_bridge
 from dpmesh.client._offline.engine_args import to_flags
-from dpmesh.client._offline.job import Job
 from dpmesh.client._offline.params import SamplingParams, model_defaults
 from dpmesh.client._offline.private import Launch
 from dpmesh.client._offline.results import EmbeddingRequestOutput, RequestOutput
+from dpmesh.client._offline.run import PromptRun
 from dpmesh.client._offline.session import Session
 
 
@@ -78,7 +78,7 @@ class LLM:
         """
         self = cls.__new__(cls)
         self._begin(shared_bridge().run(Session.join(model, scheduler, token, tls)))
-        self._tokenizer_args = {"pretrained_model_name_or_path": self._session.target.model}
+        self._tokenizer_args = {"pretrained_model_name_or_path": self._session.served.model}
         return self
 
     def _begin(self, session: Session) -> None:
@@ -99,7 +99,7 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        return f"LLM(model={self._session.target.model!r})"
+        return f"LLM(model={self._session.served.model!r})"
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without parameters uses. Its fields that are None take the model's defaults."""
@@ -118,7 +118,7 @@ class LLM:
         lora_request: Any = None,
         priority: Any = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> Job[RequestOutput]:
+    ) -> PromptRun[RequestOutput]:
         """Continues one prompt or many: text, token ids, or dicts with `prompt` or `prompt_token_ids`.
 
         A prompt that fails has `error` set in its result. MeshError is raised only if every prompt fails.
@@ -144,7 +144,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
-    ) -> Job[RequestOutput]:
+    ) -> PromptRun[RequestOutput]:
         """Answers one conversation or many, each a list of messages. Errors are as for `generate`."""
         if chat_template_content_format != "auto":
             raise ValueError("give chat_template_content_format to LLM(...), not to each call")
@@ -169,21 +169,21 @@ class LLM:
         pooling_params: Any = None,
         lora_request: Any = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> Job[EmbeddingRequestOutput]:
+    ) -> PromptRun[EmbeddingRequestOutput]:
         """Embeds one prompt or many. Prompts and errors are as for `generate`."""
         each, common = requests.text_prompts(prompts, "input"), requests.tokenization(tokenization_kwargs)
         return self._job(requests.EMBEDDINGS, each, common, use_tqdm, pooling_params, lora_request)
 
     def _job(
         self, path: str, each: list[requests.Json], common: requests.Json, use_tqdm: Any, *per_prompt: Any
-    ) -> Job[Any]:
+    ) -> PromptRun[Any]:
         if os.getpid() != self._pid:
             raise RuntimeError(
                 "this LLM belongs to the parent process; make the calls there, from any thread"
             )
         self._session.check_open()
-        prompts = requests.build(path, each, self._session.target, common, *per_prompt)
-        return Job(self._session, path, prompts, bool(use_tqdm), self._token_texts)
+        prompts = requests.build(path, each, self._session.served, common, *per_prompt)
+        return PromptRun(self._session, path, prompts, bool(use_tqdm), self._token_texts)
 
     generate = forms.blocking(_generation)
     generate_async = forms.awaitable(_generation)

@@ -30,7 +30,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Target:
+class ServedModel:
     model: str
     max_model_len: int
     loads_adapters: bool  # from any path; only a private mesh does
@@ -100,7 +100,7 @@ def tokenization(kwargs: Mapping[str, Any] | None) -> Json:
 def build(
     path: str,
     prompts: list[Json],
-    target: Target,
+    served: ServedModel,
     common: Json,
     params: Any,
     lora_request: Any = None,
@@ -117,10 +117,10 @@ def build(
         strict=True,
     ):
         if id(one_params) not in shared:
-            own, top_logprobs = _settings(path, one_params, target)
-            shared[id(one_params)] = {"model": target.model} | common | own, top_logprobs
+            own, top_logprobs = _settings(path, one_params, served)
+            shared[id(one_params)] = {"model": served.model} | common | own, top_logprobs
         if lora:
-            fields["model"] = _adapter_name(lora, target)
+            fields["model"] = _adapter_name(lora, served)
         if rank:
             fields["priority"] = rank
         built.append(Prompt(fields, *shared[id(one_params)]))
@@ -135,14 +135,14 @@ def _for_each(name: str, value: Any, count: int) -> Sequence[Any]:
     return value
 
 
-def _settings(path: str, params: Any, target: Target) -> tuple[Json, int | None]:
+def _settings(path: str, params: Any, served: ServedModel) -> tuple[Json, int | None]:
     if path == EMBEDDINGS:
         return body_fields(params) if params else {}, None
     fields = body_fields(params or model_defaults()) | {"return_token_ids": True}
     # Offline, any limit means "up to the end of the context". The routes refuse one that is longer than it.
-    limit = fields.pop("max_tokens", target.max_model_len)
-    if limit < target.max_model_len or path == COMPLETIONS:
-        fields["max_tokens"] = min(limit, target.max_model_len)
+    limit = fields.pop("max_tokens", served.max_model_len)
+    if limit < served.max_model_len or path == COMPLETIONS:
+        fields["max_tokens"] = min(limit, served.max_model_len)
     if "logprobs" not in fields:
         return fields, None
     top = fields["logprobs"] = int(fields["logprobs"])
@@ -152,8 +152,8 @@ def _settings(path: str, params: Any, target: Target) -> tuple[Json, int | None]
     return fields, None if "logprob_token_ids" in fields else top
 
 
-def _adapter_name(lora: Any, target: Target) -> str:
-    if not target.loads_adapters:
+def _adapter_name(lora: Any, served: ServedModel) -> str:
+    if not served.loads_adapters:
         return str(lora.lora_name)
     path = str(lora.lora_path)
     # As in vLLM, a new id loads the path again.

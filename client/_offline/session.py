@@ -11,16 +11,16 @@ from dpmesh._tasks import first_of
 from dpmesh.client._batch.fleet import ready_models
 from dpmesh.client._client import Client
 from dpmesh.client._offline.private import Launch, PrivateMesh, private_mesh
-from dpmesh.client._offline.requests import Target
+from dpmesh.client._offline.requests import ServedModel
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND, NO_REPLICA
 
 
 class Session:
     def __init__(
-        self, stack: AsyncExitStack, client: Client, target: Target, mesh: PrivateMesh | None
+        self, stack: AsyncExitStack, client: Client, served: ServedModel, mesh: PrivateMesh | None
     ) -> None:
         self.client = client
-        self.target = target
+        self.served = served
         self._stack = stack
         self._mesh = mesh
         self._closed = asyncio.Event()
@@ -31,8 +31,8 @@ class Session:
             async with AsyncExitStack() as stack:
                 all_replicas = launch.ray_address is None  # a cluster may never have room for them all
                 mesh = await stack.enter_async_context(private_mesh(launch, all_replicas=all_replicas))
-                target = await _target(mesh.client, "", private=True)
-                return cls(stack.pop_all(), mesh.client, target, mesh)
+                served = await _served_model(mesh.client, "", private=True)
+                return cls(stack.pop_all(), mesh.client, served, mesh)
         except StartError as error:
             raise (ValueError if isinstance(error, UsageError) else RuntimeError)(str(error)) from None
 
@@ -40,8 +40,8 @@ class Session:
     async def join(cls, model: str, scheduler: str | None, token: str | None, tls: Tls | None) -> Self:
         async with AsyncExitStack() as stack:
             client = await stack.enter_async_context(Client(scheduler, token=token, tls=tls))
-            target = await _target(client, model, private=False)
-            return cls(stack.pop_all(), client, target, None)
+            served = await _served_model(client, model, private=False)
+            return cls(stack.pop_all(), client, served, None)
 
     async def close(self) -> None:
         self._closed.set()
@@ -49,7 +49,7 @@ class Session:
 
     def check_open(self) -> None:
         if self._closed.is_set():
-            raise RuntimeError(f"the LLM of {self.target.model!r} is closed")
+            raise RuntimeError(f"the LLM of {self.served.model!r} is closed")
 
     async def while_open(self, work: Coroutine[Any, Any, None]) -> None:
         """Cuts the work short if the LLM is closed, or its private mesh gives up."""
@@ -66,11 +66,11 @@ class Session:
             raise MeshError(NO_REPLICA, str(error)) from None
 
 
-async def _target(client: Client, name: str, *, private: bool) -> Target:
+async def _served_model(client: Client, name: str, *, private: bool) -> ServedModel:
     served = await ready_models(client, name)
     found = [model for model in served if not name or name in (model.model, *model.aliases)]
     if len(found) != 1:
         names = ", ".join(repr(model.model) for model in served) or "no model"
         problem = f"model {name!r} does not exist" if name else "name a model"
         raise MeshError(MODEL_NOT_FOUND, f"{problem}: the mesh serves {names}")
-    return Target(name or found[0].model, found[0].max_model_len, loads_adapters=private)
+    return ServedModel(name or found[0].model, found[0].max_model_len, loads_adapters=private)

@@ -11,7 +11,7 @@ from dpmesh._net.gate import Gate, too_many_requests
 from dpmesh.client._calls.call import Call
 from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.starts import too_large
-from dpmesh.client._shim.counters import OPEN_REQUESTS, Crew, cell_of
+from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters, cell_of
 from dpmesh.client._shim.observer import Observed, Observer
 from dpmesh.v1.error_pb2 import INVALID_REQUEST, QUEUE_FULL, SHUTTING_DOWN
 from dpmesh.v1.operations_pb2 import ApiKey
@@ -22,9 +22,9 @@ _MAX_TIMEOUT_S = 7 * 24 * 3600
 
 
 @dataclass(slots=True)
-class Visit:
+class AdmittedRequest:
     observed: Observed
-    _door: "Door"
+    _admission: "ShimAdmission"
     _priority: str
     _tenant: str
     _timeout_s: float | None
@@ -32,18 +32,18 @@ class Visit:
 
     def hold(self, size_bytes: int) -> None:
         """Counts more of the request's body against the limits."""
-        door = self._door
+        admission = self._admission
         self.held_bytes += size_bytes
-        door.held_bytes += size_bytes
-        if self.held_bytes > door.max_request_bytes:
-            raise too_large(door.max_request_bytes)
-        if door.held_bytes > MAX_HELD_BYTES:
+        admission.held_bytes += size_bytes
+        if self.held_bytes > admission.max_request_bytes:
+            raise too_large(admission.max_request_bytes)
+        if admission.held_bytes > MAX_HELD_BYTES:
             raise MeshError(QUEUE_FULL, f"the shim holds its limit of {MAX_HELD_BYTES >> 30} GiB of requests")
 
     @asynccontextmanager
     async def call(self, model: str, start: Start, callers_id: str = "") -> AsyncIterator[Call]:
         self.observed.asked(model, callers_id or start.request_id, chat=start.generate.HasField("chat"))
-        calling = self._door.router.call(
+        calling = self._admission.router.call(
             model, start, self._timeout_s, priority=self._priority, tenant=self._tenant, callers_id=callers_id
         )
         async with calling as call:
@@ -51,15 +51,15 @@ class Visit:
             yield call
 
 
-class Door:
+class ShimAdmission:
     def __init__(
-        self, router: Router, gate: Gate, observer: Observer, crew: Crew, max_request_bytes: int
+        self, router: Router, gate: Gate, observer: Observer, counters: Counters, max_request_bytes: int
     ) -> None:
         self.router = router
         self.gate = gate
         self.observer = observer
         self.max_request_bytes = max_request_bytes
-        self.crew = crew
+        self.counters = counters
         self.stopping = False
         self.held_bytes = 0
         self.empty = asyncio.Event()
@@ -67,16 +67,16 @@ class Door:
 
     @property
     def is_open(self) -> bool:
-        return not self.stopping and not self.crew.is_draining()
+        return not self.stopping and not self.counters.is_draining()
 
     def check_open(self) -> None:
         if not self.is_open:
             raise MeshError(SHUTTING_DOWN, "this shim is draining, and takes no new requests")
 
     @contextmanager
-    def visit(
+    def admit(
         self, route: str, headers: Mapping[str, str], key: ApiKey | None, timeout_s: float | None = None
-    ) -> Iterator[Visit]:
+    ) -> Iterator[AdmittedRequest]:
         with self.observer.request(route, headers) as observed:
             priority = headers.get("x-dpmesh-priority", "interactive").lower()
             tenant = headers.get("x-dpmesh-tenant", "").encode(errors="replace").decode()
@@ -84,21 +84,21 @@ class Door:
                 priority, tenant = "batch" if key.batch_only else priority, key.tenant
             if text := headers.get("x-dpmesh-timeout"):
                 timeout_s = _seconds(text)
-            visit = Visit(observed, self, priority, tenant, timeout_s)
+            admitted = AdmittedRequest(observed, self, priority, tenant, timeout_s)
             cells = (OPEN_REQUESTS, cell_of(key.digest)) if key else (OPEN_REQUESTS,)
             for cell in cells:  # before the checks, so that no other worker's check or drain misses it
-                self.crew.add(cell, 1)
+                self.counters.add(cell, 1)
             self.empty.clear()
             try:
                 self.check_open()
-                if key and self.crew.total(cells[-1]) > key.max_requests:
+                if key and self.counters.total(cells[-1]) > key.max_requests:
                     raise too_many_requests(key)
-                yield visit
+                yield admitted
             finally:
-                self.held_bytes -= visit.held_bytes
+                self.held_bytes -= admitted.held_bytes
                 for cell in cells:
-                    self.crew.add(cell, -1)
-                if not self.crew.own[OPEN_REQUESTS]:
+                    self.counters.add(cell, -1)
+                if not self.counters.own[OPEN_REQUESTS]:
                     self.empty.set()
 
 

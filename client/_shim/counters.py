@@ -17,7 +17,7 @@ def cell_of(digest: bytes) -> int:
     return PULSES + 1 + int.from_bytes(digest[:5])
 
 
-class Crew:
+class Counters:
     """Of one."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Crew:
         self._draining = draining
 
 
-class SharedCrew(Crew):
+class SharedCounters(Counters):
     """Add first and then read the total: of two workers that race, at least one sees the other."""
 
     def __init__(self, folder: Path, size: int, index: int) -> None:

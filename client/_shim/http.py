@@ -16,7 +16,7 @@ from dpmesh._net.gate import Role
 from dpmesh.client._calls.call import Call
 from dpmesh.client._calls.starts import http_start, too_large
 from dpmesh.client._control import Control
-from dpmesh.client._shim.admission import Door, Visit
+from dpmesh.client._shim.admission import AdmittedRequest, ShimAdmission
 from dpmesh.client._shim.chunks import UNSENT_LIMIT_BYTES, Chunks
 from dpmesh.client._shim.monitoring import PAGE_ROUTE, Monitoring
 from dpmesh.client._shim.observer import Observed
@@ -33,14 +33,14 @@ _KEY = web.RequestKey[ApiKey | None]("key")
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
-class _Stream(web.StreamResponse):
+class _EventStream(web.StreamResponse):
     _send_headers_immediately = False  # but with the first part, which is already here
 
 
 class Routes:
-    def __init__(self, client: Control, door: Door) -> None:
+    def __init__(self, client: Control, admission: ShimAdmission) -> None:
         self._client = client
-        self._door = door
+        self._admission = admission
         self._chunks = Chunks()
         self._started_at = int(time.time())
 
@@ -51,14 +51,14 @@ class Routes:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._model)
         app.router.add_get(HEALTH_ROUTE, self._health)
-        app.router.add_routes(Monitoring(self._client, self._door).routes())
+        app.router.add_routes(Monitoring(self._client, self._admission).routes())
         return app
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
         try:
             role = Role.ANYONE if request.path in (HEALTH_ROUTE, PAGE_ROUTE) else Role.CALLER
-            request[_KEY] = self._door.gate.admit(request.headers, role)
+            request[_KEY] = self._admission.gate.admit(request.headers, role)
             return await handler(request)
         except MeshError as error:
             return _error_response(error)
@@ -72,16 +72,16 @@ class Routes:
         callers_id = callers_id if _CALLERS_ID.fullmatch(callers_id) else ""
         headers = {"x-request-id": callers_id or request_id}
         try:
-            with self._door.visit(request.path, request.headers, request[_KEY]) as visit:
-                body = await _read(request, visit, self._door.max_request_bytes)
+            with self._admission.admit(request.path, request.headers, request[_KEY]) as admitted:
+                body = await _read(request, admitted, self._admission.max_request_bytes)
                 content_type = _header_text(request.headers.get("content-type", ""))
-                trace_context = _telemetry.trace_context(visit.observed.span)
+                trace_context = _telemetry.trace_context(admitted.observed.span)
                 model, start = http_start(request.path, body, trace_context, content_type, request_id)
                 del body
-                async with visit.call(model, start, callers_id) as call:
+                async with admitted.call(model, start, callers_id) as call:
                     headers["x-dpmesh-replica"] = _header_text(call.replica_id)
                     headers["x-dpmesh-expected-cached-tokens"] = str(call.expected_cached_tokens)
-                    return await _relay(request, call, headers, visit.observed, self._chunks)
+                    return await _relay(request, call, headers, admitted.observed, self._chunks)
         except MeshError as error:
             response = _error_response(error)
             response.headers.update(headers)
@@ -91,7 +91,7 @@ class Routes:
 
     async def _status(self) -> list[ModelStatus]:
         """The scheduler's word, or while it is away or new, the replicas that were last known."""
-        directory = self._door.router.directory
+        directory = self._admission.router.directory
         try:
             if directory.error:
                 raise MeshError(directory.error.reason, directory.error.message)
@@ -122,26 +122,26 @@ class Routes:
         raise MeshError(reasons.MODEL_NOT_FOUND, f"model {name!r} does not exist")
 
     async def _health(self, request: web.Request) -> web.Response:
-        self._door.check_open()
+        self._admission.check_open()
         # A model that scales to zero is woken by a request, which a load balancer must therefore send.
         if not any(m.ready_replicas or m.min_replicas == 0 < m.max_replicas for m in await self._status()):
             raise MeshError(reasons.NO_REPLICA, "no replica is ready")
         return web.json_response({"status": "ok"})
 
 
-async def _read(request: web.Request, visit: Visit, limit_bytes: int) -> bytes:
+async def _read(request: web.Request, admitted: AdmittedRequest, limit_bytes: int) -> bytes:
     if (request.content_length or 0) > limit_bytes:
         raise too_large(limit_bytes)
     body = bytearray()
     try:
         if request.content.is_eof():  # it came with its headers, as most do, and needs no timer
             whole = request.content.read_nowait()
-            visit.hold(len(whole))
+            admitted.hold(len(whole))
             return whole
         async with asyncio.timeout(BODY_GRACE_S) as limit:
             async for chunk in request.content.iter_any():
                 body += chunk
-                visit.hold(len(chunk))
+                admitted.hold(len(chunk))
                 if not request.content.at_eof():
                     limit.reschedule((limit.when() or 0) + len(chunk) / SLOWEST_BODY_BYTES_PER_S)
     except TimeoutError:
@@ -163,7 +163,7 @@ async def _relay(
             await whole.prepare(request)
             await whole.write_eof()
         return whole
-    response = _Stream(
+    response = _EventStream(
         status=call.status,
         headers={**headers, "content-type": call.content_type, "cache-control": "no-cache"},
     )

@@ -20,7 +20,7 @@ from dpmesh.v1.error_pb2 import REPLICA_LOST, REPLICA_NOT_FOUND
 from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
 if TYPE_CHECKING:
-    from dpmesh.client._shim.admission import Door
+    from dpmesh.client._shim.admission import ShimAdmission
 
 PAGE_ROUTE = "/dashboard"  # it checks the key itself
 SHARED_FOR_S = 1.0  # however many are watching, the scheduler is asked no more often
@@ -30,9 +30,9 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Monitoring:
-    def __init__(self, control: Control, door: "Door") -> None:
+    def __init__(self, control: Control, admission: "ShimAdmission") -> None:
         self._control = control
-        self._door = door
+        self._admission = admission
         self._views: dict[bool, tuple[float, str]] = {}  # each with its time, by whether it shows errors
         self._asking = asyncio.Lock()
 
@@ -51,15 +51,15 @@ class Monitoring:
         headers = {**_PRIVATE, "content-security-policy": policy, "referrer-policy": "no-referrer"}
         response = web.Response(text=html, content_type="text/html", headers=headers)
         try:
-            self._door.gate.admit(request.headers, Role.CALLER)
+            self._admission.gate.admit(request.headers, Role.CALLER)
         except MeshError:
             response.set_status(401)
             response.headers["www-authenticate"] = "Bearer"
         return response
 
     async def _data(self, request: web.Request) -> web.Response:
-        with_errors = self._door.gate.admit(request.headers, Role.CALLER) is None
-        if error := self._door.router.directory.error:
+        with_errors = self._admission.gate.admit(request.headers, Role.CALLER) is None
+        if error := self._admission.router.directory.error:
             raise MeshError(error.reason, error.message)
         async with self._asking:
             made_at, text = self._views.get(with_errors, (0, ""))
@@ -70,7 +70,7 @@ class Monitoring:
         return web.json_response(text=text, headers=_PRIVATE)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        observer = self._door.observer
+        observer = self._admission.observer
         await observer.gauges.refresh()
         body = await asyncio.to_thread(observer.metrics.text)  # a large fleet's would hold up the streams
         return web.Response(body=body, headers={"content-type": _METRICS_TYPE})
@@ -97,14 +97,14 @@ class Monitoring:
 
     async def _replica_metrics(self, request: web.Request) -> web.Response:
         wanted = request.match_info["id"]
-        routes = self._door.router.directory.routes()  # so that a scrape of each does not list them all
+        routes = self._admission.router.directory.routes()  # so that a scrape of each does not list them all
         for address in [route.address for route in routes if route.replica_id == wanted] or [
             replica.info.address
             for replica in await self._control.replicas()
             if replica.info.id == wanted and replica.info.HasField("capacity")
         ]:
             start = Start(http=HttpRequest(path=METRICS_ROUTE))
-            attempt, body = self._door.router.link(address).start(start), b""
+            attempt, body = self._admission.router.link(address).start(start), b""
             silent = MeshError(REPLICA_LOST, f"replica {wanted!r} does not answer")
             timer = asyncio.get_running_loop().call_later(_SCRAPE_LIMIT_S, attempt.abort, silent)
             try:

@@ -22,8 +22,8 @@ from dpmesh._tasks import background, wait_up_to
 from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.starts import generate_start
 from dpmesh.client._control import Control
-from dpmesh.client._shim.admission import Door
-from dpmesh.client._shim.counters import OPEN_REQUESTS, Crew
+from dpmesh.client._shim.admission import ShimAdmission
+from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters
 from dpmesh.client._shim.http import Routes
 from dpmesh.client._shim.observer import Observer
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
@@ -47,31 +47,31 @@ class Addresses:
 class _Service:
     server: transport.Server
 
-    def __init__(self, door: Door) -> None:
-        self._door = door
+    def __init__(self, admission: ShimAdmission) -> None:
+        self._admission = admission
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
         metadata = text_metadata(context.invocation_metadata())
         try:
-            key = self._door.gate.admit(metadata, Role.CALLER)
-            with self._door.visit("Generate", metadata, key, context.time_remaining()) as visit:
-                visit.hold(request.ByteSize())
-                start = generate_start(request, _telemetry.trace_context(visit.observed.span))
-                async with visit.call(request.model, start) as call:
+            key = self._admission.gate.admit(metadata, Role.CALLER)
+            with self._admission.admit("Generate", metadata, key, context.time_remaining()) as admitted:
+                admitted.hold(request.ByteSize())
+                start = generate_start(request, _telemetry.trace_context(admitted.observed.span))
+                async with admitted.call(request.model, start) as call:
                     async for part in call:
                         await context.write(GenerateResponse.FromString(part))
         except MeshError as error:
             await _errors.abort(context, error)
 
     async def Drain(self, request: ShimDrainRequest, context: Context) -> ShimDrainResponse:
-        self._door.crew.set_draining(not request.undo)
-        await self.server.set_serving(self._door.is_open)
-        return ShimDrainResponse(open_requests=self._door.crew.total(OPEN_REQUESTS))
+        self._admission.counters.set_draining(not request.undo)
+        await self.server.set_serving(self._admission.is_open)
+        return ShimDrainResponse(open_requests=self._admission.counters.total(OPEN_REQUESTS))
 
-    async def follow_crew(self) -> None:
+    async def follow_counters(self) -> None:
         """Another worker may be the one that is told to drain."""
         while True:
-            await self.server.set_serving(self._door.is_open)
+            await self.server.set_serving(self._admission.is_open)
             await asyncio.sleep(_FOLLOW_INTERVAL_S)
 
 
@@ -85,13 +85,13 @@ async def serve_shim(
     *,
     drain_limit_s: float,
     max_request_bytes: int = MAX_REQUEST_BYTES,
-    crew: Crew | None = None,
+    counters: Counters | None = None,
 ) -> AsyncIterator[Addresses]:
     """Leaving lets open requests finish for up to `drain_limit_s`, and then fails them.
 
-    With a `crew`, this is one of several workers that share the ports.
+    With a `counters`, this is one of several workers that share the ports.
     """
-    credentials, shared = gate.credentials, crew is not None
+    credentials, shared = gate.credentials, counters is not None
     async with AsyncExitStack() as stack:
         http_socket = stack.enter_context(listening_socket(listen.http, shared=shared))
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux; each connection inherits it
@@ -103,11 +103,13 @@ async def serve_shim(
         await router.open()
         if (error := router.directory.error) and not error.retryable:
             raise UsageError(f"the scheduler at {scheduler} refuses this shim: {error}")
-        door = Door(router, gate, Observer(client, tracer, meter), crew or Crew(), max_request_bytes)
-        router.on_failed_attempt = door.observer.attempt_failed
-        await stack.enter_async_context(background(door.observer.keep_fresh()))
+        admission = ShimAdmission(
+            router, gate, Observer(client, tracer, meter), counters or Counters(), max_request_bytes
+        )
+        router.on_failed_attempt = admission.observer.attempt_failed
+        await stack.enter_async_context(background(admission.observer.keep_fresh()))
 
-        service = _Service(door)
+        service = _Service(admission)
         services: dict[str, transport.Service] = {
             "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
             "dpmesh.v1.Shim": (add_ShimServicer_to_server, service),
@@ -115,7 +117,7 @@ async def serve_shim(
         serving = transport.serve(listen.grpc, services, gate, grace_s=_FAREWELL_LIMIT_S, shared=shared)
         service.server = await stack.enter_async_context(serving)
         runner = web.AppRunner(
-            Routes(client, door).app(),
+            Routes(client, admission).app(),
             access_log=None,
             logger=_quiet_on_junk(),
             handler_cancellation=True,  # a caller that leaves must abort its request, even an unstreamed one
@@ -127,15 +129,15 @@ async def serve_shim(
         stack.push_async_callback(runner.cleanup)
         stack.push_async_callback(router.close)  # before the ports close, so that callers hear why
         await web.SockSite(runner, http_socket, backlog=4096, ssl_context=credentials.http_context()).start()
-        await service.server.set_serving(door.is_open)
+        await service.server.set_serving(admission.is_open)
         if shared:
-            await stack.enter_async_context(background(service.follow_crew()))
+            await stack.enter_async_context(background(service.follow_counters()))
         try:
             yield Addresses(listen.http._replace(port=http_socket.getsockname()[1]), service.server.address)
         finally:
-            door.stopping = True
+            admission.stopping = True
             await service.server.set_serving(False)
-            await wait_up_to(door.empty, drain_limit_s)
+            await wait_up_to(admission.empty, drain_limit_s)
 
 
 def _quiet_on_junk() -> logging.Logger:

@@ -10,7 +10,7 @@ from dpmesh._errors import one_line
 from dpmesh._net.relay import relay
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._engines.engine import AdapterError, Engine, LoadedAdapter
-from dpmesh.replica._serving.admission import Ledger
+from dpmesh.replica._serving.admission import Admission
 from dpmesh.v1 import adapters_pb2 as pb
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
 
@@ -19,7 +19,7 @@ RETRY_INTERVAL_S = 30.0
 _SWEEP_INTERVAL_S = 1.0
 
 
-class Holder:
+class AdapterMemory:
     """Only remembers the set. A supervisor runs one, for the times when the model has no replica."""
 
     def __init__(self, model: str, replica_id: str = "") -> None:
@@ -39,10 +39,10 @@ class Holder:
             self._report.held.CopyFrom(order.wanted)
 
 
-class Keeper(Holder):
-    def __init__(self, ledger: Ledger, engine: Engine) -> None:
-        super().__init__(engine.models[0], ledger.info.id)
-        self._ledger, self._engine = ledger, engine
+class AdapterReconciler(AdapterMemory):
+    def __init__(self, admission: Admission, engine: Engine) -> None:
+        super().__init__(engine.models[0], admission.info.id)
+        self._admission, self._engine = admission, engine
         self._served: dict[str, LoadedAdapter] = {}
         self._retired: list[tuple[LoadedAdapter, Callable[[], bool]]] = []  # with whether it is still in use
         self._trial = pb.AdapterTrial()
@@ -132,13 +132,13 @@ class Keeper(Holder):
     def _serve(self, name: str, adapter: LoadedAdapter | None) -> None:
         if old := self._served.pop(name, None):
             old.withdraw()
-            self._retired.append((old, self._ledger.watch_open()))
+            self._retired.append((old, self._admission.watch_open()))
         if adapter:
             adapter.serve()
             self._served[name] = adapter
         self._report.serving[:] = [each.version for each in self._served.values()]
         self._reportable.set()
-        self._ledger.loaded(self._engine)
+        self._admission.loaded(self._engine)
 
     async def _sweep(self) -> None:
         for retired in [(adapter, in_use) for adapter, in_use in self._retired if not in_use()]:

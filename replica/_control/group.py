@@ -17,7 +17,7 @@ from dpmesh._tasks import first_of, vital, wait_up_to
 from dpmesh.replica._control.formation import Formation, name
 from dpmesh.replica._engines.engine import Engine, EngineSpec
 from dpmesh.replica._engines.ranks import Ranks
-from dpmesh.replica._serving.admission import Ledger
+from dpmesh.replica._serving.admission import Admission
 from dpmesh.v1.fleet_pb2 import Rank
 from dpmesh.v1.groups_pb2 import GroupView, RankState
 from dpmesh.v1.groups_pb2_grpc import GroupsStub
@@ -32,9 +32,9 @@ def rank_of(ranks: Ranks, model: str) -> Rank:
 
 
 class Group:
-    def __init__(self, ledger: Ledger, ranks: Ranks) -> None:
-        info = ledger.info
-        self._ledger, self._ranks = ledger, ranks
+    def __init__(self, admission: Admission, ranks: Ranks) -> None:
+        info = admission.info
+        self._admission, self._ranks = admission, ranks
         self._own = RankState(
             rank=info.rank, replica_id=info.id, incarnation=info.incarnation, model=info.models[0]
         )
@@ -45,7 +45,7 @@ class Group:
     async def joined(self, channel: grpc.aio.Channel) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             if self._own.rank.index == 0:
-                host = self._ranks.host or Address.parse(self._ledger.info.address).host
+                host = self._ranks.host or Address.parse(self._admission.info.address).host
                 port = self._ranks.port or stack.enter_context(_reserved_port(host))
                 self._own.rendezvous = str(Address(host, port))
             meeting = relay(GroupsStub(channel).Meet, self._state, self._hear)
@@ -93,7 +93,7 @@ class Group:
         while not self._own.failure:
             await asyncio.sleep(LOOK_INTERVAL_S)
             self._formation.tick(LOOK_INTERVAL_S)
-        self._ledger.died(blameless=True)
+        self._admission.died(blameless=True)
         return f"in its group, {self._own.failure}"
 
     def _fail(self, cause: str, *, hopeless: bool = False) -> None:
@@ -101,16 +101,16 @@ class Group:
             self._own.failure, self._own.hopeless = one_line(f"{name(self._own)} failed: {cause}"), hopeless
 
     def _state(self) -> RankState:
-        own, ledger = self._own, self._ledger
-        own.ready, own.weights = ledger.is_fit, ledger.info.weights
-        own.drains, own.stopping = ledger.drains, ledger.stopping
-        own.empty = ledger.is_draining and ledger.empty.is_set()
+        own, admission = self._own, self._admission
+        own.ready, own.weights = admission.is_fit, admission.info.weights
+        own.drains, own.stopping = admission.drains, admission.stopping
+        own.empty = admission.is_draining and admission.empty.is_set()
         return own
 
     def _hear(self, view: GroupView | None) -> None:
         formation, own = self._formation, self._state()
         formation.hear(view.ranks if view else None)
-        self._ledger.follow_group(
+        self._admission.follow_group(
             own.drains, stopping=own.stopping, ready=formation.peers_ready, empty=formation.peers_empty
         )
         if view is None or any(r.failure and r.incarnation == own.incarnation for r in view.ranks):

@@ -12,7 +12,7 @@ from dpmesh._errors import MeshError
 from dpmesh._requests import new_request_id
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._engines.engine import Engine, Work
-from dpmesh.replica._serving.admission import Ledger
+from dpmesh.replica._serving.admission import Admission
 from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.fleet_pb2 import Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
@@ -81,12 +81,12 @@ async def probe(engine: Engine) -> None:
             await engine.http(embed, Work(new_request_id(), {}), _Status())
 
 
-async def watch(engine: Engine, ledger: Ledger, stall_timeout_s: float) -> str:
+async def watch(engine: Engine, admission: Admission, stall_timeout_s: float) -> str:
     """Returns the cause when the engine is beyond use."""
     return await first_of(
         engine.wait_dead(),
         _until_frozen(engine, stall_timeout_s),
-        _keep_probing(engine, ledger, stall_timeout_s),
+        _keep_probing(engine, admission, stall_timeout_s),
     )
 
 
@@ -112,25 +112,25 @@ def _is_compiling() -> bool:
     return False
 
 
-async def _keep_probing(engine: Engine, ledger: Ledger, give_up_s: float) -> str:
+async def _keep_probing(engine: Engine, admission: Admission, give_up_s: float) -> str:
     while True:
         steps = engine.load().steps
-        await wait_up_to(ledger.failing, IDLE_PROBE_INTERVAL_S)
-        if engine.load().steps != steps and not ledger.failing.is_set():
+        await wait_up_to(admission.failing, IDLE_PROBE_INTERVAL_S)
+        if engine.load().steps != steps and not admission.failing.is_set():
             continue
-        if ledger.ejections >= MAX_EJECTIONS:
+        if admission.ejections >= MAX_EJECTIONS:
             return f"it keeps failing requests: it has left rotation {MAX_EJECTIONS} times with no success"
-        if ledger.failing.is_set():
-            await asyncio.sleep(_RETRY_PROBE_INTERVAL_S * 2 ** (ledger.ejections - 1))
+        if admission.failing.is_set():
+            await asyncio.sleep(_RETRY_PROBE_INTERVAL_S * 2 ** (admission.ejections - 1))
         began = time.monotonic()
         while problem := await _problem(engine):
-            if not ledger.failing.is_set():
+            if not admission.failing.is_set():
                 _log.warning("the engine fails its probe: %s", problem)
-            ledger.eject()
+            admission.eject()
             if time.monotonic() - began > give_up_s:
                 return f"it keeps failing: {problem}"
             await asyncio.sleep(_RETRY_PROBE_INTERVAL_S)
-        ledger.readmit()
+        admission.readmit()
 
 
 async def _problem(engine: Engine) -> str | None:

@@ -11,7 +11,7 @@ import grpc
 from dpmesh._net.reconnect import keep_calling
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._control.pace import IDLE_INTERVAL_S, LAG_S
-from dpmesh.replica._serving.admission import Ledger
+from dpmesh.replica._serving.admission import Admission
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, ReplicaInfo
 from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
@@ -22,11 +22,11 @@ _log = logging.getLogger(__name__)
 class Heartbeat:
     def __init__(
         self,
-        ledger: Ledger,
+        admission: Admission,
         scheduler: str,
         set_serving: Callable[[bool], Awaitable[None]],
     ) -> None:
-        self._ledger = ledger
+        self._admission = admission
         self._scheduler = scheduler
         self._set_serving = set_serving
         self._sequence = count(1)
@@ -40,21 +40,21 @@ class Heartbeat:
         await keep_calling(SchedulerStub(channel).Heartbeat, use, lambda: self._note_connected(False))
 
     async def _send(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
-        ledger, sent_info, sent_state = self._ledger, ReplicaInfo(), None
+        admission, sent_info, sent_state = self._admission, ReplicaInfo(), None
         while True:
-            ledger.changed.clear()
-            heartbeat = ledger.heartbeat()
+            admission.changed.clear()
+            heartbeat = admission.heartbeat()
             heartbeat.sequence = next(self._sequence)
-            if sent_info != ledger.info:
-                sent_info.CopyFrom(ledger.info)
-                heartbeat.info.CopyFrom(ledger.info)
+            if sent_info != admission.info:
+                sent_info.CopyFrom(admission.info)
+                heartbeat.info.CopyFrom(admission.info)
             if sent_state != heartbeat.state:
                 sent_state = heartbeat.state
                 await self._set_serving(sent_state == REPLICA_STATE_READY)
             await call.write(heartbeat)
             await asyncio.sleep(self._interval_s)
-            if not ledger.changed.is_set():
-                await wait_up_to(ledger.changed, IDLE_INTERVAL_S - self._interval_s - LAG_S)
+            if not admission.changed.is_set():
+                await wait_up_to(admission.changed, IDLE_INTERVAL_S - self._interval_s - LAG_S)
                 await asyncio.sleep(LAG_S)
 
     async def _obey(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
@@ -63,7 +63,7 @@ class Heartbeat:
             if command.HasField("heartbeat_interval_s"):
                 self._interval_s = command.heartbeat_interval_s
             if command.HasField("drain"):
-                self._ledger.drain(command.drain)
+                self._admission.drain(command.drain)
 
     def _note_connected(self, connected: bool) -> None:
         if connected != self._connected:

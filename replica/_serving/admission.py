@@ -22,7 +22,7 @@ _ABORT_STEPS = 3  # by when an engine that plans ahead has freed an aborted requ
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class OpenRequest:
     lease_id: int
     prompt_tokens: int
     sequences: int
@@ -30,7 +30,7 @@ class Entry:
     isolated_until_step: float = 0
 
 
-class Ledger:
+class Admission:
     def __init__(self, info: fleet.ReplicaInfo) -> None:
         self.info = info
         self.engine: Engine | None = None
@@ -50,10 +50,10 @@ class Ledger:
         if self._peers_ready:
             self.peers_empty.set()
         self._has_been_whole = False
-        self._open: set[Entry] = set()
-        self._unsubmitted: set[Entry] = set()
-        self._isolated: Entry | None = None
-        self._culprit: Entry | None = None
+        self._open: set[OpenRequest] = set()
+        self._unsubmitted: set[OpenRequest] = set()
+        self._isolated: OpenRequest | None = None
+        self._culprit: OpenRequest | None = None
         self._served = 0
         self._failures: set[int] = set()
         self.ejections = 0  # since a request last succeeded
@@ -119,11 +119,11 @@ class Ledger:
             self.suspects, self._culprit = (0, None) if blameless else (len(self._open), self._in_isolation())
             self.changed.set()
 
-    def suspects_with(self, entry: Entry) -> int:
+    def suspects_with(self, entry: OpenRequest) -> int:
         """Error.suspects. A request in isolation takes the whole blame."""
         return int(entry is self._culprit) if self._culprit else self.suspects or 0
 
-    def _in_isolation(self) -> Entry | None:
+    def _in_isolation(self) -> OpenRequest | None:
         if self._isolated and self.engine and self.engine.load().steps >= self._isolated.isolated_until_step:
             self._isolated = None
         return self._isolated
@@ -144,9 +144,11 @@ class Ledger:
         self.failing.clear()
         self.changed.set()
 
-    def admit(self, lease: Lease, demand: Demand, *, isolate: bool = False) -> Entry:
+    def admit(self, lease: Lease, demand: Demand, *, isolate: bool = False) -> OpenRequest:
         """The caller must `close` the entry."""
-        entry = Entry(lease.id, demand.prompt_tokens, demand.sequences if demand.HasField("sequences") else 1)
+        entry = OpenRequest(
+            lease.id, demand.prompt_tokens, demand.sequences if demand.HasField("sequences") else 1
+        )
         check_sequences(entry.sequences)
         self._note_arrival(entry)
         if lease.id:
@@ -161,7 +163,7 @@ class Ledger:
         self.empty.clear()
         return entry
 
-    def _objection(self, lease: Lease, entry: Entry) -> str | None:
+    def _objection(self, lease: Lease, entry: OpenRequest) -> str | None:
         if lease.id and lease.incarnation != self.info.incarnation:
             return "has restarted since the lease was given"
         if self.is_draining:
@@ -174,11 +176,11 @@ class Ledger:
             return f"is full, with {len(self._open)} requests"
         return None
 
-    def submitted(self, entry: Entry) -> None:
+    def submitted(self, entry: OpenRequest) -> None:
         self._unsubmitted.discard(entry)
         self._note_arrival(entry)
 
-    def _note_arrival(self, entry: Entry) -> None:
+    def _note_arrival(self, entry: OpenRequest) -> None:
         """The scheduler already counts a leased request, so news of one can wait for the next step."""
         self._steps_to_report = max(1, self._steps_to_report)
         if not entry.lease_id:
@@ -189,7 +191,7 @@ class Ledger:
             self._steps_to_report = max(0, self._steps_to_report - 1)
             self.changed.set()
 
-    def first_token(self, entry: Entry, prompt_tokens: int, cached_tokens: int) -> None:
+    def first_token(self, entry: OpenRequest, prompt_tokens: int, cached_tokens: int) -> None:
         if entry.lease_id and not entry.has_output:
             self._news.first_tokens.add(
                 lease_id=entry.lease_id, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens
@@ -199,7 +201,7 @@ class Ledger:
         entry.has_output = True
         self.changed.set()
 
-    def close(self, entry: Entry, *, served: bool) -> None:
+    def close(self, entry: OpenRequest, *, served: bool) -> None:
         self._unsubmitted.discard(entry)
         self._end_lease(entry)
         self._open.remove(entry)
@@ -215,7 +217,7 @@ class Ledger:
         if not self._open:
             self.empty.set()
 
-    def _end_lease(self, entry: Entry) -> None:
+    def _end_lease(self, entry: OpenRequest) -> None:
         if entry.lease_id:
             self._news.ended.append(entry.lease_id)
         self.changed.set()

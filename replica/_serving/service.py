@@ -1,4 +1,4 @@
-"""The replica's RPCs: each request is admitted, run on the engine, and struck from the ledger."""
+"""The replica's RPCs: each request is admitted, run on the engine, and struck from the admission."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ from dpmesh._net.outbox import Outbox, PacedOutbox
 from dpmesh._net.transport import Context
 from dpmesh._tasks import background, cancel_and_wait, wait_up_to
 from dpmesh.replica._engines.engine import Engine, Work
-from dpmesh.replica._serving.admission import Entry, Ledger
+from dpmesh.replica._serving.admission import Admission, OpenRequest
 from dpmesh.replica._serving.journal import Journal
 from dpmesh.replica._serving.reply import UNSENT_LIMIT_BYTES, Reply
 from dpmesh.v1 import error_pb2 as reasons
@@ -30,29 +30,29 @@ _ABORT_LIMIT_S = 2.0
 
 
 @dataclass(slots=True)
-class _Job:
+class _Running:
     engine: Engine
     work: Work
-    entry: Entry
+    entry: OpenRequest
     served: bool = False
 
 
 class ReplicaService:
-    def __init__(self, ledger: Ledger, gate: Gate, tracer: trace.Tracer) -> None:
-        self._ledger = ledger
+    def __init__(self, admission: Admission, gate: Gate, tracer: trace.Tracer) -> None:
+        self._admission = admission
         self._gate = gate
         self._tracer = tracer
         self._outboxes: set[Outbox[ReplicaFrame]] = set()
-        self._jobs: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._ending: str | None = None
 
     async def stop(self, why: str) -> None:
         """Fails the open requests, and ends each shared stream once what it holds has been sent."""
-        self._ending = f"replica {self._ledger.info.id} {why}"
-        self._ledger.stop()
-        for task in self._jobs:
+        self._ending = f"replica {self._admission.info.id} {why}"
+        self._admission.stop()
+        for task in self._tasks:
             task.cancel()
-        await wait_up_to(self._ledger.empty, _ABORT_LIMIT_S)
+        await wait_up_to(self._admission.empty, _ABORT_LIMIT_S)
         for outbox in self._outboxes:
             outbox.close()
 
@@ -65,8 +65,8 @@ class ReplicaService:
                 trace_context=text_metadata(context.invocation_metadata()),
                 generate=request,
             )
-            with self._job("dpmesh.v1.Inference/Generate", start, Journal()) as job:
-                async with aclosing(self._generate(request, job)) as responses:
+            with self._admitted("dpmesh.v1.Inference/Generate", start, Journal()) as running:
+                async with aclosing(self._generate(request, running)) as responses:
                     async for response in responses:
                         await context.write(response)
         except MeshError as error:
@@ -109,61 +109,64 @@ class ReplicaService:
         path = start.http.path
         continuable = start.demand.sequences <= 1 and (not path or path in _requests.CONTINUABLE_ROUTES)
         reply = Reply(outbox, start.call_id, Journal(start.journal, continuable=continuable))
-        job = None
+        running = None
         try:
-            if path == _requests.METRICS_ROUTE and (engine := self._ledger.engine):
+            if path == _requests.METRICS_ROUTE and (engine := self._admission.engine):
                 return await engine.http(start.http, Work(start.request_id, {}), reply)
-            with self._job("dpmesh.v1.Replica/Exchange", start, reply.journal) as job:
-                reply.journal.bind(self._ledger.info.weights, job.engine.adapters.values())
+            with self._admitted("dpmesh.v1.Replica/Exchange", start, reply.journal) as running:
+                reply.journal.bind(self._admission.info.weights, running.engine.adapters.values())
                 if start.HasField("generate"):
-                    async with aclosing(self._generate(start.generate, job)) as responses:
+                    async with aclosing(self._generate(start.generate, running)) as responses:
                         async for response in responses:
                             reply.respond(response)
                 elif path in _requests.ENGINE_ROUTES + _requests.TOKENIZER_ROUTES:
                     if not trusted:
                         _bodies.parse(start.http.body)
-                    await job.engine.http(start.http, job.work, reply)
-                    job.served = reply.status < 400
+                    await running.engine.http(start.http, running.work, reply)
+                    running.served = reply.status < 400
                 else:
                     raise MeshError(reasons.INVALID_REQUEST, f"{path!r} is not an inference route")
         except MeshError as error:
-            lost = job and error.reason == reasons.REPLICA_LOST
-            reply.fail(error, self._ledger.suspects_with(job.entry) if job and lost else 0)
+            lost = running and error.reason == reasons.REPLICA_LOST
+            reply.fail(error, self._admission.suspects_with(running.entry) if running and lost else 0)
 
-    async def _generate(self, request: GenerateRequest, job: _Job) -> AsyncGenerator[GenerateResponse, None]:
-        if request.model and request.model not in job.engine.models:
-            message = (
-                f"model {request.model[:100]!r} does not exist; this replica serves {job.engine.models[0]!r}"
-            )
+    async def _generate(
+        self, request: GenerateRequest, running: _Running
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        if request.model and request.model not in (models := running.engine.models):
+            message = f"model {request.model[:100]!r} does not exist; this replica serves {models[0]!r}"
             raise MeshError(reasons.MODEL_NOT_FOUND, message)
         first = True
-        async with aclosing(job.engine.generate(request, job.work)) as responses:
+        async with aclosing(running.engine.generate(request, running.work)) as responses:
             async for response in responses:
                 if first:
-                    response.request_id, response.replica_id = job.work.request_id, self._ledger.info.id
+                    response.request_id, response.replica_id = (
+                        running.work.request_id,
+                        self._admission.info.id,
+                    )
                     first = False
-                job.served = response.HasField("usage")
+                running.served = response.HasField("usage")
                 yield response
 
     @contextmanager
-    def _job(self, method: str, start: Start, journal: Journal) -> Iterator[_Job]:
-        ledger, task = self._ledger, asyncio.current_task()
-        entry = ledger.admit(start.lease, start.demand, isolate=start.isolate)
-        assert ledger.engine
+    def _admitted(self, method: str, start: Start, journal: Journal) -> Iterator[_Running]:
+        admission, task = self._admission, asyncio.current_task()
+        entry = admission.admit(start.lease, start.demand, isolate=start.isolate)
+        assert admission.engine
         assert task
-        attributes = {"dpmesh.request.id": start.request_id, "dpmesh.replica.id": ledger.info.id}
+        attributes = {"dpmesh.request.id": start.request_id, "dpmesh.replica.id": admission.info.id}
         span = _telemetry.start_rpc_span(self._tracer, method, start.trace_context, attributes)
         work = Work(
             start.request_id,
             _telemetry.trace_context(span),
-            partial(ledger.submitted, entry),
-            partial(ledger.first_token, entry),
+            partial(admission.submitted, entry),
+            partial(admission.first_token, entry),
             journal,
         )
-        job = _Job(ledger.engine, work, entry)
-        self._jobs.add(task)
+        running = _Running(admission.engine, work, entry)
+        self._tasks.add(task)
         try:
-            yield job
+            yield running
         except asyncio.CancelledError:
             if not self._ending:
                 _telemetry.record_cancel(span)
@@ -173,22 +176,22 @@ class ReplicaService:
         except Exception as error:
             raise _recorded(span, self._judge(error, start, span)) from None
         finally:
-            self._jobs.remove(task)
-            ledger.close(entry, served=job.served)
+            self._tasks.remove(task)
+            admission.close(entry, served=running.served)
             span.end()
 
     def _judge(self, error: Exception, start: Start, span: trace.Span) -> MeshError:
-        """Tells the ledger what a failure says about the engine."""
+        """Tells the admission what a failure says about the engine."""
         if not isinstance(error, MeshError):
             # The exception's own text stays out of the log, since it can quote the prompt.
             stack = "".join(traceback.format_tb(error.__traceback__))
             about = _logs.about(start.request_id, span)
             _log.error("a request failed with %s\n%s", type(error).__name__, stack, extra=about)
-            error = MeshError(reasons.INTERNAL, f"replica {self._ledger.info.id} failed: {error!r}")
+            error = MeshError(reasons.INTERNAL, f"replica {self._admission.info.id} failed: {error!r}")
         if error.reason == reasons.REPLICA_LOST:
-            self._ledger.died()
+            self._admission.died()
         elif error.reason == reasons.INTERNAL:
-            self._ledger.failed(hash(start.http.body or start.generate.SerializeToString()))
+            self._admission.failed(hash(start.http.body or start.generate.SerializeToString()))
         return error
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import cached_property
 
-from dpmesh.scheduler._fleet.endpoint import Member
+from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.pool import Pool
 from dpmesh.scheduler._latency.speed import Speed
 from dpmesh.scheduler._prefix import cache
@@ -20,9 +20,9 @@ def _heartbeat_interval_s(replicas: int) -> float:
     return min(0.6, 0.01 * (1 + replicas // 10))
 
 
-class Roster:
+class Datastore:
     def __init__(self) -> None:
-        self.members: dict[str, Member] = {}
+        self.endpoints: dict[str, Endpoint] = {}
         self.wanted: dict[str, fleet.ModelStatus] = {}  # only names and counts, even with no replica
         self.awaited: set[str] = set()  # names whose requests wait, since a supervisor will start a replica
         self.bases: dict[str, str] = {}  # the model of each added adapter, even before a replica has it
@@ -33,58 +33,58 @@ class Roster:
         self.once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
         self.heartbeat_interval_s = _heartbeat_interval_s(0)
 
-    def add(self, member: Member) -> None:
-        self.members[member.id] = member
-        self.heartbeat_interval_s = _heartbeat_interval_s(len(self.members))
-        self._enter(member, member.models)
+    def add(self, endpoint: Endpoint) -> None:
+        self.endpoints[endpoint.id] = endpoint
+        self.heartbeat_interval_s = _heartbeat_interval_s(len(self.endpoints))
+        self._enter(endpoint, endpoint.models)
 
-    def describe(self, member: Member, info: fleet.ReplicaInfo) -> None:
+    def describe(self, endpoint: Endpoint, info: fleet.ReplicaInfo) -> None:
         """The same start of it has loaded, or has gained or lost a name. Its other pools are left alone."""
-        before, adapters = member.models, set(member.info.adapters) - set(info.adapters)
-        self._leave(member, set(before) - set(info.models))
+        before, adapters = endpoint.models, set(endpoint.info.adapters) - set(info.adapters)
+        self._leave(endpoint, set(before) - set(info.models))
         self.forget(adapters)
-        member.describe(info)
-        self._enter(member, set(member.models) - set(before))
+        endpoint.describe(info)
+        self._enter(endpoint, set(endpoint.models) - set(before))
 
-    def remove(self, member: Member) -> None:
-        del self.members[member.id]
-        self.heartbeat_interval_s = _heartbeat_interval_s(len(self.members))
-        self._leave(member, member.models)
-        self._link_ranks(member)
+    def remove(self, endpoint: Endpoint) -> None:
+        del self.endpoints[endpoint.id]
+        self.heartbeat_interval_s = _heartbeat_interval_s(len(self.endpoints))
+        self._leave(endpoint, endpoint.models)
+        self._link_ranks(endpoint)
 
-    def _enter(self, member: Member, names: Collection[str]) -> None:
-        if (own := self._pools.get(member.models[0])) and not member.speed.samples:
-            member.speed = Speed(like=own.target.speed)
+    def _enter(self, endpoint: Endpoint, names: Collection[str]) -> None:
+        if (own := self._pools.get(endpoint.models[0])) and not endpoint.speed.samples:
+            endpoint.speed = Speed(like=own.target.speed)
         for name in names:
             if name not in self._pools:
-                self._pools[name] = Pool(member.speed)
-            self._pools[name].members[member.id] = member
-        self._link_ranks(member)
+                self._pools[name] = Pool(endpoint.speed)
+            self._pools[name].endpoints[endpoint.id] = endpoint
+        self._link_ranks(endpoint)
 
-    def _leave(self, member: Member, names: Collection[str]) -> None:
+    def _leave(self, endpoint: Endpoint, names: Collection[str]) -> None:
         for name in names:
-            del self._pools[name].members[member.id]
-            self._pools[name].changed(member)
-            if not self._pools[name].members:
+            del self._pools[name].endpoints[endpoint.id]
+            self._pools[name].changed(endpoint)
+            if not self._pools[name].endpoints:
                 del self._pools[name]
-            if member.info.HasField("capacity"):
+            if endpoint.info.HasField("capacity"):
                 self.once_served[name] = None
         while len(self.once_served) > MAX_REMEMBERED_MODELS:
             del self.once_served[next(iter(self.once_served))]
 
-    def changed(self, member: Member) -> None:
-        for model in member.models:
-            self._pools[model].changed(member)
+    def changed(self, endpoint: Endpoint) -> None:
+        for model in endpoint.models:
+            self._pools[model].changed(endpoint)
 
-    def offer(self, member: Member) -> None:
+    def offer(self, endpoint: Endpoint) -> None:
         """It may have gained room."""
-        for model in member.models:
+        for model in endpoint.models:
             if pool := self._pools.get(model):
-                pool.offer(member)
+                pool.offer(endpoint)
 
-    def _link_ranks(self, member: Member) -> None:
-        if group := member.info.rank.group:
-            ranks = [other for other in self.members.values() if other.info.rank.group == group]
+    def _link_ranks(self, endpoint: Endpoint) -> None:
+        if group := endpoint.info.rank.group:
+            ranks = [other for other in self.endpoints.values() if other.info.rank.group == group]
             for index, rank in enumerate(ranks):
                 rank.other_ranks = ranks[index + 1 :] + ranks[:index]
 
@@ -115,11 +115,11 @@ class Roster:
         return self._pools.keys() | self.supervised.keys() | self.awaited
 
     def expire(self, now: float) -> None:
-        for member in self.members.values():
-            member.cache.limit_bytes = cache.INDEX_BYTES // len(self.members)
-            if now - member.heard_at > SILENCE_LIMIT_S:
-                member.state = fleet.REPLICA_STATE_UNRESPONSIVE
-                self.changed(member)
+        for endpoint in self.endpoints.values():
+            endpoint.cache.limit_bytes = cache.INDEX_BYTES // len(self.endpoints)
+            if now - endpoint.heard_at > SILENCE_LIMIT_S:
+                endpoint.state = fleet.REPLICA_STATE_UNRESPONSIVE
+                self.changed(endpoint)
         for name, pool in self._pools.items():
             pool.heartbeat_interval_s = self.heartbeat_interval_s
             if pool.ready and (own := pool.ready[0].models[0]) != name:  # an alias or an adapter
@@ -138,8 +138,8 @@ class Roster:
 
     def statuses(self) -> list[fleet.ReplicaStatus]:
         found = {slot.info.id: slot for _, report in self._reports.values() for slot in report.replicas}
-        for replica_id, member in self.members.items():
-            status = member.status()
+        for replica_id, endpoint in self.endpoints.items():
+            status = endpoint.status()
             if slot := found.get(replica_id):
                 status.restarts, status.last_error = slot.restarts, slot.last_error
             found[replica_id] = status
@@ -147,7 +147,7 @@ class Roster:
 
     def only_model(self) -> str:
         """The name that an empty model name stands for, or "" if there is not exactly one."""
-        names = {next(iter(pool.members.values())).models[0] for pool in self._pools.values()}
+        names = {next(iter(pool.endpoints.values())).models[0] for pool in self._pools.values()}
         names = names or set(self.supervised)
         names |= self.wanted.keys() & self.awaited if names else self.wanted.keys()
         return names.pop() if len(names) == 1 else ""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dpmesh.scheduler._fleet.slots import AdapterSlots
-from dpmesh.scheduler._latency.predictor import Outlook
+from dpmesh.scheduler._latency.predictor import LatencyPredictor
 from dpmesh.scheduler._latency.speed import Speed
 from dpmesh.scheduler._prefix.cache import Cache
 from dpmesh.scheduler._request import Ticket
@@ -27,11 +27,11 @@ class Heard(NamedTuple):
     gained_room: bool
 
 
-class Member:
+class Endpoint:
     def __init__(self, info: fleet.ReplicaInfo) -> None:
         self.adapters: AdapterSlots | None = None
         self.describe(info)
-        self.other_ranks: Sequence[Member] = ()  # of its expert-parallel group
+        self.other_ranks: Sequence[Endpoint] = ()  # of its expert-parallel group
         self.state = fleet.REPLICA_STATE_LOADING
         self.sequence = 0
         self.heard_at = 0.0
@@ -39,7 +39,7 @@ class Member:
         self.reported = fleet.Load()
         self.speed = Speed()
         self.cache = Cache(info.id)
-        self.outlook: Outlook | None = None  # worked out when needed, and dropped at each heartbeat
+        self.outlook: LatencyPredictor | None = None  # worked out when needed, and dropped at each heartbeat
         self.step_began_at = 0.0
         self.step_tokens = 0  # prompt tokens that were there when the step in progress began
         self.coasted_s = 0.0  # since then, with no prompt to compute, as far as its leases show

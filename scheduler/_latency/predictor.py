@@ -10,7 +10,7 @@ from dpmesh.scheduler._latency.slo import GRACE_TOKENS
 from dpmesh.scheduler._request import Ticket
 
 if TYPE_CHECKING:
-    from dpmesh.scheduler._fleet.endpoint import Member
+    from dpmesh.scheduler._fleet.endpoint import Endpoint
 
 _GROWTH_TOKENS = 32  # KV room kept for each sequence's next tokens
 _FUTURE_LOAD = 0.6  # later steps are expected to lie this far from a decode's time towards the target
@@ -20,27 +20,27 @@ _SAMPLED_REQUESTS = 16  # of each kind, decoding and prefilling, whatever the si
 _Exposed = tuple[float, float, int, int, Sequence[int], float]
 
 
-class Outlook:
+class LatencyPredictor:
     """Holds until the replica's next heartbeat."""
 
-    def __init__(self, member: "Member", token_s: float, heartbeat_interval_s: float) -> None:
-        self._member, self._token_s, self._heartbeat_interval_s = member, token_s, heartbeat_interval_s
+    def __init__(self, endpoint: "Endpoint", token_s: float, heartbeat_interval_s: float) -> None:
+        self._endpoint, self._token_s, self._heartbeat_interval_s = endpoint, token_s, heartbeat_interval_s
         self._tokens = self._unheld_tokens = listed = 0
-        self._context_tokens, self._prefill_s = member.context_tokens, 0.0
-        for ticket in member.prefilling.values():
+        self._context_tokens, self._prefill_s = endpoint.context_tokens, 0.0
+        for ticket in endpoint.prefilling.values():
             self._count(ticket)
             started = ticket.computed_tokens > ticket.cached_tokens
             listed += ticket.tokens - ticket.computed_tokens if started else ticket.tokens
-        for ticket in member.leased.values():
+        for ticket in endpoint.leased.values():
             self._count(ticket)
         # Requests from before the scheduler's start or without a lease, and errors in the estimates.
-        if (unlisted := member.reported.queued_tokens - listed) > 0:
+        if (unlisted := endpoint.reported.queued_tokens - listed) > 0:
             self._tokens += unlisted
             self._unheld_tokens += unlisted
-            steps = max(1, unlisted / member.step_budget)
-            self._prefill_s += steps * member.speed.prefill_s(0, unlisted / steps)
-        self.sequences, self.headroom = member.sequences, member.seq_headroom
-        self._free_tokens = member.free_tokens
+            steps = max(1, unlisted / endpoint.step_budget)
+            self._prefill_s += steps * endpoint.speed.prefill_s(0, unlisted / steps)
+        self.sequences, self.headroom = endpoint.sequences, endpoint.seq_headroom
+        self._free_tokens = endpoint.free_tokens
         self._conclude()
 
     def add(self, ticket: Ticket) -> None:
@@ -54,18 +54,18 @@ class Outlook:
         left = ticket.tokens - ticket.computed_tokens
         self._tokens += left
         self._unheld_tokens += left if ticket.computed_tokens > ticket.cached_tokens else ticket.unheld_tokens
-        self._prefill_s += self._member.speed.prefill_s(ticket.computed_tokens, ticket.tokens)
+        self._prefill_s += self._endpoint.speed.prefill_s(ticket.computed_tokens, ticket.tokens)
         self._context_tokens += ticket.tokens
 
     def _conclude(self) -> None:
-        member, sequences, token_s = self._member, self.sequences, self._token_s
-        speed, budget = member.speed, member.step_budget
+        endpoint, sequences, token_s = self._endpoint, self.sequences, self._token_s
+        speed, budget = endpoint.speed, endpoint.step_budget
         self.free_tokens = self._free_tokens - self._unheld_tokens - _GROWTH_TOKENS * sequences
         step_s = self.step_s = speed.base_s + speed.decode_s(sequences, self._context_tokens)  # no prefill
-        unplanned = self._tokens - min(self._tokens, member.step_tokens, budget)
+        unplanned = self._tokens - min(self._tokens, endpoint.step_tokens, budget)
         self.next_step_s = speed.prefill_s(0, unplanned % budget)  # prefill that more could join
         self._steps = 1 + unplanned // budget
-        began_at = member.step_began_at + member.coasted_s
+        began_at = endpoint.step_began_at + endpoint.coasted_s
         self.free_at = began_at + self._prefill_s + self._steps * step_s if sequences else 0.0
         # It has work for the whole of its next step, and until it is next heard from.
         self.fed = unplanned >= budget and (
@@ -77,7 +77,7 @@ class Outlook:
 
     def harm(self, prefill_s: float, tokens: int, now: float, enough: float) -> float:
         """How many more of its requests are expected to miss the pace, if this prefill holds them up."""
-        stall_s = prefill_s - (1 + tokens // self._member.step_budget) * (self._pace_s - self.step_s)
+        stall_s = prefill_s - (1 + tokens // self._endpoint.step_budget) * (self._pace_s - self.step_s)
         if stall_s <= 0:
             return 0.0
         if self._exposed is None:
@@ -105,12 +105,12 @@ class Outlook:
 
     def _expose(self, now: float) -> list[_Exposed]:
         """Its interactive requests as they will stand after the queued prefill, the most fragile first."""
-        member, gain_s = self._member, self._token_s - self._pace_s
-        free_at, steps = max(now, self.free_at), member.reported.steps
-        coming_steps = self._steps + int((member.coasted_s + free_at - self.free_at) / self.step_s)
+        endpoint, gain_s = self._endpoint, self._token_s - self._pace_s
+        free_at, steps = max(now, self.free_at), endpoint.reported.steps
+        coming_steps = self._steps + int((endpoint.coasted_s + free_at - self.free_at) / self.step_s)
         exposed: list[_Exposed] = []
-        stride = 1 + len(member.decoding) // _SAMPLED_REQUESTS
-        for ticket in islice(reversed(member.decoding.values()), stride // 2, None, stride):
+        stride = 1 + len(endpoint.decoding) // _SAMPLED_REQUESTS
+        for ticket in islice(reversed(endpoint.decoding.values()), stride // 2, None, stride):
             if not ticket.batch:
                 age, outputs = steps - ticket.first_token_step, ticket.like_outputs
                 done = age + coming_steps
@@ -118,8 +118,8 @@ class Outlook:
                 bearable_s = max(done, GRACE_TOKENS) * gain_s - behind_s
                 weight = stride / (len(outputs) + 1 - bisect_left(outputs, age))
                 exposed.append((bearable_s, behind_s, done, ticket.max_output_tokens, outputs, weight))
-        stride = 1 + (len(member.prefilling) + len(member.leased)) // _SAMPLED_REQUESTS
-        for ticket in islice(chain(member.prefilling.values(), member.leased.values()), 0, None, stride):
+        stride = 1 + (len(endpoint.prefilling) + len(endpoint.leased)) // _SAMPLED_REQUESTS
+        for ticket in islice(chain(endpoint.prefilling.values(), endpoint.leased.values()), 0, None, stride):
             if not ticket.batch:
                 outputs = ticket.like_outputs
                 exposed.append(

@@ -16,7 +16,7 @@ _MERGE_DEPTH = 8
 _EXITED = (fleet.REPLICA_STATE_RESTARTING, fleet.REPLICA_STATE_CRASH_LOOP, fleet.REPLICA_STATE_FAILED)
 
 
-class Events:
+class EventLog:
     def __init__(self, time_s: float) -> None:
         started = pb.FleetEvent(time_s=time_s, kind=pb.FLEET_EVENT_KIND_SCHEDULER_STARTED)
         self.recent = deque([started], MAX_EVENTS)

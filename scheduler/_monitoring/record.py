@@ -14,7 +14,7 @@ _MAX_ATTEMPTS = 64
 _CANDIDATE_FIELDS = ("replica_id", "cost", "harm", "cached_tokens", "wait_s", "prefill_s", "sequences")
 
 
-class Record:
+class RequestLog:
     def __init__(self) -> None:
         self._recent: deque[Ticket] = deque()
         self._troubled: deque[Ticket] = deque(maxlen=TROUBLED_REQUESTS)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable
 
-from dpmesh.scheduler._fleet.endpoint import Member
+from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.pool import Pool
 from dpmesh.scheduler._queueing.queue import FRONT, ModelQueue
 from dpmesh.scheduler._request import Ticket
-from dpmesh.scheduler._routing.candidate import Quote
-from dpmesh.scheduler._routing.policy import Context, Policy, could_take
+from dpmesh.scheduler._routing.candidate import Candidate
+from dpmesh.scheduler._routing.policy import Policy, RoutingContext, could_take
 
 _RANK_PREFILLS = 3  # a request ranks as if it had arrived this many cold prefills later
 _YIELD_SPANS = 30  # of the target's first-token time: how long a late request lets others go first
@@ -29,10 +29,10 @@ def next_placement(
     queues: Iterable[tuple[ModelQueue, Pool]],
     policy: Policy,
     now: float,
-    news: Member | None,
+    news: Endpoint | None,
     *,
     thorough: bool,
-) -> tuple[Ticket, Quote, Context] | None:
+) -> tuple[Ticket, Candidate, RoutingContext] | None:
     """Unless `thorough`, a request is priced again only if its review is due or `news` could take it."""
     claims: dict[str, float] = {}
     for queue, pool in sorted(queues, key=lambda pair: _urgency(pair[0])):
@@ -41,9 +41,9 @@ def next_placement(
         while position < len(front):
             ticket = front[position]
             if thorough or now >= ticket.review_at or (news and could_take(ticket, news, pool, now)):
-                # The last of a lane's front does not wait for its cache, or room elsewhere would go unused.
+                # The last of a flow's front does not wait for its cache, or room elsewhere would go unused.
                 choosy = position < FRONT - 1
-                offer = policy(ticket, context := Context(pool, now, claims, news, choosy))
+                offer = policy(ticket, context := RoutingContext(pool, now, claims, news, choosy))
                 if not offer.in_time:
                     _mark_late(ticket, queue, pool)
                     front = [
@@ -76,9 +76,9 @@ def _mark_late(ticket: Ticket, queue: ModelQueue, pool: Pool) -> None:
     queue.push(ticket)
 
 
-def hold(ticket: Ticket, offer: Quote, pool: Pool, now: float) -> None:
+def hold(ticket: Ticket, offer: Candidate, pool: Pool, now: float) -> None:
     """Notes what a request that cannot go waits for, and when to price it again."""
-    ticket.waits_for, ticket.bearable_harm = offer.member.id, offer.bearable_harm
+    ticket.waits_for, ticket.bearable_harm = offer.endpoint.id, offer.bearable_harm
     ticket.waits_by_choice = offer.waits_by_choice
     ticket.claim_s = math.inf if offer.reserves else 0.0 if offer.fits else offer.prefill_s
     waited_s = min(now - ticket.arrived_at + offer.prefill_s, 3 * pool.target.first_token_s)

@@ -1,4 +1,4 @@
-"""The requests that wait for one model: two priorities, and in each a lane for each tenant."""
+"""The requests that wait for one model: two priorities, and in each a flow for each tenant."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from dpmesh.scheduler._request import Lane, Ticket
+from dpmesh.scheduler._request import Flow, Ticket
 
 BATCH_SHARE = 0.1  # of the tokens, while both priorities wait
 MAX_REMEMBERED_TENANTS = 1024  # that have been served and have nothing waiting
-FRONT = 8  # requests of one lane that may pass each other
-_OTHER_LANES = 3  # whose first request may pass the lane whose turn it is
+FRONT = 8  # requests of one flow that may pass each other
+_OTHER_FLOWS = 3  # whose first request may pass the flow whose turn it is
 
 
 def _charge(ticket: Ticket) -> int:
@@ -20,7 +20,7 @@ def _charge(ticket: Ticket) -> int:
 
 
 @dataclass(slots=True, order=True)
-class _Lane:
+class _Flow:
     served_tokens: int
     serial: int
     tickets: list[Ticket] = field(default_factory=list, compare=False)  # the soonest due first
@@ -32,44 +32,44 @@ class _Priority:
 
     def __init__(self) -> None:
         self.requests = self.prompt_tokens = 0
-        self.lanes: dict[Lane, _Lane] = {}
-        self._turns: list[_Lane] = []
+        self.flows: dict[Flow, _Flow] = {}
+        self._turns: list[_Flow] = []
         self._level = 0  # where a newcomer starts, so that absence earns no credit
-        self._departed: OrderedDict[Lane, int] = OrderedDict()
+        self._departed: OrderedDict[Flow, int] = OrderedDict()
 
     def front(self) -> list[Ticket]:
         if not self._turns:
             return []
-        others = [lane.tickets[0] for lane in self._turns[1 : 1 + _OTHER_LANES]]
+        others = [flow.tickets[0] for flow in self._turns[1 : 1 + _OTHER_FLOWS]]
         return self._turns[0].tickets[:FRONT] + others
 
     def push(self, ticket: Ticket) -> None:
-        lane = self.lanes.get(ticket.lane)
-        if lane is None:
-            served = max(self._level, self._departed.pop(ticket.lane, 0))
-            lane = self.lanes[ticket.lane] = _Lane(served, ticket.serial)
-            insort(self._turns, lane)
-        insort(lane.tickets, ticket)
-        self._count(lane, ticket, 1)
+        flow = self.flows.get(ticket.flow)
+        if flow is None:
+            served = max(self._level, self._departed.pop(ticket.flow, 0))
+            flow = self.flows[ticket.flow] = _Flow(served, ticket.serial)
+            insort(self._turns, flow)
+        insort(flow.tickets, ticket)
+        self._count(flow, ticket, 1)
 
     def remove(self, ticket: Ticket, charge: int) -> None:
-        lane = self.lanes[ticket.lane]
-        del lane.tickets[bisect_left(lane.tickets, ticket)]
-        self._count(lane, ticket, -1)
+        flow = self.flows[ticket.flow]
+        del flow.tickets[bisect_left(flow.tickets, ticket)]
+        self._count(flow, ticket, -1)
         self._level = max(self._level, self._turns[0].served_tokens)
-        del self._turns[bisect_left(self._turns, lane)]
-        lane.served_tokens += charge
-        if lane.tickets:
-            insort(self._turns, lane)
+        del self._turns[bisect_left(self._turns, flow)]
+        flow.served_tokens += charge
+        if flow.tickets:
+            insort(self._turns, flow)
         else:
-            self._departed[ticket.lane] = self.lanes.pop(ticket.lane).served_tokens
+            self._departed[ticket.flow] = self.flows.pop(ticket.flow).served_tokens
             if len(self._departed) > MAX_REMEMBERED_TENANTS:
                 self._departed.popitem(last=False)
 
-    def _count(self, lane: _Lane, ticket: Ticket, sign: int) -> None:
+    def _count(self, flow: _Flow, ticket: Ticket, sign: int) -> None:
         self.requests += sign
         self.prompt_tokens += sign * ticket.prompt_tokens
-        lane.prompt_tokens += sign * ticket.prompt_tokens
+        flow.prompt_tokens += sign * ticket.prompt_tokens
 
 
 class ModelQueue:
@@ -83,7 +83,7 @@ class ModelQueue:
 
     def __iter__(self) -> Iterator[Ticket]:
         return (
-            ticket for each in self._priorities for lane in each.lanes.values() for ticket in lane.tickets
+            ticket for each in self._priorities for flow in each.flows.values() for ticket in flow.tickets
         )
 
     @property
@@ -94,9 +94,9 @@ class ModelQueue:
         """Its requests, by the weights that they need. Zero is any."""
         found: dict[int, list[list[Ticket]]] = {}
         for each in self._priorities:
-            for (_, weights), lane in each.lanes.items():
-                found.setdefault(weights, []).append(lane.tickets)
-        return {weights: chain.from_iterable(lanes) for weights, lanes in found.items()}
+            for (_, weights), flow in each.flows.items():
+                found.setdefault(weights, []).append(flow.tickets)
+        return {weights: chain.from_iterable(flows) for weights, flows in found.items()}
 
     def front(self) -> list[Ticket]:
         """The few that may be placed next, in order. One that is owed its turn is marked overdue."""
@@ -120,11 +120,11 @@ class ModelQueue:
     def overflow(self, newest: Ticket, max_requests: int, max_tokens: int) -> Ticket | None:
         """Whom to refuse if its priority is over a limit: itself, unless another tenant has more waiting."""
         waiting = self._priorities[newest.batch]
-        own = waiting.lanes[newest.lane]
+        own = waiting.flows[newest.flow]
         if waiting.requests > max_requests:
-            longest = max(waiting.lanes.values(), key=lambda lane: len(lane.tickets))
+            longest = max(waiting.flows.values(), key=lambda flow: len(flow.tickets))
             return longest.tickets[-1] if len(longest.tickets) > len(own.tickets) else newest
         if waiting.prompt_tokens > max_tokens and waiting.requests > 1:
-            longest = max(waiting.lanes.values(), key=lambda lane: lane.prompt_tokens)
+            longest = max(waiting.flows.values(), key=lambda flow: flow.prompt_tokens)
             return longest.tickets[-1] if longest.prompt_tokens > own.prompt_tokens else newest
         return None

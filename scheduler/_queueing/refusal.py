@@ -4,7 +4,7 @@ from collections.abc import Collection
 from difflib import get_close_matches
 from itertools import islice
 
-from dpmesh.scheduler._fleet.datastore import Roster
+from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.v1 import error_pb2 as errors
 from dpmesh.v1 import fleet_pb2 as fleet
 
@@ -22,30 +22,31 @@ _MAY_SERVE_SOON = frozenset(
 )
 
 
-def refusal(roster: Roster, model: str, weights: int = 0) -> errors.Error | None:
+def refusal(datastore: Datastore, model: str, weights: int = 0) -> errors.Error | None:
     """Why a request for `model` should not wait, or None if a replica may yet take it."""
-    if ready := roster.pool(model).ready:
-        if weights and all(member.info.weights != weights for member in ready):
+    if ready := datastore.pool(model).ready:
+        if weights and all(endpoint.info.weights != weights for endpoint in ready):
             return _no_replica(f"the stream's replica was lost, and no other has its weights of {model!r}")
         return None
-    if any(member.state in _MAY_SERVE_SOON for member in roster.pool(model).members.values()):
+    if any(endpoint.state in _MAY_SERVE_SOON for endpoint in datastore.pool(model).endpoints.values()):
         return None
-    if model in roster.unloadable:
+    if model in datastore.unloadable:
         return _no_replica(f"no replica can load adapter {model!r}; see `dpctl lora list`")
-    if (base := roster.bases.get(model)) and base not in roster.bases:
-        return refusal(roster, base)
+    if (base := datastore.bases.get(model)) and base not in datastore.bases:
+        return refusal(datastore, base)
     # A heartbeat overrides a supervisor's word, but one that drains to restart says only that it drains.
-    if model in roster.awaited or any(
-        state == fleet.REPLICA_STATE_RESTARTING or (state in _MAY_SERVE_SOON and key not in roster.members)
-        for key, state in roster.supervised.get(model, {}).items()
+    if model in datastore.awaited or any(
+        state == fleet.REPLICA_STATE_RESTARTING
+        or (state in _MAY_SERVE_SOON and key not in datastore.endpoints)
+        for key, state in datastore.supervised.get(model, {}).items()
     ):
         return None
-    if model in roster.wanted and not roster.wanted[model].max_replicas:
+    if model in datastore.wanted and not datastore.wanted[model].max_replicas:
         return _no_replica(f"model {model!r} is scaled to zero; give it replicas with `dpctl scale`")
-    served = roster.names()
-    if model in served or model in roster.once_served or model in roster.wanted:
+    served = datastore.names()
+    if model in served or model in datastore.once_served or model in datastore.wanted:
         return _no_replica(f"model {model!r} has no ready replica; see `dpctl replicas list`")
-    if not served and not (model and roster.once_served):
+    if not served and not (model and datastore.once_served):
         return _no_replica("no replica has joined the mesh")
     if not model:
         message = f"name a model; the mesh serves {_some(served, model)}"

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from dpmesh.scheduler._fleet.endpoint import Member
+from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.pool import Pool
-from dpmesh.scheduler._latency.predictor import Outlook
+from dpmesh.scheduler._latency.predictor import LatencyPredictor
 from dpmesh.scheduler._prefix.cache import IN_USE
 from dpmesh.scheduler._request import Choice, Ticket
 
@@ -13,9 +13,9 @@ _SAMPLED_RANKS = 4
 
 
 @dataclass(slots=True, eq=False)
-class Quote:
-    member: Member
-    outlook: Outlook
+class Candidate:
+    endpoint: Endpoint
+    outlook: LatencyPredictor
     tokens: int  # in the engine's count
     cached_tokens: int
     unheld_tokens: int  # new KV room
@@ -36,15 +36,15 @@ class Quote:
     @property
     def idle(self) -> bool:
         """No request there, or on the ranks that step with it, would notice this one."""
-        return not self.outlook.sequences and not any(rank.sequences for rank in self.member.other_ranks)
+        return not self.outlook.sequences and not any(rank.sequences for rank in self.endpoint.other_ranks)
 
     def as_choice(self) -> Choice:
-        member, sequences = self.member, self.outlook.sequences
-        return member.id, self.cost, self.harm, self.cached_tokens, self.queued_s, self.prefill_s, sequences
+        endpoint, sequences = self.endpoint, self.outlook.sequences
+        return endpoint.id, self.cost, self.harm, self.cached_tokens, self.queued_s, self.prefill_s, sequences
 
     def weigh_harm(self, pool: Pool, now: float, enough: float) -> float:
         """Stops counting once it is over `enough`."""
-        tokens, ranks = self.tokens - self.cached_tokens, self.member.other_ranks
+        tokens, ranks = self.tokens - self.cached_tokens, self.endpoint.other_ranks
         if not ranks:
             self.harm = self.outlook.harm(self.prefill_s, tokens, now, enough)
             return self.harm
@@ -58,16 +58,16 @@ class Quote:
         return self.harm
 
 
-def quote(ticket: Ticket, member: Member, pool: Pool, now: float) -> Quote:
+def quote(ticket: Ticket, endpoint: Endpoint, pool: Pool, now: float) -> Candidate:
     """The ticket must have been surveyed since the tree last changed."""
-    ahead, cache = member.outlook or pool.outlook(member), member.cache
+    ahead, cache = endpoint.outlook or pool.outlook(endpoint), endpoint.cache
     # An estimate may be far too high, and must not hold the queue until a replica is empty.
-    unheld = tokens = min(ticket.tokens, member.max_model_len * ticket.sequences)
+    unheld = tokens = min(ticket.tokens, endpoint.max_model_len * ticket.sequences)
     cached, node = 0, ticket.home
     while node and cache not in node.holders:
         node = node.parent
     if node and tokens:
-        cached = min(round(node.end * cache.trust), tokens - 1, member.max_model_len)
+        cached = min(round(node.end * cache.trust), tokens - 1, endpoint.max_model_len)
         while node and node.holders.get(cache, 0) < IN_USE:
             node = node.parent
         if node:  # other requests are using this much, so it takes no more room
@@ -75,21 +75,23 @@ def quote(ticket: Ticket, member: Member, pool: Pool, now: float) -> Quote:
 
     full_s, fits = 0.0, True
     if ahead.sequences and ticket.sequences:
-        if ticket.sequences > ahead.headroom or unheld > ahead.free_tokens or member.adapters:
-            full_s = _wait_for_room_s(ticket, member, ahead, unheld)
+        if ticket.sequences > ahead.headroom or unheld > ahead.free_tokens or endpoint.adapters:
+            full_s = _wait_for_room_s(ticket, endpoint, ahead, unheld)
         fits = not (full_s or ahead.fed)
     queued_s = ahead.free_at - now if ahead.free_at > now else 0.0
-    prefill_s = member.speed.prefill_s(cached, tokens)
-    return Quote(member, ahead, tokens, cached, unheld, prefill_s, queued_s, full_s, fits)
+    prefill_s = endpoint.speed.prefill_s(cached, tokens)
+    return Candidate(endpoint, ahead, tokens, cached, unheld, prefill_s, queued_s, full_s, fits)
 
 
-def _wait_for_room_s(ticket: Ticket, member: Member, ahead: Outlook, unheld_tokens: int) -> float:
-    must_end = (min(ticket.sequences, member.max_sequences) - ahead.headroom) / ahead.sequences
-    if kv_tokens := member.kv_tokens:
+def _wait_for_room_s(
+    ticket: Ticket, endpoint: Endpoint, ahead: LatencyPredictor, unheld_tokens: int
+) -> float:
+    must_end = (min(ticket.sequences, endpoint.max_sequences) - ahead.headroom) / ahead.sequences
+    if kv_tokens := endpoint.kv_tokens:
         must_end = max(must_end, (min(unheld_tokens, kv_tokens // 2) - ahead.free_tokens) / kv_tokens)
-    if member.adapters and not member.adapters.has_slot_for(ticket.model):
+    if endpoint.adapters and not endpoint.adapters.has_slot_for(ticket.model):
         must_end = 1
     if must_end <= 0:
         return 0.0
-    life_s = ticket.usual_output_tokens * max(ahead.step_s, member.pace_s)
+    life_s = ticket.usual_output_tokens * max(ahead.step_s, endpoint.pace_s)
     return max(must_end, 1 / ahead.sequences) * life_s

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dpmesh.scheduler._fleet.endpoint import Member
+from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.pool import ALIKE, MAX_CANDIDATES, Pool
 from dpmesh.scheduler._latency.slo import FIRST_TOKEN_PREFILLS
 from dpmesh.scheduler._request import Ticket
-from dpmesh.scheduler._routing.candidate import Quote, quote
+from dpmesh.scheduler._routing.candidate import Candidate, quote
 
 # Costs are in requests that miss the target. These are for each span of the target's first-token time.
 _WAIT_COST = 0.6
@@ -36,37 +36,37 @@ _TOKENS_PER_CANDIDATE = 1024
 
 
 @dataclass(slots=True)
-class Context:
+class RoutingContext:
     pool: Pool
     now: float
     # By replica: the prefill seconds of those ahead that wait for it. Infinity reserves it.
     claims: Mapping[str, float]
-    news: Member | None = None  # a replica that has just gained room
+    news: Endpoint | None = None  # a replica that has just gained room
     choosy: bool = True  # it may wait for a better replica while a worse one has room
-    priced: Sequence[Quote] = ()  # the policy leaves here what it compared, the cheapest first
+    priced: Sequence[Candidate] = ()  # the policy leaves here what it compared, the cheapest first
 
 
-def least_loaded(ticket: Ticket, context: Context) -> Quote:
+def least_loaded(ticket: Ticket, context: RoutingContext) -> Candidate:
     """Prices all of a small pool. In a large one it looks further only while the best so far is poor."""
     pool = context.pool
     ticket.survey(pool.history.token_scale)
     if len(pool.ready) <= MAX_CANDIDATES or ticket.avoid or ticket.weights:
-        members = pool.ready
-        if len(members) > MAX_CANDIDATES:
-            members = pool.homes(ticket, context.news)
-            members += pool.next_open(MAX_CANDIDATES, members)
-        return _cheapest(ticket, _quotes(ticket, pool.allowed(ticket, members), context), context)
+        endpoints = pool.ready
+        if len(endpoints) > MAX_CANDIDATES:
+            endpoints = pool.homes(ticket, context.news)
+            endpoints += pool.next_open(MAX_CANDIDATES, endpoints)
+        return _cheapest(ticket, _quotes(ticket, pool.allowed(ticket, endpoints), context), context)
 
-    members = pool.homes(ticket, context.news)
-    quotes = _quotes(ticket, members, context)
+    endpoints = pool.homes(ticket, context.news)
+    quotes = _quotes(ticket, endpoints, context)
     if quotes and ticket.home and ticket.home.end > ticket.common_tokens:
         best = _cheapest(ticket, quotes, context)
         if best.go and best.cost + (best.harm or 0) <= _moving_cost(ticket, best.cached_tokens, 0):
             return best  # no replica without the conversation could be cheaper
     for count in (2 + (ticket.tokens - ticket.common_tokens) // _TOKENS_PER_CANDIDATE, MAX_CANDIDATES):
-        more = pool.next_open(min(count, MAX_CANDIDATES - len(members)), members)
-        members += more
-        quotes += _quotes(ticket, more if members else pool.ready[:1], context)
+        more = pool.next_open(min(count, MAX_CANDIDATES - len(endpoints)), endpoints)
+        endpoints += more
+        quotes += _quotes(ticket, more if endpoints else pool.ready[:1], context)
         best = _cheapest(ticket, quotes, context)
         if (
             best.waits_by_choice
@@ -77,18 +77,18 @@ def least_loaded(ticket: Ticket, context: Context) -> Quote:
     return best
 
 
-def _quotes(ticket: Ticket, members: Iterable[Member], context: Context) -> list[Quote]:
-    return [quote(ticket, member, context.pool, context.now) for member in members]
+def _quotes(ticket: Ticket, endpoints: Iterable[Endpoint], context: RoutingContext) -> list[Candidate]:
+    return [quote(ticket, endpoint, context.pool, context.now) for endpoint in endpoints]
 
 
-def _cheapest(ticket: Ticket, quotes: list[Quote], context: Context) -> Quote:
+def _cheapest(ticket: Ticket, quotes: list[Candidate], context: RoutingContext) -> Candidate:
     pool, now = context.pool, context.now
     if context.claims or not all(each.fits for each in quotes):
         quotes = _worth_considering(quotes, context)
     _price(ticket, quotes, context)
 
     if len(quotes) > 1:
-        quotes.sort(key=lambda each: (each.cost, each.member.last_turn))
+        quotes.sort(key=lambda each: (each.cost, each.endpoint.last_turn))
     best, lowest = quotes[0], math.inf
     for each in quotes:
         if each.cost >= lowest:
@@ -113,14 +113,14 @@ def _cheapest(ticket: Ticket, quotes: list[Quote], context: Context) -> Quote:
     return best
 
 
-def round_robin(ticket: Ticket, context: Context) -> Quote:
+def round_robin(ticket: Ticket, context: RoutingContext) -> Candidate:
     pool = context.pool
     ticket.survey(pool.history.token_scale)
-    in_turn = pool.allowed(ticket, sorted(pool.ready, key=lambda member: member.last_turn))
-    for member in in_turn:
+    in_turn = pool.allowed(ticket, sorted(pool.ready, key=lambda endpoint: endpoint.last_turn))
+    for endpoint in in_turn:
         if (
-            context.claims.get(member.id) != math.inf
-            and (offer := quote(ticket, member, pool, context.now)).fits
+            context.claims.get(endpoint.id) != math.inf
+            and (offer := quote(ticket, endpoint, pool, context.now)).fits
         ):
             offer.go = True
             return offer
@@ -129,21 +129,21 @@ def round_robin(ticket: Ticket, context: Context) -> Quote:
     return offer
 
 
-def could_take(ticket: Ticket, member: Member, pool: Pool, now: float) -> bool:
+def could_take(ticket: Ticket, endpoint: Endpoint, pool: Pool, now: float) -> bool:
     """A quick test of one replica, on the terms that the request was last held on."""
-    if ticket.waits_by_choice and member.id != ticket.waits_for and member.sequences:
+    if ticket.waits_by_choice and endpoint.id != ticket.waits_for and endpoint.sequences:
         return False
-    if not pool.outlook(member).open:
+    if not pool.outlook(endpoint).open:
         return False
     ticket.survey(pool.history.token_scale)
-    offer = quote(ticket, member, pool, now)
+    offer = quote(ticket, endpoint, pool, now)
     return offer.fits and offer.weigh_harm(pool, now, ticket.bearable_harm) <= ticket.bearable_harm
 
 
-def _worth_considering(quotes: list[Quote], context: Context) -> list[Quote]:
+def _worth_considering(quotes: list[Candidate], context: RoutingContext) -> list[Candidate]:
     """A reserved replica is out. So is one with no slot, unless it has the most of the prompt cached."""
     if context.claims:
-        reserved = [each for each in quotes if context.claims.get(each.member.id) == math.inf]
+        reserved = [each for each in quotes if context.claims.get(each.endpoint.id) == math.inf]
         for each in reserved:
             each.fits = False
         quotes = [each for each in quotes if each not in reserved] or quotes[:1]
@@ -155,7 +155,7 @@ def _worth_considering(quotes: list[Quote], context: Context) -> list[Quote]:
     ] or quotes
 
 
-def _price(ticket: Ticket, quotes: list[Quote], context: Context) -> None:
+def _price(ticket: Ticket, quotes: list[Candidate], context: RoutingContext) -> None:
     """Sets each cost, but for the harm to the replica's other requests."""
     pool, claims, common = context.pool, context.claims, ticket.common_tokens
     span_s, token_s = pool.target.first_token_s, pool.target.token_s
@@ -166,16 +166,16 @@ def _price(ticket: Ticket, quotes: list[Quote], context: Context) -> None:
     for each in quotes:
         if each.cached_tokens > most_cached:
             most_cached = each.cached_tokens
-        if haste == 1 and each.tokens - each.cached_tokens <= each.member.step_budget:
+        if haste == 1 and each.tokens - each.cached_tokens <= each.endpoint.step_budget:
             haste = _HASTE if pool.target.spare_misses else 1
     for each in quotes:
-        member, ahead, cached = each.member, each.outlook, each.cached_tokens
-        queued_s = each.queued_s + min(claims.get(member.id, 0), 1e6) if claims else each.queued_s
-        steps = 1 + (each.tokens - cached) // member.step_budget
+        endpoint, ahead, cached = each.endpoint, each.outlook, each.cached_tokens
+        queued_s = each.queued_s + min(claims.get(endpoint.id, 0), 1e6) if claims else each.queued_s
+        steps = 1 + (each.tokens - cached) // endpoint.step_budget
         each.in_time = queued_s + each.prefill_s + steps * ahead.step_s <= left_s
         own_s = each.prefill_s
         if cached < common < each.tokens:  # computing a common prefix pays for itself later
-            own_s = member.speed.prefill_s(common, each.tokens)
+            own_s = endpoint.speed.prefill_s(common, each.tokens)
         delay_s = (
             _WAIT_COST * (queued_s + each.full_s) + (_PREFILL_COST + _STALL_COST * ahead.sequences) * own_s
         )
@@ -184,12 +184,12 @@ def _price(ticket: Ticket, quotes: list[Quote], context: Context) -> None:
         misses = delay_s / span_s + (not each.in_time)
         if cached < most_cached:
             misses += _moving_cost(ticket, most_cached, cached)
-        if member.adapters and member.adapters.must_load(ticket.model):
+        if endpoint.adapters and endpoint.adapters.must_load(ticket.model):
             misses += _ADAPTER_COST
-        decode = (ahead.step_s + member.speed.decode_s(ticket.sequences, each.tokens)) / token_s
+        decode = (ahead.step_s + endpoint.speed.decode_s(ticket.sequences, each.tokens)) / token_s
         each.cost = haste * misses + _DECODE_COST * decode * decode
-        if member.pace_s > _SAFE_PACE * token_s and ahead.sequences:
-            each.cost += _PACE_COST * min(1, member.pace_s / token_s - _SAFE_PACE)
+        if endpoint.pace_s > _SAFE_PACE * token_s and ahead.sequences:
+            each.cost += _PACE_COST * min(1, endpoint.pace_s / token_s - _SAFE_PACE)
 
 
 def _moving_cost(ticket: Ticket, from_cached: int, to_cached: int) -> float:
@@ -198,7 +198,7 @@ def _moving_cost(ticket: Ticket, from_cached: int, to_cached: int) -> float:
     return _MOVING_COST * min(1, left_behind / _CONVERSATION_SHARE)
 
 
-def _longest_idle(ticket: Ticket, best: Quote, quotes: list[Quote]) -> Quote:
+def _longest_idle(ticket: Ticket, best: Candidate, quotes: list[Candidate]) -> Candidate:
     """Idle replicas that are about as good take turns, or noise in their speeds would send all to one."""
     needed = best.cached_tokens if best.cached_tokens > ticket.common_tokens else 0
     alike = [
@@ -206,7 +206,7 @@ def _longest_idle(ticket: Ticket, best: Quote, quotes: list[Quote]) -> Quote:
         for each in quotes
         if each.fits and each.idle and each.cached_tokens >= needed and each.cost <= ALIKE * best.cost
     ]
-    return min(alike, key=lambda each: each.member.last_turn)
+    return min(alike, key=lambda each: each.endpoint.last_turn)
 
 
 def _bearable_harm(ticket: Ticket, pool: Pool, now: float) -> float:
@@ -218,5 +218,5 @@ def _bearable_harm(ticket: Ticket, pool: Pool, now: float) -> float:
     return _SLIGHT_HARM + _URGENT_HARM * min(1.5, waited) ** 2 + _SPARE_SHARE * pool.target.spare_misses
 
 
-Policy = Callable[[Ticket, Context], Quote]
+Policy = Callable[[Ticket, RoutingContext], Candidate]
 POLICIES: dict[str, Policy] = {"least-loaded": least_loaded, "round-robin": round_robin}

@@ -10,7 +10,7 @@ from dpmesh._errors import MeshError, invalid
 from dpmesh._net.transport import Context
 from dpmesh._requests import new_id
 from dpmesh._tasks import first_of
-from dpmesh.scheduler._fleet.datastore import Roster
+from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._queueing.refusal import refusal
 from dpmesh.scheduler._scaling.catalog import Catalog
 from dpmesh.v1 import adapters_pb2 as pb
@@ -31,9 +31,9 @@ class _Follower:
 
 
 class AdaptersService:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._catalog = Catalog(roster)
+    def __init__(self, datastore: Datastore) -> None:
+        self._datastore = datastore
+        self._catalog = Catalog(datastore)
         self._followers: dict[_Follower, None] = {}  # oldest first
 
     async def ListAdapters(
@@ -65,7 +65,7 @@ class AdaptersService:
         if not status.adapter.source:
             await _errors.abort(context, _from_a_flag(name))
         self._change(status.model, name, None)
-        await self._until(lambda: name in self._roster.bases or not self._roster.pool(name).members)
+        await self._until(lambda: name in self._datastore.bases or not self._datastore.pool(name).endpoints)
         return pb.AdapterStatus(adapter=status.adapter, model=status.model)
 
     async def FollowAdapters(self, reports: AsyncIterator[pb.AdapterReport], context: Context) -> None:
@@ -94,10 +94,10 @@ class AdaptersService:
             self._catalog.left(follower.report)
 
     def _base(self, name: str) -> str:
-        name = name or self._roster.only_model()
-        if member := next(iter(self._roster.pool(name).members.values()), None):
-            return member.info.models[0]
-        if error := refusal(self._roster, name):
+        name = name or self._datastore.only_model()
+        if endpoint := next(iter(self._datastore.pool(name).endpoints.values()), None):
+            return endpoint.info.models[0]
+        if error := refusal(self._datastore, name):
             raise _errors.from_proto(error)
         return name
 
@@ -111,15 +111,15 @@ class AdaptersService:
                 raise _from_a_flag(name)
             if known.model != model:
                 raise invalid(f"{name!r} is already an adapter of {known.model!r}; choose another name")
-        elif name in self._roster.wanted or any(name in s.info.models for s in self._roster.statuses()):
+        elif name in self._datastore.wanted or any(name in s.info.models for s in self._datastore.statuses()):
             raise invalid(f"{name!r} is the name of a model; choose another for the adapter")
         elif len(self._catalog.wanted(model).adapters) >= MAX_ADAPTERS:
             raise invalid(f"{model!r} has {MAX_ADAPTERS} adapters, which is the limit")
 
     async def _try(self, model: str, adapter: pb.Adapter) -> pb.Adapter:
         """Returns it with its version."""
-        loaded = [m for m in self._roster.pool(model).members.values() if m.info.HasField("capacity")]
-        able = {member.id: member for member in loaded if member.info.capacity.max_loras}
+        loaded = [m for m in self._datastore.pool(model).endpoints.values() if m.info.HasField("capacity")]
+        able = {endpoint.id: endpoint for endpoint in loaded if endpoint.info.capacity.max_loras}
         if loaded and not able:
             raise invalid(f"the replicas of {model!r} take no adapters: start them with --enable-lora")
 
@@ -156,7 +156,7 @@ class AdaptersService:
         return outcome.adapter
 
     def _is_loaded(self, replica_id: str) -> bool:
-        return self._roster.members[replica_id].info.HasField("capacity")
+        return self._datastore.endpoints[replica_id].info.HasField("capacity")
 
     def _change(self, model: str, name: str, adapter: pb.Adapter | None) -> None:
         self._catalog.change(model, name, adapter, time.time_ns())
@@ -175,7 +175,7 @@ class AdaptersService:
         """Or until the limit. A condition may look at every replica."""
         deadline = time.monotonic() + LOAD_LIMIT_S
         while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_INTERVAL_S * (1 + len(self._roster.members) / 50))
+            await asyncio.sleep(_POLL_INTERVAL_S * (1 + len(self._datastore.endpoints) / 50))
 
 
 def _from_a_flag(name: str) -> MeshError:

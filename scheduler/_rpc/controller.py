@@ -11,7 +11,7 @@ from dpmesh._errors import MeshError
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._fleet.datastore import MAX_REMEMBERED_MODELS, REPORT_LIFETIME_S
 from dpmesh.scheduler._scaling.changes import draft, rolled, scaled
-from dpmesh.scheduler._scaling.desired import WantedModel
+from dpmesh.scheduler._scaling.desired import DesiredModel
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
 from dpmesh.v1.spec_pb2 import ModelSpec
@@ -27,18 +27,18 @@ Send = Callable[[pb.ModelPlan], None]
 
 
 @dataclass
-class _Link:
+class _LastReport:
     send: Send
     models: dict[str, pb.ModelReport]
     silent_s: float = 0.0  # counted in turns of the loop, so that a pause of the scheduler loses nobody
 
 
-class Steering:
+class Controller:
     def __init__(self, core: Core, start_drain: Callable[[str], None], settling_s: float) -> None:
         self._core = core
         self._start_drain = start_drain
-        self._models: dict[str, WantedModel] = {}
-        self._links: dict[int, _Link] = {}
+        self._models: dict[str, DesiredModel] = {}
+        self._links: dict[int, _LastReport] = {}
         self._settled_at = time.monotonic() + settling_s
 
     @property
@@ -58,8 +58,8 @@ class Steering:
     def hear(self, report: pb.SupervisorReport, send: Send) -> None:
         """`send` is the same for each report of one stream."""
         key, models = report.supervisor_id, {model.plan.spec.name: model for model in report.models}
-        old = self._links.get(key, _Link(send, {}))
-        self._links[key] = _Link(send, models)
+        old = self._links.get(key, _LastReport(send, {}))
+        self._links[key] = _LastReport(send, models)
         news = [
             name
             for name in old.models | models
@@ -83,22 +83,24 @@ class Steering:
         model, spec = await self._to_change(request.model)
         return await self._change(model, rolled(spec, request))
 
-    async def _find(self, name: str) -> WantedModel:
+    async def _find(self, name: str) -> DesiredModel:
         """It first lets the supervisors reconnect, since one of them may hold a later spec."""
         await asyncio.sleep(self._settled_at - time.monotonic())
         self._review_all()
-        if name not in (known := self._core.roster.wanted):
+        if name not in (known := self._core.datastore.wanted):
             owners = [model for model, status in known.items() if name in status.aliases]
             close = ", ".join(map(repr, owners or get_close_matches(name[:100], known, 5, cutoff=0)))
             advice = f"it is another name of {close}" if owners else f"the mesh has {close or 'none'}"
             raise MeshError(reasons.MODEL_NOT_FOUND, f"no model has the name {name[:100]!r}; {advice}")
         return self._models[name]
 
-    async def _to_change(self, name: str) -> tuple[WantedModel, ModelSpec]:
+    async def _to_change(self, name: str) -> tuple[DesiredModel, ModelSpec]:
         model = await self._find(name)
-        return model, draft(model.spec, model.progress, self._core.roster.members, time.time_ns() // 1000)
+        return model, draft(
+            model.spec, model.progress, self._core.datastore.endpoints, time.time_ns() // 1000
+        )
 
-    async def _change(self, model: WantedModel, spec: ModelSpec) -> pb.ModelProgress:
+    async def _change(self, model: DesiredModel, spec: ModelSpec) -> pb.ModelProgress:
         model.spec = spec
         self._review([spec.name])
         give_up_at = time.monotonic() + _HANDOVER_LIMIT_S
@@ -106,26 +108,26 @@ class Steering:
             await asyncio.sleep(_POLL_INTERVAL_S)
         return model.progress
 
-    def _model(self, name: str) -> WantedModel:
+    def _model(self, name: str) -> DesiredModel:
         if name not in self._models:
-            self._models[name] = WantedModel(name, self._core)
+            self._models[name] = DesiredModel(name, self._core)
         return self._models[name]
 
     def _review_all(self) -> None:
-        roster = self._core.roster
-        live = {member.models[0] for member in roster.members.values()}
+        datastore = self._core.datastore
+        live = {endpoint.models[0] for endpoint in datastore.endpoints.values()}
         live.update(name for link in self._links.values() for name in link.models)
         for name in self._models.keys() - live:  # a changed spec waits for a host that is rebooting
-            roster.wanted.pop(name, None)
+            datastore.wanted.pop(name, None)
             if not self._models[name].spec.version or len(self._models) > MAX_REMEMBERED_MODELS:
                 del self._models[name]
         self._review(live)
 
     def _review(self, names: Iterable[str]) -> None:
-        roster, now = self._core.roster, time.monotonic()
+        datastore, now = self._core.datastore, time.monotonic()
         for name in names:
             model = self._model(name)
-            before, size = model.progress, len(roster.pool(name).members)
+            before, size = model.progress, len(datastore.pool(name).endpoints)
             recent = now - model.reviewed_at < min(_LONGEST_REST_S, size * _REST_PER_REPLICA_S)
             if size > _LARGE_POOL and recent and before.spec.version == model.spec.version:
                 continue
@@ -133,12 +135,12 @@ class Steering:
                 self._links[supervisor_id].send(plan)
             for replica_id in model.to_drain:
                 self._start_drain(replica_id)
-            roster.wanted[name] = model.status
-            if not model.progress.supervisors and not roster.pool(name).members:
-                del roster.wanted[name]
+            datastore.wanted[name] = model.status
+            if not model.progress.supervisors and not datastore.pool(name).endpoints:
+                del datastore.wanted[name]
             _log_changes(before, model.progress)
-        holding = (status for name, status in roster.wanted.items() if self._models[name].holds_requests)
-        roster.awaited = {name for status in holding for name in (status.model, *status.aliases)}
+        holding = (status for name, status in datastore.wanted.items() if self._models[name].holds_requests)
+        datastore.awaited = {name for status in holding for name in (status.model, *status.aliases)}
 
 
 def _log_changes(before: pb.ModelProgress, after: pb.ModelProgress) -> None:

@@ -6,7 +6,7 @@ import time
 from dpmesh._net.transport import Context
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._monitoring.activity import Activity
-from dpmesh.scheduler._monitoring.events import Events
+from dpmesh.scheduler._monitoring.events import EventLog
 from dpmesh.scheduler._monitoring.status import mesh_status
 from dpmesh.v1 import monitor_pb2 as pb
 
@@ -18,13 +18,15 @@ class MonitorService:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._activity = Activity(time.monotonic())
-        self._events = Events(time.time())
+        self._events = EventLog(time.time())
 
     async def keep_looking(self) -> None:
         core = self._core
         while True:
-            await asyncio.sleep(LOOK_INTERVAL_S * max(1, len(core.roster.members) / _REPLICAS_PER_INTERVAL))
-            replicas, time_s = core.roster.statuses(), time.time()
+            await asyncio.sleep(
+                LOOK_INTERVAL_S * max(1, len(core.datastore.endpoints) / _REPLICAS_PER_INTERVAL)
+            )
+            replicas, time_s = core.datastore.statuses(), time.time()
             self._events.look(replicas, core.queues, time_s)
             sample = self._activity.look(replicas, list(core.first_tokens_s), time.monotonic())
             sample.time_s, sample.queued_requests = time_s, sum(map(len, core.queues.values()))
@@ -34,7 +36,7 @@ class MonitorService:
         return pb.Overview(
             time_s=time.time(),
             models=mesh_status(self._core).models,
-            replicas=map(self._activity.of, self._core.roster.statuses()),
+            replicas=map(self._activity.of, self._core.datastore.statuses()),
             samples=self._activity.samples,
             events=self._events.recent,
         )

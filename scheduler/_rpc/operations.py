@@ -18,7 +18,7 @@ from dpmesh._requests import QUARANTINE_S, new_id
 from dpmesh._tasks import background, first_of
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._fleet.datastore import SILENCE_LIMIT_S
-from dpmesh.scheduler._rpc.controller import Steering
+from dpmesh.scheduler._rpc.controller import Controller
 from dpmesh.scheduler._rpc.service import SchedulerService
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
@@ -31,7 +31,7 @@ _ANSWER_LIMIT_S = 5.0
 
 
 @dataclass(eq=False)
-class _Supervisor:
+class _SupervisorStream:
     orders: Outbox[pb.SupervisorOrder] = field(default_factory=lambda: Outbox(pb.SupervisorOrder))
     replica_ids: frozenset[str] = frozenset()
 
@@ -41,29 +41,29 @@ class _Supervisor:
 
 class OperationsService:
     def __init__(self, core: Core, gate: Gate, service: SchedulerService) -> None:
-        self._roster = core.roster
+        self._datastore = core.datastore
         self._gate = gate
         self._on_report = service.take_report
-        self._steering = Steering(core, service.start_drain, SETTLING_S)
+        self._controller = Controller(core, service.start_drain, SETTLING_S)
         self._quarantined: dict[int, float] = {}  # when each ends, soonest first
         self._silent: dict[str, float] = {}  # by address: seconds since it became unresponsive
         self._published: object = None
         self._directory = pb.Directory()
         self._changed = asyncio.Event()
-        self._supervisors: set[_Supervisor] = set()
+        self._supervisors: set[_SupervisorStream] = set()
         self._answers: dict[int, asyncio.Future[pb.SupervisorAnswer]] = {}
 
     async def keep_publishing(self) -> None:
-        await first_of(self._keep_listing(), self._steering.keep_reviewing())
+        await first_of(self._keep_listing(), self._controller.keep_reviewing())
 
     async def _keep_listing(self) -> None:
         while True:
             heard_since = time.monotonic() - SILENCE_LIMIT_S
             # Counted in turns of this loop, so that a pause of the scheduler evicts nobody.
             self._silent = {
-                member.info.address: self._silent.get(member.info.address, 0) + _PUBLISH_INTERVAL_S
-                for member in self._roster.members.values()
-                if member.heard_at < heard_since
+                endpoint.info.address: self._silent.get(endpoint.info.address, 0) + _PUBLISH_INTERVAL_S
+                for endpoint in self._datastore.endpoints.values()
+                if endpoint.heard_at < heard_since
             }
             self._publish()
             await asyncio.sleep(_PUBLISH_INTERVAL_S)
@@ -72,8 +72,8 @@ class OperationsService:
         now, quarantined = time.monotonic(), self._quarantined
         while quarantined and (len(quarantined) > MAX_QUARANTINED or next(iter(quarantined.values())) < now):
             del quarantined[next(iter(quarantined))]
-        infos = [member.info for member in self._roster.members.values() if member.ready]
-        settling = self._steering.settling
+        infos = [endpoint.info for endpoint in self._datastore.endpoints.values() if endpoint.ready]
+        settling = self._controller.settling
         evicted = [address for address, silent_s in self._silent.items() if silent_s > EVICTION_S]
         if (seen := (infos, settling, list(quarantined), evicted)) != self._published:
             self._published = seen
@@ -113,14 +113,14 @@ class OperationsService:
         return pb.QuarantineResponse()
 
     async def Supervise(self, messages: AsyncIterator[pb.SupervisorMessage], context: Context) -> None:
-        supervisor = _Supervisor()
+        supervisor = _SupervisorStream()
 
         async def read() -> None:
             try:
                 async for message in messages:
                     if message.HasField("report"):
                         supervisor.replica_ids = frozenset(r.info.id for r in message.report.replicas)
-                        self._steering.hear(message.report, supervisor.send)
+                        self._controller.hear(message.report, supervisor.send)
                         self._on_report(message.report)
                     elif (answer := self._answers.get(message.answer.id)) and not answer.done():
                         answer.set_result(message.answer)
@@ -146,13 +146,13 @@ class OperationsService:
         return (await self._order(request.replica_id, pb.SupervisorOrder(read_log=request), context)).log
 
     async def GetModel(self, request: pb.ModelRequest, context: Context) -> pb.ModelProgress:
-        return await _answer(self._steering.progress(request.model), context)
+        return await _answer(self._controller.progress(request.model), context)
 
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.ModelProgress:
-        return await _answer(self._steering.scale(request), context)
+        return await _answer(self._controller.scale(request), context)
 
     async def Rollout(self, request: pb.RolloutRequest, context: Context) -> pb.ModelProgress:
-        return await _answer(self._steering.rollout(request), context)
+        return await _answer(self._controller.rollout(request), context)
 
     async def _order(
         self, replica_id: str, order: pb.SupervisorOrder, context: Context
@@ -160,7 +160,7 @@ class OperationsService:
         supervisor = next((known for known in self._supervisors if replica_id in known.replica_ids), None)
         if supervisor is None:
             message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
-            if replica_id in self._roster.members:
+            if replica_id in self._datastore.endpoints:
                 message = f"replica {replica_id!r} has no supervisor in reach: only `dpctl up` provides one"
             await _errors.abort(context, MeshError(reasons.REPLICA_NOT_FOUND, message))
         order.id = new_id()

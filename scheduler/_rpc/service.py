@@ -177,7 +177,7 @@ class SchedulerService:
                 elif self._commands.get(replica_id) is not commands:
                     return  # a newer stream has taken this id
                 self._deliver(self._core.heartbeat(replica_id, heartbeat, time.monotonic()))
-                if interval_s != (wanted_s := self._core.roster.heartbeat_interval_s):
+                if interval_s != (wanted_s := self._core.datastore.heartbeat_interval_s):
                     interval_s = commands.frame().heartbeat_interval_s = wanted_s
         finally:
             commands.close()
@@ -210,7 +210,7 @@ class SchedulerService:
         await self._watch(lambda: mesh_status(self._core), context)
 
     def _replicas(self, model: str) -> pb.ListReplicasResponse:
-        statuses = self._core.roster.statuses()
+        statuses = self._core.datastore.statuses()
         return pb.ListReplicasResponse(replicas=[s for s in statuses if not model or model in s.info.models])
 
     async def _watch(self, look: Callable[[], object], context: Context) -> None:
@@ -232,7 +232,7 @@ class SchedulerService:
         replica_id = request.replica_id
 
         def look() -> list[fleet.ReplicaStatus]:
-            return [status for status in self._core.roster.statuses() if status.info.id == replica_id]
+            return [status for status in self._core.datastore.statuses() if status.info.id == replica_id]
 
         if not look():
             message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"

@@ -14,7 +14,7 @@ _LOWEST_FULL = 0.05
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoadReading:
     ready: int = 0
     busy: float = 0.0  # the sum of their utilizations, each from 0 to 1
     queued: float = 0.0  # how many replicas the waiting requests would fill
@@ -33,7 +33,7 @@ class Autoscaler:
         self._pressed_since = math.inf
         self._last: tuple[float, int, int] | None = None  # the time, the count and the ready replicas
 
-    def decide(self, count: int, reading: Reading, scaling: Scaling, now: float) -> int:
+    def decide(self, count: int, reading: LoadReading, scaling: Scaling, now: float) -> int:
         """`count` is how many are wanted now, whether or not they are ready."""
         then, known, ready = self._last or (now, -1, -1)
         self._busy += (reading.busy - self._busy) * (1 - math.exp((then - now) / _SMOOTHING_S))

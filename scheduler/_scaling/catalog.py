@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from dpmesh.scheduler._fleet.datastore import MAX_REMEMBERED_MODELS, Roster
+from dpmesh.scheduler._fleet.datastore import MAX_REMEMBERED_MODELS, Datastore
 from dpmesh.v1 import adapters_pb2 as pb
 
 
 class Catalog:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, datastore: Datastore) -> None:
+        self._datastore = datastore
         self._sets: dict[str, pb.AdapterSet] = {}  # by model; kept when its replicas leave
         self.reports: dict[str, dict[str, pb.AdapterReport]] = {}  # by model, then replica id
 
@@ -24,8 +24,8 @@ class Catalog:
         self._sets[offered.model] = offered
         if len(self._sets) > MAX_REMEMBERED_MODELS:
             del self._sets[next(iter(self._sets))]
-        self._roster.forget({a.name for a in before.adapters} - {a.name for a in offered.adapters})
-        self._roster.bases = {a.name: each.model for each in self._sets.values() for a in each.adapters}
+        self._datastore.forget({a.name for a in before.adapters} - {a.name for a in offered.adapters})
+        self._datastore.bases = {a.name: each.model for each in self._sets.values() for a in each.adapters}
         self._review(offered.model)
         return True
 
@@ -40,9 +40,9 @@ class Catalog:
         is_news = self.take(report.held)
         if report.replica_id:
             self.reports.setdefault(report.held.model, {})[report.replica_id] = report
-            self._roster.adapter_errors.pop(report.replica_id, None)
+            self._datastore.adapter_errors.pop(report.replica_id, None)
             for name, why in sorted(report.errors.items())[:1]:
-                self._roster.adapter_errors[report.replica_id] = f"it cannot load adapter {name!r}: {why}"
+                self._datastore.adapter_errors[report.replica_id] = f"it cannot load adapter {name!r}: {why}"
             self._review(report.held.model)
         return is_news
 
@@ -50,21 +50,21 @@ class Catalog:
         model = report.held.model
         if (reports := self.reports.get(model, {})).get(report.replica_id) is report:
             del reports[report.replica_id]
-            self._roster.adapter_errors.pop(report.replica_id, None)
+            self._datastore.adapter_errors.pop(report.replica_id, None)
             if not reports:
                 del self.reports[model]
             self._review(model)
 
     def _review(self, model: str) -> None:
-        """Tells the roster which of the model's adapters every replica has failed to load."""
+        """Tells the datastore which of the model's adapters every replica has failed to load."""
         wanted, failed = self.wanted(model), None
         for report in self.reports.get(model, {}).values():
             errors = set(report.errors) if report.held.serial == wanted.serial else set()
             if not (failed := errors if failed is None else failed & errors):
                 break  # nearly always at the first
-        roster = self._roster
-        others = {name for name in roster.unloadable if roster.bases.get(name, model) != model}
-        roster.unloadable = others | (failed or set())
+        datastore = self._datastore
+        others = {name for name in datastore.unloadable if datastore.bases.get(name, model) != model}
+        datastore.unloadable = others | (failed or set())
 
     def find(self, name: str) -> pb.AdapterStatus | None:
         return next(self._statuses(name), None)
@@ -80,19 +80,19 @@ class Catalog:
                     added.add(adapter.name)
                     yield self._status(wanted, adapter)
         from_flags: dict[tuple[str, str], list[str]] = {}
-        for replica_id, member in sorted(self._roster.members.items()):
-            for other in member.info.adapters:
+        for replica_id, endpoint in sorted(self._datastore.endpoints.items()):
+            for other in endpoint.info.adapters:
                 if name in (None, other) and other not in added:
-                    from_flags.setdefault((member.info.models[0], other), []).append(replica_id)
+                    from_flags.setdefault((endpoint.info.models[0], other), []).append(replica_id)
         for (model, other), serving in from_flags.items():
             yield pb.AdapterStatus(adapter=pb.Adapter(name=other), model=model, serving=serving)
 
     def _status(self, wanted: pb.AdapterSet, adapter: pb.Adapter) -> pb.AdapterStatus:
         status = pb.AdapterStatus(adapter=adapter, model=wanted.model)
         reports = self.reports.get(wanted.model, {})
-        for replica_id, member in sorted(self._roster.pool(wanted.model).members.items()):
+        for replica_id, endpoint in sorted(self._datastore.pool(wanted.model).endpoints.items()):
             report = reports.get(replica_id) or pb.AdapterReport()
-            if adapter.version in report.serving and adapter.name in member.info.adapters:
+            if adapter.version in report.serving and adapter.name in endpoint.info.adapters:
                 status.serving.append(replica_id)
             elif report.held.serial == wanted.serial and adapter.name in report.errors:
                 status.errors[replica_id] = report.errors[adapter.name]

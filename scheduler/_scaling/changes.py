@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from dpmesh._errors import invalid
 from dpmesh._scaling import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S, flag_key
-from dpmesh.scheduler._fleet.endpoint import Member
+from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._scaling.rollout import combined, ended
 from dpmesh.v1 import operations_pb2 as pb
 from dpmesh.v1.spec_pb2 import ModelSpec, Revision
@@ -13,7 +13,7 @@ MAX_REVISION_BYTES = 64 << 10
 
 
 def draft(
-    old: ModelSpec, progress: pb.ModelProgress, members: Mapping[str, Member], clock_us: int
+    old: ModelSpec, progress: pb.ModelProgress, endpoints: Mapping[str, Endpoint], clock_us: int
 ) -> ModelSpec:
     """The spec to change. The clock puts it ahead of a change that only an absent supervisor remembers."""
     name, spec = old.name, ModelSpec()
@@ -24,7 +24,9 @@ def draft(
         )
     for unit in progress.units:
         if any(
-            members[key].info.rank.size > len(unit.replica_ids) for key in unit.replica_ids if key in members
+            endpoints[key].info.rank.size > len(unit.replica_ids)
+            for key in unit.replica_ids
+            if key in endpoints
         ):
             raise invalid(f"a group of {name!r} spans hosts: change it by restarting `dpctl up` on each")
     spec.CopyFrom(old)

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from dpmesh._scaling import MAX_REPLICAS
 from dpmesh.scheduler._core import Core
-from dpmesh.scheduler._fleet.endpoint import Member
-from dpmesh.scheduler._scaling.autoscale import Autoscaler, Reading
+from dpmesh.scheduler._fleet.endpoint import Endpoint
+from dpmesh.scheduler._scaling.autoscale import Autoscaler, LoadReading
 from dpmesh.scheduler._scaling.rollout import BROKEN, LOADED, Part, Rollout, is_rolling
 from dpmesh.scheduler._scaling.split import Host, split
 from dpmesh.v1 import fleet_pb2 as fleet
@@ -25,12 +25,12 @@ _DONE = (fleet.REPLICA_STATE_DRAINED, fleet.REPLICA_STATE_LOADING, fleet.REPLICA
 
 
 @dataclass
-class _Supervisor:
+class _SupervisorState:
     report: ModelReport
     sent: ModelPlan | None = None
 
 
-class WantedModel:
+class DesiredModel:
     def __init__(self, name: str, core: Core) -> None:
         self.spec = ModelSpec(name=name)
         self.progress = ModelProgress(spec=self.spec)  # as of the last review, like the next four
@@ -39,7 +39,7 @@ class WantedModel:
         self.to_drain: list[str] = []
         self.reviewed_at = 0.0
         self._core = core
-        self._supervisors: dict[int, _Supervisor] = {}
+        self._supervisors: dict[int, _SupervisorState] = {}
         self._autoscaler = Autoscaler()
         self._rollout = Rollout()
         self._served = 0
@@ -51,7 +51,7 @@ class WantedModel:
 
     def hear(self, supervisor_id: int, report: ModelReport, *, reconnected: bool) -> None:
         if reconnected or supervisor_id not in self._supervisors:
-            self._supervisors[supervisor_id] = _Supervisor(report)
+            self._supervisors[supervisor_id] = _SupervisorState(report)
         self._supervisors[supervisor_id].report = report
         if report.plan.spec.version > self.spec.version:
             self.spec = report.plan.spec
@@ -64,16 +64,18 @@ class WantedModel:
         """The plans that have changed. While the scheduler is `settling`, it may not know the whole fleet."""
         self.reviewed_at = now
         name, supervisors = self.spec.name, sorted(self._supervisors.items())
-        members = {key: m for key, m in self._core.roster.pool(name).members.items() if m.models[0] == name}
-        ready = [member for member in members.values() if member.ready]
-        parts = [_part(supervisor, members) for _, supervisor in supervisors]
+        endpoints = {
+            key: m for key, m in self._core.datastore.pool(name).endpoints.items() if m.models[0] == name
+        }
+        ready = [endpoint for endpoint in endpoints.values() if endpoint.ready]
+        parts = [_part(supervisor, endpoints) for _, supervisor in supervisors]
         units = [unit for part in parts for unit in part.units]
         if self.spec.HasField("previous"):
-            self._require_adapters(units, members)
-        names = {alias for member in ready for alias in member.models}
+            self._require_adapters(units, endpoints)
+        names = {alias for endpoint in ready for alias in endpoint.models}
         aliases = sorted((names or {alias for part in parts for alias in part.plan.aliases}) - {name})
         supervised = {replica_id for unit in units for replica_id in unit.replica_ids}
-        loose = len({_unit_of(member) for member in ready if member.id not in supervised})
+        loose = len({_unit_of(endpoint) for endpoint in ready if endpoint.id not in supervised})
         scaling = self._scaling(parts, loose)
 
         wanted = sum(part.plan.replicas for part in parts) + loose
@@ -81,7 +83,7 @@ class WantedModel:
         if not settling and all(each.sent in (None, each.report.plan) for _, each in supervisors):
             if not parts and not self.progress.supervisors:
                 wanted = self.progress.wanted_replicas or loose
-            reading = self._read([name, *aliases], list(members.values()), units, now)
+            reading = self._read([name, *aliases], list(endpoints.values()), units, now)
             wanted = self._autoscaler.decide(wanted, reading, scaling, now)
             if parts:
                 wanted = max(wanted, loose + self.spec.HasField("previous"))  # a rollout is always tried
@@ -91,7 +93,7 @@ class WantedModel:
         leaving = [(part, unit) for part in parts for unit in part.units if unit.leaving]
         self.to_drain = []
         for part, unit in leaving:
-            states = {key: members[key].state for key in unit.replica_ids if key in members}
+            states = {key: endpoints[key].state for key in unit.replica_ids if key in endpoints}
             self.to_drain += [key for key, state in states.items() if state not in _DRAINS]
             # One that is not heard may still be busy. If it is dead, its supervisor knows.
             if all(states.get(key) in _DONE for key in unit.replica_ids):
@@ -104,15 +106,15 @@ class WantedModel:
                 changed[supervisor_id] = supervisor.sent = part.plan
         return changed
 
-    def _require_adapters(self, units: Sequence[Unit], members: dict[str, Member]) -> None:
+    def _require_adapters(self, units: Sequence[Unit], endpoints: dict[str, Endpoint]) -> None:
         """A rollout's new unit has loaded only once it serves them all, and has failed if it cannot."""
-        roster = self._core.roster
-        needed = {adapter for adapter, base in roster.bases.items() if base == self.spec.name}
+        datastore = self._core.datastore
+        needed = {adapter for adapter, base in datastore.bases.items() if base == self.spec.name}
         for unit in units:
             if unit.revision == self.spec.revision.id and unit.state == _READY:
                 for key in unit.replica_ids:
-                    unit.failure = unit.failure or roster.adapter_errors.get(key, "")
-                    if not needed.issubset(members[key].models):
+                    unit.failure = unit.failure or datastore.adapter_errors.get(key, "")
+                    if not needed.issubset(endpoints[key].models):
                         unit.state = fleet.REPLICA_STATE_LOADING
 
     def _scaling(self, parts: Sequence[Part], loose: int) -> Scaling:
@@ -127,23 +129,23 @@ class WantedModel:
         )
 
     def _read(
-        self, names: Sequence[str], members: Sequence[Member], units: Sequence[Unit], now: float
-    ) -> Reading:
+        self, names: Sequence[str], endpoints: Sequence[Endpoint], units: Sequence[Unit], now: float
+    ) -> LoadReading:
         groups = defaultdict(list)
-        for member in members:
-            if member.ready:
-                groups[_unit_of(member)].append(member)
-        own, bases = set(names), self._core.roster.bases
+        for endpoint in endpoints:
+            if endpoint.ready:
+                groups[_unit_of(endpoint)].append(endpoint)
+        own, bases = set(names), self._core.datastore.bases
         queues = [queue for name, queue in self._core.queues.items() if bases.get(name, name) in own]
-        slots = sum(member.max_sequences for group in groups.values() for member in group)
-        served, self._served = self._served, sum(member.reported.served for member in members)
+        slots = sum(endpoint.max_sequences for group in groups.values() for endpoint in group)
+        served, self._served = self._served, sum(endpoint.reported.served for endpoint in endpoints)
         staying = [unit for unit in units if not unit.leaving and not unit.failure]
-        return Reading(
+        return LoadReading(
             ready=len(groups),
-            busy=sum(fmean(max(member.shares()) for member in group) for group in groups.values()),
+            busy=sum(fmean(max(endpoint.shares()) for endpoint in group) for group in groups.values()),
             queued=sum(map(len, queues)) * len(groups) / max(1, slots),
             delay_s=max((now - ticket.arrived_at for queue in queues for ticket in queue.front()), default=0),
-            active=bool(queues) or self._served > served or any(member.sequences for member in members),
+            active=bool(queues) or self._served > served or any(endpoint.sequences for endpoint in endpoints),
             loading=any(unit.state in _LOADING for unit in staying),
             drained=sum(unit.state in _DRAINS and not unit.leaving for unit in units),
             broken=sum(unit.state in BROKEN and not unit.leaving for unit in units),
@@ -194,13 +196,13 @@ class WantedModel:
         self.holds_requests = rolling or (bool(parts) and scaling.max_replicas > 0 and will_serve)
 
 
-def _part(supervisor: _Supervisor, members: dict[str, Member]) -> Part:
+def _part(supervisor: _SupervisorState, endpoints: dict[str, Endpoint]) -> Part:
     report, last = supervisor.report, supervisor.sent or supervisor.report.plan
     units = []
     for reported in report.units:
         units.append(unit := Unit())
         unit.CopyFrom(reported)
-        states = [members[key].state if key in members else unit.state for key in unit.replica_ids]
+        states = [endpoints[key].state if key in endpoints else unit.state for key in unit.replica_ids]
         unit.state = min(states, key=lambda state: (state in LOADED, -state), default=unit.state)
     retire = [unit.id for unit in units if unit.id in last.retire and not unit.leaving]
     plan = ModelPlan(replicas=last.replicas, surge=last.surge, retire=retire, aliases=last.aliases)
@@ -211,5 +213,5 @@ def _room(part: Part) -> int:
     return sum(unit.state != fleet.REPLICA_STATE_PENDING for unit in part.units) + part.report.spare
 
 
-def _unit_of(member: Member) -> str:
-    return member.info.rank.group or member.id
+def _unit_of(endpoint: Endpoint) -> str:
+    return endpoint.info.rank.group or endpoint.id

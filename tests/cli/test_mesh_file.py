@@ -11,7 +11,7 @@ from dpmesh._cli.arguments import parse
 from dpmesh._cli.commands.up import _without_hub_token
 from dpmesh._errors import UsageError
 from dpmesh._net.address import Address
-from dpmesh._supervisor.launcher import Wanted
+from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh.replica._engines.engine import EngineSpec
 from tests.support.caller import HELLO
 from tests.support.processes import FREE_PORTS, ROOT, THIS_BIN, Up, dpctl, error_line, running
@@ -49,8 +49,8 @@ def test_the_file_gives_the_settings_and_a_flag_overrides_one(tmp_path):
         Address("127.0.0.1", 7171),
         8000,
         [
-            Wanted(EngineSpec("vllm", "org/café", "1.10", flags), None, "0,1"),
-            Wanted(EngineSpec("sim", "small", None, lazy), 1, None),
+            ModelConfig(EngineSpec("vllm", "org/café", "1.10", flags), None, "0,1"),
+            ModelConfig(EngineSpec("sim", "small", None, lazy), 1, None),
         ],
     )
     assert len(parsed(tmp_path, (ROOT / "examples" / "mesh.yaml").read_text())[2]) == 3
@@ -181,8 +181,8 @@ def test_what_the_engine_or_the_gpus_refuse_is_named_with_its_line_before_any_lo
 def test_a_hub_token_goes_to_the_environment_and_not_to_a_command_line(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "")
     flags = ["--seed", "1", "--hf-token", "hf_a", "-tp", "2"], ["--hf_token=hf_a"], ["--hf-token"]
-    models = [Wanted(EngineSpec("sim", "m", flags=each)) for each in flags]
+    models = [ModelConfig(EngineSpec("sim", "m", flags=each)) for each in flags]
     assert [m.spec.flags for m in _without_hub_token(models)] == [["--seed", "1", "-tp", "2"], [], flags[2]]
     assert os.environ["HF_TOKEN"] == "hf_a"
     with pytest.raises(UsageError, match="different values of hf-token"):
-        _without_hub_token([*models, Wanted(EngineSpec("sim", "m", flags=["--hf-token", "hf_b"]))])
+        _without_hub_token([*models, ModelConfig(EngineSpec("sim", "m", flags=["--hf-token", "hf_b"]))])

@@ -17,7 +17,7 @@ from rich.console import Console
 
 from dpmesh._cli.screen import Screen
 from dpmesh.client._overview import describe
-from dpmesh.scheduler._monitoring.events import Events
+from dpmesh.scheduler._monitoring.events import EventLog
 from dpmesh.v1.monitor_pb2 import Overview
 from tests.support.heartbeats import HOSTILE, HOSTILE_AS_TEXT, MARKUP, crashed, large, posing, ready
 from tests.support.processes import THIS_BIN, dpctl, environment
@@ -27,7 +27,7 @@ OWN_CODES = re.compile(r"\x1b\[[\d;?]*[mhlH]")  # colours, the cursor and the al
 
 
 def screen_of(replicas):
-    events = Events(0)
+    events = EventLog(0)
     events.look(replicas, (), 1)
     models = [{"model": name} for name in sorted({replica.info.models[0] for replica in replicas})]
     activity = [{"status": replica, "output_tokens_per_s": 12345} for replica in replicas]

@@ -18,7 +18,7 @@ with open(sys.argv[1], "a") as starts:
     number = starts.tell()
     starts.write(".")
 if number in eval(sys.argv[2]):
-    os.write(int(os.environ["DPMESH_LIFELINE_FD"]), b"up")
+    os.write(int(os.environ["DPMESH_LIVENESS_FD"]), b"up")
 raise RuntimeError(f"failure {number}")
 """
 

@@ -4,7 +4,7 @@ from copy import copy
 from itertools import count
 
 from dpmesh.scheduler._core import Core
-from dpmesh.scheduler._settings import Settings
+from dpmesh.scheduler._settings import SchedulerSettings
 from dpmesh.v1 import fleet_pb2 as pb
 from dpmesh.v1.lease_pb2 import Demand
 from dpmesh.v1.scheduler_pb2 import AssignRequest, HeartbeatRequest
@@ -12,7 +12,7 @@ from dpmesh.v1.scheduler_pb2 import AssignRequest, HeartbeatRequest
 
 class Fleet:
     def __init__(self, **settings):
-        self.core = Core(Settings(**settings))
+        self.core = Core(SchedulerSettings(**settings))
         self.now = 0.0
         self.answers = {}
         self._infos = {}
@@ -101,7 +101,7 @@ class Fleet:
         return self.answers[request_id].error
 
     def load(self, name):
-        return next(status.load for status in self.core.roster.statuses() if status.info.id == name)
+        return next(status.load for status in self.core.datastore.statuses() if status.info.id == name)
 
     def nodes(self):
         """All of the prompts' tree but its root."""

@@ -3,24 +3,24 @@
 from collections import Counter
 from itertools import count
 
-from dpmesh._simulator.fleet import NEVER, Clock, Engine, Job
-from dpmesh._simulator.mesh import Mesh
-from dpmesh._simulator.traffic import Request, pieces
+from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
+from dpmesh._simulator.mesh import SimMesh
+from dpmesh._simulator.traffic import Arrival, pieces
 
 
-class Scene(Mesh):
+class Scene(SimMesh):
     def __init__(self, *fleet, plans_ahead=False):
         clock = Clock()
-        self.engines = [Engine(clock, hardware, plans_ahead) for hardware in fleet]
+        self.engines = [ClockedEngine(clock, hardware, plans_ahead) for hardware in fleet]
         super().__init__(clock, self.engines)
         self._ids, self._fields = count(1), {}
 
     def send(self, prompt_tokens, output_tokens, blocks=(), **fields):
-        request = Request(self.clock.now, prompt_tokens, output_tokens, pieces(blocks, prompt_tokens, 128))
+        request = Arrival(self.clock.now, prompt_tokens, output_tokens, pieces(blocks, prompt_tokens, 128))
         return self.send_request(request, **fields)
 
     def send_request(self, request, **fields):
-        job = Job.of(request, next(self._ids))
+        job = SimRequest.of(request, next(self._ids))
         self._fields[job.id] = fields
         self.arrive(job)
         return job

@@ -170,7 +170,7 @@ def test_requests_wait_for_a_replica_on_its_way_and_fail_when_it_is_given_up():
     report(pb.REPLICA_STATE_FAILED)
     assert fleet.refusal(request).reason == reasons.NO_REPLICA
     fleet.wait(REPORT_LIFETIME_S + 1)
-    assert fleet.core.roster.statuses() == []
+    assert fleet.core.datastore.statuses() == []
 
 
 def test_a_silent_replica_gets_nothing_until_it_is_heard_again():

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from dpmesh.scheduler._core import LEASE_LIFETIME_S
 from dpmesh.scheduler._prefix.cache import IN_USE
-from dpmesh.scheduler._routing.policy import POLICIES, Context
+from dpmesh.scheduler._routing.policy import POLICIES, RoutingContext
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, PRIORITY_INTERACTIVE
 from tests.scheduler.fleet import Fleet
 
@@ -107,19 +107,19 @@ class RandomEvents(RuleBasedStateMachine):
         assert all(deadline is None or deadline > self.fleet.now for deadline in self.queued.values())
         assert self.running or not self.queued
         for name, running in self.running.items():
-            member, load = core.roster.members[name], self.fleet.load(name)
-            assert sorted(member.leased) == sorted(self.leases_on(name))
-            assert sorted(member.decoding) == sorted(running)
-            assert load.waiting == len(member.leased) <= SLOTS - len(running)
-            assert bool(load.queued_tokens) == bool(member.leased)
+            endpoint, load = core.datastore.endpoints[name], self.fleet.load(name)
+            assert sorted(endpoint.leased) == sorted(self.leases_on(name))
+            assert sorted(endpoint.decoding) == sorted(running)
+            assert load.waiting == len(endpoint.leased) <= SLOTS - len(running)
+            assert bool(load.queued_tokens) == bool(endpoint.leased)
 
     @invariant()
     def the_tree_holds_exactly_what_is_open_or_cached(self):
         core, nodes = self.fleet.core, self.fleet.nodes()
         pins, counts = Counter(ticket.leaf for ticket in core._waiting.values()), Counter()
-        members = {*core.roster.members.values(), *(member for member, _ in core._leases.values())}
-        for member in members:
-            tickets, cache = [*member.leased.values(), *member.decoding.values()], member.cache
+        endpoints = {*core.datastore.endpoints.values(), *(endpoint for endpoint, _ in core._leases.values())}
+        for endpoint in endpoints:
+            tickets, cache = [*endpoint.leased.values(), *endpoint.decoding.values()], endpoint.cache
             prompts = [(t.leaf, IN_USE) for t in tickets] + [(leaf, 1) for leaf, _, _ in cache._finished]
             for node, count in prompts:
                 pins[node] += 1
@@ -134,8 +134,8 @@ class RandomEvents(RuleBasedStateMachine):
     @invariant()
     def nothing_waits_that_the_policy_would_admit(self):
         if queue := self.fleet.core.queues.get("m"):
-            pool = self.fleet.core.roster.pool("m")
-            assert not self.policy(queue.front()[0], Context(pool, self.fleet.now, claims={})).go
+            pool = self.fleet.core.datastore.pool("m")
+            assert not self.policy(queue.front()[0], RoutingContext(pool, self.fleet.now, claims={})).go
             assert copy.deepcopy(self.fleet.core)._dispatch(["m"], self.fleet.now, thorough=True) == []
 
 

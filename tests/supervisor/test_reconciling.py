@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from dpmesh.scheduler._scaling.desired import WantedModel
+from dpmesh.scheduler._scaling.desired import DesiredModel
 from dpmesh.v1 import fleet_pb2 as fleet
 from tests.scheduler.fleet import Fleet
 from tests.supervisor.world import DRAINED, DRAINING, world_of
@@ -152,7 +152,7 @@ async def test_a_host_that_joins_adds_its_own_replicas_or_takes_those_that_wait(
 
 def test_replicas_with_no_supervisor_get_advice_and_a_group_counts_as_one():
     mesh = Fleet()
-    wanted = WantedModel("m", mesh.core)
+    wanted = DesiredModel("m", mesh.core)
 
     def advice(seconds, running):
         for _ in range(seconds):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from dpmesh._errors import UsageError
 from dpmesh._process.log import Log
-from dpmesh._supervisor.launcher import Wanted
+from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh._supervisor.reconciler import Reconciler
 from dpmesh._supervisor.report import _model_report
 from dpmesh._tasks import background, cancel_and_wait
 from dpmesh.replica._engines.engine import EngineSpec
-from dpmesh.scheduler._scaling.desired import WantedModel
+from dpmesh.scheduler._scaling.desired import DesiredModel
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.spec_pb2 import ModelSpec, Revision, Scaling
 from tests.scheduler.fleet import Fleet
@@ -73,7 +73,7 @@ class Host:
     def __init__(self, world, replicas, gpus):
         self.world, self.gpus, self.weights = world, gpus, "old"
         self.spec = EngineSpec("sim", "old", "m")
-        self.replicas, self.scaling = Wanted(self.spec, replicas).counts(1)
+        self.replicas, self.scaling = ModelConfig(self.spec, replicas).counts(1)
         self.placed, self.freed, self.unloadable = set(), asyncio.Event(), set()
         self.plans, self.reports = deque(), deque()
         self.model = Reconciler(self, world.names, self, 60)
@@ -98,7 +98,7 @@ class World:
         self.random, self.names, self.hosts = random.Random(seed), map("r{}".format, count()), []
         self.jobs, self.cut = {}, []
         self.fleet, self.hanging = Fleet(), set()
-        self.wanted = WantedModel("m", self.fleet.core)
+        self.wanted = DesiredModel("m", self.fleet.core)
         self._stack, self._unheard = stack, set()
 
     async def add_host(self, replicas, gpus):
@@ -121,7 +121,7 @@ class World:
         return sorted(job.weights for job in self.jobs.values() if job.state == READY)
 
     def restart_scheduler(self):
-        self.wanted, self._unheard = WantedModel("m", self.fleet.core), set(self.hosts)
+        self.wanted, self._unheard = DesiredModel("m", self.fleet.core), set(self.hosts)
         for host in self.hosts:
             host.plans.clear()
             host.reports.clear()

@@ -13,7 +13,7 @@ from dpmesh.client._shim.server import Addresses, serve_shim
 from dpmesh.replica import _server as replica_server
 from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.scheduler._rpc.server import serve_scheduler
-from dpmesh.scheduler._settings import Settings
+from dpmesh.scheduler._settings import SchedulerSettings
 from tests.support.caller import calling
 from tests.support.waiting import until
 
@@ -32,8 +32,8 @@ class LocalReplica:
 
     async def _run(self, settings, open_engine):
         async with replica_server.serve_replica(settings, NO_TRACER, open_engine) as running:
-            self.ledger, self.engine = running.ledger, running.engine
-            self.address = self.ledger.info.address
+            self.admission, self.engine = running.admission, running.engine
+            self.address = self.admission.info.address
             self.up.set()
             return await running.wait_dead()
 
@@ -48,7 +48,7 @@ class LocalMesh:
 
     async def start(self, *replica_flags, replicas=1, gate=None, shim=None, **settings):
         """Returns a Caller. `gate` is the scheduler's, and `shim` has options for serve_shim."""
-        self._gate, self._settings = gate or Gate(), Settings(**settings)
+        self._gate, self._settings = gate or Gate(), SchedulerSettings(**settings)
         self.credentials, self.scheduler = self._gate.credentials, ANY_PORT
         await self.start_scheduler()
         self.shim_part = self._stack.push_async_exit(AsyncExitStack())
@@ -76,7 +76,7 @@ class LocalMesh:
     async def add_replica(self, *flags, model="m", open_engine=None, listen=ANY_PORT, ready=True, **options):
         spec = EngineSpec("sim", model, flags=[str(flag) for flag in flags])
         options = {"replica_id": f"r{len(self.replicas)}", "credentials": self.credentials, **options}
-        settings = replica_server.Settings(spec, self.scheduler, listen, **options)
+        settings = replica_server.ReplicaSettings(spec, self.scheduler, listen, **options)
         replica = LocalReplica(settings, open_engine)
         self.replicas.append(replica)
         self._stack.push_async_callback(replica.kill)

@@ -22,7 +22,7 @@ _MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
-class Settings:
+class SimSettings:
     model: str
     weights: int = 1
     max_loras: int = 1
@@ -34,7 +34,7 @@ class Settings:
 
 
 @dataclass(eq=False)
-class _Stream:
+class _Generation:
     """One request's unread output."""
 
     params: pb.SamplingParams
@@ -47,7 +47,7 @@ class _Stream:
 
 @dataclass(eq=False, slots=True)
 class _Choice:
-    stream: _Stream
+    stream: _Generation
     index: int
     sampler: text.Sampler
     stops: text.StopFilter
@@ -72,7 +72,7 @@ class _Adapter:
 
 
 class SimEngine:
-    def __init__(self, settings: Settings, on_step: Callable[[], None]) -> None:
+    def __init__(self, settings: SimSettings, on_step: Callable[[], None]) -> None:
         self.capacity = settings.hardware.capacity(settings.max_model_len)
         self.capacity.max_loras = settings.max_loras
         self.weights = settings.weights
@@ -130,7 +130,7 @@ class SimEngine:
         adapter = self.adapters.get(request.model, 0)
         journal.bind_adapter(adapter)
         weights = self.weights ^ adapter
-        stream = _Stream(params, work, unfinished=params.n or 1)
+        stream = _Generation(params, work, unfinished=params.n or 1)
         stateful = stream.unfinished > 1 or params.presence_penalty or params.frequency_penalty
         records = journal.begin(faithful=not stateful)
         known = [*prompt, *journal.earlier.token_ids]

@@ -12,7 +12,7 @@ from dpmesh.replica._engines.engine import Engine, EngineSpec, Footprint
 from dpmesh.replica._engines.fingerprint import fingerprint, identity
 from dpmesh.replica._engines.ranks import read_ranks
 from dpmesh.replica._engines.sim.batcher import Hardware
-from dpmesh.replica._engines.sim.engine import Settings, SimEngine
+from dpmesh.replica._engines.sim.engine import SimEngine, SimSettings
 
 
 class _Parser(argparse.ArgumentParser):
@@ -20,9 +20,9 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"sim engine: {message}")
 
 
-def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
+def _parse(spec: EngineSpec) -> tuple[SimSettings, argparse.Namespace]:
     parser = _Parser(add_help=False, allow_abbrev=False)
-    defaults = Settings(spec.name or spec.model)
+    defaults = SimSettings(spec.name or spec.model)
     sizes = {
         "--max-num-seqs": Hardware.max_num_seqs,
         "--max-num-batched-tokens": Hardware.max_num_batched_tokens,
@@ -47,7 +47,7 @@ def _parse(spec: EngineSpec) -> tuple[Settings, argparse.Namespace]:
     for action in actions:
         if not 0 < getattr(args, action.dest) < 2**31:
             parser.error(f"{action.option_strings[0]} must be above 0 and below 2^31")
-    settings = Settings(
+    settings = SimSettings(
         model=defaults.model,
         weights=fingerprint(identity(spec.model, args.revision), args.quantization),
         max_loras=args.max_loras if args.enable_lora else 0,

@@ -29,7 +29,7 @@ from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import HttpRequest
 
 _DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
-_UNKNOWN_STEP = progress.Progress(0, 0, 0)  # under a --scheduler-cls of the user's own
+_UNKNOWN_STEP = progress.PrefillProgress(0, 0, 0)  # under a --scheduler-cls of the user's own
 
 
 class _StepListener(StatLoggerBase):
@@ -51,7 +51,9 @@ class _StepListener(StatLoggerBase):
             counters.decoded_tokens += iteration_stats.num_generation_tokens
             counters.cached_tokens += iteration_stats.prompt_token_stats.cached_tokens
         if scheduler_stats is not None:
-            step = progress.Progress.taken_from(scheduler_stats) if self._has_progress else _UNKNOWN_STEP
+            step = (
+                progress.PrefillProgress.taken_from(scheduler_stats) if self._has_progress else _UNKNOWN_STEP
+            )
             counters.steps += 1
             counters.busy_s += step.step_us / 1e6
             counters.prefilled_tokens += step.prefill_tokens

@@ -31,7 +31,7 @@ _LISTENER_ONLY = ("host", "port", "uds", "grpc", "api_server_count", "root_path"
 _ANY_RENDEZVOUS = Address("127.0.0.1", 29550)
 
 
-class _Parser(FlexibleArgumentParser):
+class _VllmParser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"vLLM: {message}")
 
@@ -42,7 +42,7 @@ def parse(spec: EngineSpec) -> Namespace:
         raise UsageError(
             "vLLM found no GPU: check the driver, install a CPU build of vLLM, or try --engine sim"
         )
-    parser = cli_args.make_arg_parser(_Parser(prog="vllm serve", add_help=False))
+    parser = cli_args.make_arg_parser(_VllmParser(prog="vllm serve", add_help=False))
     parser.set_defaults(seed=None, gpu_memory_utilization=None)
     try:
         args: Namespace = parser.parse_args([spec.model, *_without_idle_negations(spec.flags, parser)])
@@ -71,7 +71,7 @@ def parse(spec: EngineSpec) -> Namespace:
     return args
 
 
-def _without_idle_negations(flags: Sequence[str], parser: _Parser) -> list[str]:
+def _without_idle_negations(flags: Sequence[str], parser: _VllmParser) -> list[str]:
     """An engine argument that is False arrives as --no-NAME, which vLLM lacks for its plain switches."""
     known = parser._option_string_actions
     plain = {f"--no-{flag[2:]}" for flag, action in known.items() if action.const is True}

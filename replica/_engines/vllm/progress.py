@@ -11,7 +11,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 
-class Progress(NamedTuple):
+class PrefillProgress(NamedTuple):
     done_tokens: int  # of the prompts that have no output yet, cached or computed
     prefill_tokens: int  # computed in this step
     step_us: int  # zero for a step with nothing to compute
@@ -20,7 +20,7 @@ class Progress(NamedTuple):
         stats.step_counter, stats.current_wave = self.done_tokens << 24 | self.prefill_tokens, self.step_us
 
     @classmethod
-    def taken_from(cls, stats: Any) -> "Progress":
+    def taken_from(cls, stats: Any) -> "PrefillProgress":
         done_tokens, prefill_tokens = divmod(stats.step_counter, 1 << 24)
         return cls(done_tokens, prefill_tokens, stats.current_wave)
 
@@ -58,7 +58,7 @@ class ProgressScheduler(Scheduler):
                 if not request.num_output_tokens
             )
             in_flight = sum(prefill_tokens for _, prefill_tokens in self._planned.values())
-            Progress(max(0, done_tokens - in_flight), *self._last_step).put_in(stats)
+            PrefillProgress(max(0, done_tokens - in_flight), *self._last_step).put_in(stats)
             self._last_step = (0, 0)
         return stats
 

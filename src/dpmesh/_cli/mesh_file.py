@@ -13,7 +13,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from dpmesh._errors import UsageError
-from dpmesh._supervisor.launcher import Wanted
+from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh.client._offline.engine_args import flag_name, to_flags
 from dpmesh.replica._engines.engine import EngineSpec
 
@@ -39,7 +39,7 @@ Entries = dict[str, tuple[Node, Node]]  # the key's node and the value's
 @dataclass(frozen=True)
 class MeshFile:
     settings: Mapping[str, Any]  # by the names that the command line gives them
-    models: list[Wanted]
+    models: list[ModelConfig]
 
 
 def read(path: Path, actions: Iterable[Action], default_engine: str) -> MeshFile:
@@ -84,7 +84,7 @@ class _Reader:
             models = list(map(_with_a_count, models))
         return MeshFile({name: self._value(name, node) for name, (_, node) in entries.items()}, models)
 
-    def _model(self, node: Node, default_engine: str) -> Wanted:
+    def _model(self, node: Node, default_engine: str) -> ModelConfig:
         entries = self._entries(node, [*_MODEL_KEYS, "args"])
         arguments = self._entries(entries.pop("args")[1]) if "args" in entries else {}
         values = {name: self._value(name, value) for name, (_, value) in entries.items()}
@@ -102,7 +102,7 @@ class _Reader:
         spec = EngineSpec(values.get("engine", default_engine), values["model"], values.get("name"), flags)
         locate = partial(self._locate, node, keys)
         bounds = (values.get(name) for name in ("min_replicas", "max_replicas", "scale_down_after"))
-        return Wanted(spec, values.get("replicas"), values.get("gpus"), locate, *bounds)
+        return ModelConfig(spec, values.get("replicas"), values.get("gpus"), locate, *bounds)
 
     def _locate(self, model: Node, keys: Mapping[str, Node], message: str) -> str:
         """Blames the first key whose flag the message names, or else the whole entry."""
@@ -185,7 +185,7 @@ class _Reader:
         return UsageError(f"{self._path}, line {node.start_mark.line + 1}: {message}")
 
 
-def _with_a_count(model: Wanted) -> Wanted:
+def _with_a_count(model: ModelConfig) -> ModelConfig:
     if model.gpus or model.replicas or model.max_replicas:
         return model
     return replace(model, replicas=max(1, model.min_replicas or 0))

@@ -26,9 +26,9 @@ class Command:
 
 
 class Child:
-    def __init__(self, process: "subprocess.Popen[bytes]", lifeline: socket.socket, log: Log) -> None:
+    def __init__(self, process: "subprocess.Popen[bytes]", liveness: socket.socket, log: Log) -> None:
         self._process = process
-        self._lifeline = lifeline
+        self._liveness = liveness
         self.log = log
         self._terminated = False
         self.fell_silent = False
@@ -60,7 +60,7 @@ class Child:
 
     def _listen(self) -> bytes:
         with suppress(BlockingIOError, ConnectionError):
-            return self._lifeline.recv(65536)
+            return self._liveness.recv(65536)
         return b""
 
 

@@ -4,11 +4,11 @@ import asyncio
 import os
 from contextlib import suppress
 
-FD_VARIABLE = "DPMESH_LIFELINE_FD"
+FD_VARIABLE = "DPMESH_LIVENESS_FD"
 _PULSE_INTERVAL_S = 0.5
 
 
-class Lifeline:
+class Liveness:
     """The child's end. It does nothing in a process that has no supervisor."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, cast
 
-from dpmesh._simulator.traffic import Request
+from dpmesh._simulator.traffic import Arrival
 from dpmesh.replica._engines.sim.batcher import Batcher, Hardware, Sequence
 from dpmesh.v1.lease_pb2 import Lease
 
@@ -31,7 +31,7 @@ class Clock:
 
 
 @dataclass(eq=False, slots=True)
-class Job(Sequence):
+class SimRequest(Sequence):
     """One request's life. A refused one never gets its times."""
 
     id: int = 0
@@ -42,7 +42,7 @@ class Job(Sequence):
     lease: Lease | None = None
 
     @classmethod
-    def of(cls, request: Request, job_id: int) -> "Job":
+    def of(cls, request: Arrival, job_id: int) -> "SimRequest":
         return cls(
             request.prompt_tokens, request.output_tokens, request.pieces, id=job_id, arrived_at=request.at_s
         )
@@ -52,18 +52,20 @@ class Job(Sequence):
         return self.refused or self.ended_at < NEVER
 
 
-class Engine:
+class ClockedEngine:
     """With `plans_ahead`, as in vLLM's async scheduling, a job must arrive a step early to join one."""
 
     def __init__(self, clock: Clock, hardware: Hardware, plans_ahead: bool) -> None:
         self.batcher = Batcher(hardware)
-        self.on_step: Callable[[list[Job], list[Job]], None] | None = None  # first and last tokens
+        self.on_step: Callable[[list[SimRequest], list[SimRequest]], None] | None = (
+            None  # first and last tokens
+        )
         self._clock = clock
         self._plans_ahead = plans_ahead
         self._stepping = False
         self._unplanned = 0
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: SimRequest) -> None:
         self.batcher.add(job)
         if self._stepping:
             self._unplanned += self._plans_ahead
@@ -77,7 +79,7 @@ class Engine:
         self._clock.after(batcher.plan(hidden if hidden < len(batcher) else 0), self._end_step)
 
     def _end_step(self) -> None:
-        begun, ended = cast("tuple[list[Job], list[Job]]", self.batcher.finish())
+        begun, ended = cast("tuple[list[SimRequest], list[SimRequest]]", self.batcher.finish())
         for job in begun:
             job.first_token_at = self._clock.now
         for job in ended:

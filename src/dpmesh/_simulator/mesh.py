@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from dpmesh._simulator.fleet import NEVER, Clock, Engine, Job
+from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
 from dpmesh.replica._control.pace import IDLE_INTERVAL_S, LAG_S, step_is_news
 from dpmesh.scheduler._core import Core
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, Load, ReplicaInfo
@@ -14,26 +14,26 @@ HOP_S = 0.001  # each message between client, scheduler and replica
 _MODEL = "model"
 
 
-class Mesh:
-    def __init__(self, clock: Clock, engines: Sequence[Engine]) -> None:
+class SimMesh:
+    def __init__(self, clock: Clock, engines: Sequence[ClockedEngine]) -> None:
         self.clock = clock
         self.core = Core()
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, SimRequest] = {}
         self._alarm_at = NEVER
-        self._replicas: dict[str, Replica] = {}
+        self._replicas: dict[str, SimReplica] = {}
         self._ticking = False  # only while there is work, so that a quiet spell costs nothing
         for engine in engines:
             self.join(engine)
 
     @property
     def heartbeat_interval_s(self) -> float:
-        return self.core.roster.heartbeat_interval_s
+        return self.core.datastore.heartbeat_interval_s
 
-    def join(self, engine: Engine) -> None:
+    def join(self, engine: ClockedEngine) -> None:
         name = str(len(self._replicas))
-        self._replicas[name] = Replica(self, name, engine)
+        self._replicas[name] = SimReplica(self, name, engine)
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: SimRequest) -> None:
         self._jobs[job.id] = job
         self.clock.after(HOP_S, self._ask, job)
         if not self._ticking:
@@ -42,7 +42,7 @@ class Mesh:
     def hear(self, replica_id: str, heartbeat: HeartbeatRequest) -> None:
         self._deliver(self.core.heartbeat(replica_id, heartbeat, self.clock.now))
 
-    def request_for(self, job: Job) -> AssignRequest:
+    def request_for(self, job: SimRequest) -> AssignRequest:
         """It tells nothing of the output."""
         demand = Demand(
             prompt_tokens=job.prompt_tokens,
@@ -51,7 +51,7 @@ class Mesh:
         )
         return AssignRequest(id=job.id, model=_MODEL, demand=demand)
 
-    def _ask(self, job: Job) -> None:
+    def _ask(self, job: SimRequest) -> None:
         self._deliver(self.core.request(self.request_for(job), self.clock.now))
 
     def _deliver(self, assignments: Iterable[Assignment]) -> None:
@@ -84,10 +84,10 @@ class Mesh:
         self.clock.after(IDLE_INTERVAL_S, self._each_second)
 
 
-class Replica:
+class SimReplica:
     """Reports as a real one does: on a change, but no sooner than the scheduler's interval allows."""
 
-    def __init__(self, mesh: Mesh, replica_id: str, engine: Engine) -> None:
+    def __init__(self, mesh: SimMesh, replica_id: str, engine: ClockedEngine) -> None:
         self._mesh, self._clock, self._id, self._engine = mesh, mesh.clock, replica_id, engine
         self._hardware = engine.batcher.hardware
         capacity = self._hardware.capacity(self._hardware.kv_tokens)
@@ -103,7 +103,7 @@ class Replica:
     def busy(self) -> bool:
         return bool(self._engine.batcher)
 
-    def admit(self, job: Job) -> None:
+    def admit(self, job: SimRequest) -> None:
         self._engine.submit(job)
         self._next.acknowledged.append(job.id)
         self._reported_at = -NEVER
@@ -112,7 +112,7 @@ class Replica:
         if self._clock.now > self._quiet_until + IDLE_INTERVAL_S:
             self._changed()
 
-    def _stepped(self, begun: Sequence[Job], ended: Sequence[Job]) -> None:
+    def _stepped(self, begun: Sequence[SimRequest], ended: Sequence[SimRequest]) -> None:
         for job in begun:
             self._next.first_tokens.add(
                 lease_id=job.id, prompt_tokens=job.prompt_tokens, cached_tokens=job.cached_tokens

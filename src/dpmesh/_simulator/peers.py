@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dpmesh._simulator.fleet import Engine, Job
+from dpmesh._simulator.fleet import ClockedEngine, SimRequest
 
 
 class View(NamedTuple):
@@ -55,13 +55,13 @@ RULES = {
 class _Backend:
     """An engine, and the prefixes of the jobs that wait in it, which count as cached."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: ClockedEngine) -> None:
         self._engine = engine
-        self._waiting: deque[tuple[Job, int]] = deque()
+        self._waiting: deque[tuple[SimRequest, int]] = deque()
         self._waiting_tokens = 0
         self._coming: Counter[object] = Counter()
 
-    def view(self, job: Job) -> View:
+    def view(self, job: SimRequest) -> View:
         batcher = self._engine.batcher
         while self._waiting and self._waiting[0][0].cached_tokens is not None:
             admitted, tokens = self._waiting.popleft()
@@ -86,7 +86,7 @@ class _Backend:
             cached / job.prompt_tokens,
         )
 
-    def submit(self, job: Job, new_tokens: int) -> None:
+    def submit(self, job: SimRequest, new_tokens: int) -> None:
         self._waiting.append((job, new_tokens))
         self._waiting_tokens += new_tokens
         self._coming.update(key for key, _ in job.pieces)
@@ -94,11 +94,11 @@ class _Backend:
 
 
 class Peer:
-    def __init__(self, rule: str, engines: Sequence[Engine]) -> None:
+    def __init__(self, rule: str, engines: Sequence[ClockedEngine]) -> None:
         self._rule = RULES[rule]
         self._backends = deque(map(_Backend, engines))  # the next in turn is first
 
-    def arrive(self, job: Job) -> None:
+    def arrive(self, job: SimRequest) -> None:
         views = [backend.view(job) for backend in self._backends]
         scores = self._rule(views)
         chosen = scores.index(min(scores))

@@ -5,32 +5,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dpmesh._errors import UsageError
-from dpmesh._simulator.fleet import NEVER, Clock, Engine, Job
-from dpmesh._simulator.mesh import Mesh
+from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
+from dpmesh._simulator.mesh import SimMesh
 from dpmesh._simulator.peers import RULES, Peer
 from dpmesh._simulator.target import SHORT_OUTPUT_TOKENS, Target, cold_prefill_s
 from dpmesh._simulator.traffic import MAX_REQUESTS, Traffic
 from dpmesh.replica._engines.sim.batcher import Hardware
-from dpmesh.scheduler._settings import Settings
+from dpmesh.scheduler._settings import SchedulerSettings
 
-POLICY_NAMES = (Settings.policy, *RULES)
+POLICY_NAMES = (SchedulerSettings.policy, *RULES)
 GROWTH_LIMIT = 0.01  # of the prompt tokens that arrive meanwhile; a queue that gains more is growing
 _LEAST_LAPS = 2
 
 
 @dataclass(frozen=True)
-class Setup:
+class Scenario:
     fleet: Sequence[Hardware]  # the first sets the cold prefill time in the target
-    policy: str = Settings.policy
+    policy: str = SchedulerSettings.policy
     target: Target = field(default_factory=Target)
     plans_ahead: bool = False
     loop_s: float = 0  # repeat the traffic for at least this long, and fail if the queue grows
 
-    def first_token_limit_s(self, job: Job) -> float:
+    def first_token_limit_s(self, job: SimRequest) -> float:
         cold_s = cold_prefill_s(self.fleet[0], job.prompt_tokens)
         return self.target.first_token_s + self.target.prefill_factor * cold_s
 
-    def met(self, job: Job) -> bool:
+    def met(self, job: SimRequest) -> bool:
         first_in_time = job.first_token_at - job.arrived_at <= self.first_token_limit_s(job)
         return first_in_time and _token_s(job) <= self.target.token_s
 
@@ -50,32 +50,32 @@ class Result:
     cached_share: float
 
 
-def replay(traffic: Traffic, setup: Setup, rate_rps: float) -> Result:
+def replay(traffic: Traffic, setup: Scenario, rate_rps: float) -> Result:
     return _measure(play(traffic, setup, rate_rps), traffic, setup, rate_rps)
 
 
-def trial(traffic: Traffic, setup: Setup, rate_rps: float) -> Result | None:
+def trial(traffic: Traffic, setup: Scenario, rate_rps: float) -> Result | None:
     """A replay that passes, or None as soon as it cannot."""
     jobs = play(traffic, setup, rate_rps, give_up=True)
     result = _measure(jobs, traffic, setup, rate_rps) if jobs else None
     return result if result and result.passed else None
 
 
-def play(traffic: Traffic, setup: Setup, rate_rps: float, *, give_up: bool = False) -> list[Job]:
+def play(traffic: Traffic, setup: Scenario, rate_rps: float, *, give_up: bool = False) -> list[SimRequest]:
     """The jobs, all ended or refused. With `give_up`, none once too many have missed the target."""
     size = len(traffic.requests)
     laps = max(_LEAST_LAPS, math.ceil(setup.loop_s * rate_rps / size)) if setup.loop_s else 1
     if laps * size > MAX_REQUESTS:
         raise UsageError(f"--loop at {rate_rps:.4g} requests a second passes the limit of {MAX_REQUESTS}")
     clock = Clock()
-    engines = [Engine(clock, hardware, setup.plans_ahead) for hardware in setup.fleet]
-    router = Peer(setup.policy, engines) if setup.policy in RULES else Mesh(clock, engines)
-    jobs: list[Job] = []
-    unsettled: list[Job] = []
+    engines = [ClockedEngine(clock, hardware, setup.plans_ahead) for hardware in setup.fleet]
+    router = Peer(setup.policy, engines) if setup.policy in RULES else SimMesh(clock, engines)
+    jobs: list[SimRequest] = []
+    unsettled: list[SimRequest] = []
     misses_left = (1 - setup.target.share) * laps * size + 1e-9
     for request in traffic.paced(rate_rps, laps):
         clock.run_until(request.at_s)
-        jobs.append(job := Job.of(request, len(jobs) + 1))
+        jobs.append(job := SimRequest.of(request, len(jobs) + 1))
         unsettled.append(job)
         router.arrive(job)
         if give_up and len(jobs) % 256 == 0:
@@ -87,7 +87,7 @@ def play(traffic: Traffic, setup: Setup, rate_rps: float, *, give_up: bool = Fal
     return jobs
 
 
-def _measure(jobs: Sequence[Job], traffic: Traffic, setup: Setup, rate_rps: float) -> Result:
+def _measure(jobs: Sequence[SimRequest], traffic: Traffic, setup: Scenario, rate_rps: float) -> Result:
     done = [job for job in jobs if not job.refused]
     first_token_s = sorted(job.first_token_at - job.arrived_at for job in done)
     token_s = sorted(map(_token_s, done))
@@ -107,7 +107,7 @@ def _measure(jobs: Sequence[Job], traffic: Traffic, setup: Setup, rate_rps: floa
     )
 
 
-def _queue_grows(jobs: Sequence[Job], lap: int) -> bool:
+def _queue_grows(jobs: Sequence[SimRequest], lap: int) -> bool:
     """Compares the prompts that await a first token after the middle lap and after the last."""
     middle = len(jobs) // lap // 2 * lap
     if not middle:
@@ -121,7 +121,7 @@ def _queue_grows(jobs: Sequence[Job], lap: int) -> bool:
     return gain > GROWTH_LIMIT * sum(job.prompt_tokens for job in jobs[middle:])
 
 
-def _token_s(job: Job) -> float:
+def _token_s(job: SimRequest) -> float:
     return (job.ended_at - job.first_token_at) / max(SHORT_OUTPUT_TOKENS, job.max_tokens)
 
 

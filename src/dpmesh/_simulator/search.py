@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from statistics import fmean
 
-from dpmesh._simulator.replay import Result, Setup, trial
+from dpmesh._simulator.replay import Result, Scenario, trial
 from dpmesh._simulator.target import cold_prefill_s
 from dpmesh._simulator.traffic import Traffic
 
@@ -13,7 +13,7 @@ _SHORTEST_REPLAY_S = 0.01
 _LOWEST_SHARE_OF_GUESS = 0.01
 
 
-def compute_bound_rps(traffic: Traffic, setup: Setup) -> float:
+def compute_bound_rps(traffic: Traffic, setup: Scenario) -> float:
     """Roughly what the fleet could do with no cache hits and no target."""
     first = setup.fleet[0]
     cost = first.step_time
@@ -36,7 +36,7 @@ def highest_rps(traffic: Traffic) -> float:
 
 
 def capacity(
-    traffic: Traffic, setup: Setup, guess_rps: float = 0, stride: float = 1.2, precision: float = PRECISION
+    traffic: Traffic, setup: Scenario, guess_rps: float = 0, stride: float = 1.2, precision: float = PRECISION
 ) -> Result | None:
     """The replay at the highest rate found to pass, if any. Strides grow until it is bracketed."""
     rate_rps = min(guess_rps or compute_bound_rps(traffic, setup), highest_rps(traffic))

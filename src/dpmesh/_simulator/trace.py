@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from dpmesh._errors import UsageError
-from dpmesh._simulator.traffic import BLOCK_TOKENS, MAX_REQUESTS, Request, Traffic, pieces
+from dpmesh._simulator.traffic import BLOCK_TOKENS, MAX_REQUESTS, Arrival, Traffic, pieces
 
 MAX_BYTES = 128 << 20
 _COLUMNS = ("timestamp", "contexttokens", "generatedtokens")
@@ -26,7 +26,7 @@ class _BadLine(Exception):
 def read_trace(path: Path, kv_tokens: int, block_tokens: int = BLOCK_TOKENS) -> Traffic:
     """Raises UsageError, with the line where there is one."""
     lines = _lines(path)
-    requests: list[Request] = []
+    requests: list[Arrival] = []
     columns: tuple[str, list[int], int] | None = None
     for number, line in enumerate(lines, 1):
         try:
@@ -66,7 +66,7 @@ def _lines(path: Path) -> list[str]:
     return text.split("\n")
 
 
-def _mooncake(line: str, block_tokens: int) -> Request:
+def _mooncake(line: str, block_tokens: int) -> Arrival:
     try:
         row = {key.lower(): value for key, value in json.loads(line).items()}
     except (ValueError, AttributeError, RecursionError):
@@ -82,7 +82,7 @@ def _mooncake(line: str, block_tokens: int) -> Request:
     if len(ids) > math.ceil(prompt / block_tokens):
         raise _BadLine(f"{len(ids)} hash_ids are too many for {prompt} tokens; set --block-tokens")
     output = _tokens("output_length", row["output_length"])
-    return Request(at_ms / 1000, prompt, output, pieces(ids, prompt, block_tokens))
+    return Arrival(at_ms / 1000, prompt, output, pieces(ids, prompt, block_tokens))
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -99,7 +99,7 @@ def _header(line: str) -> tuple[str, list[int], int] | None:
     return None
 
 
-def _azure(line: str, separator: str, positions: Sequence[int], width: int) -> Request:
+def _azure(line: str, separator: str, positions: Sequence[int], width: int) -> Arrival:
     cells = _cells(line, separator)
     if len(cells) <= max(positions) or any(cells[width:]):
         raise _BadLine(f"{len(cells)} field(s), where the header has {width}")
@@ -109,7 +109,7 @@ def _azure(line: str, separator: str, positions: Sequence[int], width: int) -> R
     except ValueError:
         raise _BadLine(f"TIMESTAMP must look like 2023-11-16 18:17:03.979, not {stamp!r:.40}") from None
     at_s = at.replace(tzinfo=at.tzinfo or UTC).timestamp()
-    return Request(at_s, _tokens("ContextTokens", prompt), _tokens("GeneratedTokens", output))
+    return Arrival(at_s, _tokens("ContextTokens", prompt), _tokens("GeneratedTokens", output))
 
 
 def _tokens(name: str, value: object) -> int:

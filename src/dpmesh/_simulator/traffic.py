@@ -9,7 +9,7 @@ BLOCK_TOKENS = 512  # what one of a Mooncake trace's hash ids stands for
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class Arrival:
     at_s: float
     prompt_tokens: int
     output_tokens: int
@@ -29,7 +29,7 @@ def pieces(block_ids: Sequence[int], prompt_tokens: int, block_tokens: int) -> l
 class Traffic:
     """In order of arrival, from time zero."""
 
-    requests: Sequence[Request]
+    requests: Sequence[Arrival]
 
     @cached_property
     def rate_rps(self) -> float:
@@ -37,7 +37,7 @@ class Traffic:
         span_s = self.requests[-1].at_s
         return len(self.requests) / span_s if span_s else float("inf")
 
-    def paced(self, rate_rps: float, laps: int = 1) -> Iterator[Request]:
+    def paced(self, rate_rps: float, laps: int = 1) -> Iterator[Arrival]:
         """With every gap scaled alike. No lap shares a prefix with another."""
         span_s = self.requests[-1].at_s
         stretch = self.rate_rps / rate_rps if span_s else 0
@@ -45,6 +45,6 @@ class Traffic:
         for lap in range(laps):
             for each in self.requests:
                 fresh = [(key ^ lap, tokens) for key, tokens in each.pieces] if lap else each.pieces
-                yield Request(
+                yield Arrival(
                     each.at_s * stretch + lap * period_s, each.prompt_tokens, each.output_tokens, fresh
                 )

@@ -16,7 +16,7 @@ from dpmesh.v1.spec_pb2 import Scaling
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ModelConfig:
     """A model as the command line or the mesh file gives it."""
 
     spec: EngineSpec
@@ -94,4 +94,4 @@ class Setup(Protocol):
 
 
 # Gives a launcher for each model. The block ends after the last job has stopped.
-Launching = Callable[[Sequence[Wanted], Setup], AbstractAsyncContextManager[Sequence[Launcher]]]
+Launching = Callable[[Sequence[ModelConfig], Setup], AbstractAsyncContextManager[Sequence[Launcher]]]

@@ -31,7 +31,7 @@ class Unit:
     empty: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Witness(Protocol):
+class Listener(Protocol):
     def unit_changed(self, model: "Reconciler", unit: Unit) -> None:
         """It has changed its state or begun to leave. If it has gone, it is not in `model.units`."""
 
@@ -40,7 +40,7 @@ class Witness(Protocol):
 
 class Reconciler:
     def __init__(
-        self, launcher: Launcher, names: Iterator[str], witness: Witness, silence_limit_s: float
+        self, launcher: Launcher, names: Iterator[str], listener: Listener, silence_limit_s: float
     ) -> None:
         self.launcher = launcher
         self.name = launcher.spec.name or launcher.spec.model
@@ -51,7 +51,7 @@ class Reconciler:
         self.old_logs: deque[tuple[str, Log]] = deque()
         self.may_start = asyncio.Event()  # the mesh has been asked whether it wants something else
         self._names = names
-        self._witness = witness
+        self._listener = listener
         self._silence_limit_s = silence_limit_s
         self._new_revision = asyncio.Event()
         self._tasks: dict[asyncio.Task[None], None] = {}
@@ -75,9 +75,9 @@ class Reconciler:
             self.revision_error = ""
             self._new_revision.set()
             error = plan.spec.rollout_error
-            self._witness.model_changed(self, f"rolling back: {error}" if error else "following a rollout")
+            self._listener.model_changed(self, f"rolling back: {error}" if error else "following a rollout")
         if plan.replicas != old.replicas:
-            self._witness.model_changed(self, f"the mesh wants {plan.replicas} replica(s) here")
+            self._listener.model_changed(self, f"the mesh wants {plan.replicas} replica(s) here")
         self._reconcile()
         self.may_start.set()
 
@@ -120,7 +120,7 @@ class Reconciler:
     def _changed(self, unit: Unit) -> None:
         if unit.leaving.is_set() and unit.slot.state is not State.UP and not unit.slot.is_draining:
             unit.empty.set()
-        self._witness.unit_changed(self, unit)
+        self._listener.unit_changed(self, unit)
 
     async def _keep(self, unit: Unit) -> None:
         async def run() -> None:
@@ -141,7 +141,7 @@ class Reconciler:
         self.old_logs += unit.job.logs.items()
         while len(self.old_logs) > KEPT_LOGS:
             self.old_logs.popleft()[1].remove()
-        self._witness.unit_changed(self, unit)
+        self._listener.unit_changed(self, unit)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         del self._tasks[task]
@@ -163,11 +163,11 @@ class Reconciler:
         except StartError as error:
             if revision.id == self.plan.spec.revision.id:
                 self.revision_error = one_line(str(error))
-                self._witness.model_changed(self, f"cannot run the rollout here: {self.revision_error}")
+                self._listener.model_changed(self, f"cannot run the rollout here: {self.revision_error}")
         else:
             self.revision = revision.id
             self._reconcile()
-            self._witness.model_changed(self, "")
+            self._listener.model_changed(self, "")
 
 
 def revised(spec: EngineSpec, revision: Revision) -> EngineSpec:

@@ -8,7 +8,7 @@ import pytest
 import dpmesh
 from dpmesh._tasks import background
 from dpmesh.client._batch import dispatch
-from dpmesh.client._batch.dispatch import Dispatcher, Request, to_json
+from dpmesh.client._batch.dispatch import BatchRequest, Dispatcher, to_json
 from dpmesh.v1.error_pb2 import NO_SCHEDULER
 from tests.support.local import FAST
 from tests.support.scripted import ScriptedEngine
@@ -19,7 +19,7 @@ def requests(count, prompt="Hello", taken=None):
     for index in range(count):
         if taken is not None:
             taken.append(index)
-        yield Request(index, "/v1/completions", to_json({"prompt": prompt, "max_tokens": 2}))
+        yield BatchRequest(index, "/v1/completions", to_json({"prompt": prompt, "max_tokens": 2}))
 
 
 async def replies(client, *args):

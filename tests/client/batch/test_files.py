@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh.client._batch import rows, source
-from dpmesh.client._batch.dispatch import Reply
+from dpmesh.client._batch.dispatch import BatchReply
 from dpmesh.client._batch.sink import open_sink
 from dpmesh.client._batch.source import open_source
 from dpmesh.v1.error_pb2 import INVALID_REQUEST
@@ -132,7 +132,9 @@ def answer(opened, sink, rng=None):
     places = [each.key for each in opened.outlines(sink.is_done)]
     for place in rng.sample(places, len(places)) if rng else places:
         error = MeshError(INVALID_REQUEST, "no") if place.number % 3 == 0 else None
-        sink.write(place, opened.row(place).custom_id, Reply("r", 200, '{"text":\n"海"}'.encode(), error))
+        sink.write(
+            place, opened.row(place).custom_id, BatchReply("r", 200, '{"text":\n"海"}'.encode(), error)
+        )
     return [place.number for place in places]
 
 

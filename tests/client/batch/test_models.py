@@ -38,9 +38,9 @@ async def test_rows_that_name_no_model_keep_theirs_when_another_joins(mesh, batc
 
 async def test_a_resume_may_spell_out_the_model_but_not_change_to_its_adapter(mesh, batch):
     caller = await mesh.start(*FAST)
-    ledger = mesh.replicas[0].ledger
-    ledger.info.models.append("adapter")
-    ledger.changed.set()
+    admission = mesh.replicas[0].admission
+    admission.info.models.append("adapter")
+    admission.changed.set()
 
     async def listed():
         return "adapter" in (await caller.client.status())[0].aliases

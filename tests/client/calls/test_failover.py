@@ -125,7 +125,7 @@ async def test_a_poison_request_costs_three_engines_and_then_none(mesh):
     for _ in range(3):
         with pytest.raises(openai.BadRequestError):
             await caller.openai.completions.create(model="m", prompt="boom")
-    assert sum(replica.ledger.suspects is not None for replica in mesh.replicas) <= 3
+    assert sum(replica.admission.suspects is not None for replica in mesh.replicas) <= 3
 
 
 async def test_where_the_blame_is_clear_it_costs_two_and_other_clients_are_told(mesh):
@@ -135,7 +135,7 @@ async def test_where_the_blame_is_clear_it_costs_two_and_other_clients_are_told(
             with pytest.raises(MeshError) as failure:
                 await anext(client.generate("boom"))
         assert (failure.value.reason, failure.value.retryable) == (reasons.QUARANTINED, False)
-        assert sum(replica.ledger.suspects is not None for replica in mesh.replicas) == 2
+        assert sum(replica.admission.suspects is not None for replica in mesh.replicas) == 2
 
 
 async def test_bystanders_of_two_crashes_are_cleared_and_then_run_side_by_side(mesh):
@@ -178,7 +178,7 @@ async def test_bad_requests_blame_no_replica_and_a_failing_one_is_ejected_until_
     assert set(await asyncio.gather(*(ask("bad", top_p=0) for _ in range(200)))) == {400}
     assert len(await caller.ready()) == 2
     flaky.broken = True
-    while not mesh.replicas[1].ledger.failing.is_set():
+    while not mesh.replicas[1].admission.failing.is_set():
         assert await ask("bad", top_p=0) == 400
         assert set(await asyncio.gather(*(ask(f"good {rng.random()}") for _ in range(2)))) == {200}
     assert len(failures) <= 5
@@ -198,7 +198,7 @@ async def test_one_request_that_fails_again_and_again_does_not_eject_a_replica(m
         async with caller.post(COMPLETIONS, prompt="odd") as response:
             assert response.status == 500
             assert "odd" in await response.text()
-    assert (len(engine.requests), mesh.replicas[0].ledger.ejections) == (10, 0)
+    assert (len(engine.requests), mesh.replicas[0].admission.ejections) == (10, 0)
 
 
 async def test_a_replica_that_passes_its_probe_but_fails_every_stream_is_given_up(mesh, monkeypatch):
@@ -244,7 +244,7 @@ async def test_a_replica_that_cannot_be_dialled_is_unreachable_and_gets_nothing(
 
     assert await until(shown) == [str(wrong)]
     assert all(await asyncio.gather(*(caller.text("Once", max_tokens=1) for _ in range(10))))
-    assert mesh.replicas[0].ledger.heartbeat().load.served == 10
+    assert mesh.replicas[0].admission.heartbeat().load.served == 10
 
 
 @given(st.lists(st.sampled_from([*Setback, None]), max_size=40))

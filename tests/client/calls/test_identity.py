@@ -28,8 +28,8 @@ def asks(monkeypatch):
 
 async def with_weights(mesh, weights, *flags):
     replica = await mesh.add_replica(*flags)
-    replica.ledger.info.weights = weights
-    replica.ledger.changed.set()
+    replica.admission.info.weights = weights
+    replica.admission.changed.set()
 
     async def reported():
         return (replica.id, weights) in [(r.info.id, r.info.weights) for r in await mesh.caller.ready()]
@@ -58,7 +58,7 @@ async def test_a_stream_continues_only_on_the_same_weights(mesh, asks):
     other, same = await with_weights(mesh, 8, *FAST), await with_weights(mesh, 7, *FAST)
     await first.kill()
     responses += [response async for response in stream]
-    assert [replica.ledger.heartbeat().load.served for replica in (other, same)] == [0, 1]
+    assert [replica.admission.heartbeat().load.served for replica in (other, same)] == [0, 1]
     assert (asks[0][1], asks[-1][1]) == (0, 7)
     assert joined(responses) == await caller.text("Once", **GREEDY)
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from dpmesh import SamplingParams
 from dpmesh.client._offline import requests, results
 from dpmesh.client._offline.engine_args import to_flags
-from dpmesh.client._offline.requests import CHAT, COMPLETIONS, Target
+from dpmesh.client._offline.requests import CHAT, COMPLETIONS, ServedModel
 
-TARGET = Target("m", 100, loads_adapters=False)
+TARGET = ServedModel("m", 100, loads_adapters=False)
 
 
 @dataclass
@@ -90,7 +90,7 @@ def test_vllms_own_parameters_are_sent_or_refused_and_never_dropped():
 def test_an_adapter_goes_by_name_on_a_shared_mesh_and_by_path_on_a_private_one(tmp_path):
     lora = SimpleNamespace(lora_name="sql", lora_int_id=7, lora_path=tmp_path)
     assert body(None, lora=lora)["model"] == "sql"
-    assert body(None, target=Target("m", 100, True), lora=lora)["model"] == f"adapter:7:{tmp_path}"
+    assert body(None, target=ServedModel("m", 100, True), lora=lora)["model"] == f"adapter:7:{tmp_path}"
 
 
 def test_arrays_are_prompts_and_other_things_are_refused_by_name():

@@ -96,7 +96,7 @@ async def test_a_stopping_rank_stays_for_the_others_requests_and_then_they_exit(
         await until_states(mesh, READY, READY)
         while (await anext(stream := mesh.caller.client.generate("Once", **ENDLESS))).replica_id != busy.id:
             await stream.aclose()
-        await until(idle.ledger.empty.is_set)
+        await until(idle.admission.empty.is_set)
         async with background(idle.drain(600)) as draining:
             await until_states(mesh, DRAINING, DRAINING)
             await anext(stream)

@@ -58,7 +58,7 @@ async def test_a_freeze_while_idle_is_found_by_the_probe(mesh, monkeypatch):
     replica = await mesh.add_replica(stall_timeout_s=1)
     steps = replica.engine.load().steps
     await until(lambda: replica.engine.load().steps > steps + 4)
-    assert replica.ledger.heartbeat().load.served == 0
+    assert replica.admission.heartbeat().load.served == 0
     replica.engine._frozen = True
     assert "froze" in await replica.task
 

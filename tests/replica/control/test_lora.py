@@ -11,7 +11,7 @@ from dpmesh import MeshError
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.transport import channel
 from dpmesh._tasks import background
-from dpmesh.replica._control.adapters import Holder
+from dpmesh.replica._control.adapters import AdapterMemory
 from dpmesh.v1 import error_pb2 as reasons
 from tests.replica.engines.contract import collect
 from tests.support.caller import COMPLETIONS, joined
@@ -145,7 +145,7 @@ async def test_a_bad_adapter_is_named_and_changes_nothing(mesh, trained, tmp_pat
 async def test_a_removed_adapter_is_not_found_even_after_a_replica_that_missed_it_returns(mesh, trained):
     caller = await mesh.start(*FAST)
     await caller.client.add_adapter("sql", trained("1"))
-    stale = Holder("m")
+    stale = AdapterMemory("m")
     async with channel(str(mesh.scheduler), Credentials()) as way, background(stale.run(way)):
         await until(lambda: stale._report.held.adapters)
     await caller.client.remove_adapter("sql")

@@ -36,7 +36,7 @@ async def test_the_sims_answer_and_fingerprint_follow_its_weights(mesh):
     for model, flags in ("m", []), ("m", ["--max-num-seqs", 2]), ("m", ["--revision", "v2"]), ("n", []):
         replica = await mesh.add_replica(*flags, model=model)
         seen.append(
-            (replica.ledger.info.weights, await caller.text("a", model=model, temperature=0, max_tokens=8))
+            (replica.admission.info.weights, await caller.text("a", model=model, temperature=0, max_tokens=8))
         )
         await replica.kill()
         await caller.until_ready(0)

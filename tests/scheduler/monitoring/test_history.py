@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dpmesh.client._overview import describe
 from dpmesh.scheduler._monitoring.activity import MAX_SAMPLES, WINDOW_LOOKS, Activity
-from dpmesh.scheduler._monitoring.events import MAX_EVENTS, MAX_NAMED_REPLICAS, QUEUE_LOOKS, Events
+from dpmesh.scheduler._monitoring.events import MAX_EVENTS, MAX_NAMED_REPLICAS, QUEUE_LOOKS, EventLog
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import monitor_pb2 as pb
 from tests.support.heartbeats import crashed, large, ready
@@ -24,7 +24,7 @@ def changed(replica, state=None, **fields):
 
 
 def test_events_tell_of_a_crash_even_if_the_replica_was_back_before_the_next_look():
-    events = Events(0)
+    events = EventLog(0)
     events.look([ready("a"), ready("b")], (), 1)
     events.look([ready("a"), changed(ready("b"), restarts=1, last_error="boom\nthe log")], (), 2)
     events.look([changed(ready("a"), "RESTARTING", last_error="bang")], (), 3)
@@ -41,7 +41,7 @@ def test_events_tell_of_a_crash_even_if_the_replica_was_back_before_the_next_loo
 
 
 def test_a_large_fleets_start_does_not_bury_the_one_that_failed():
-    events = Events(0)
+    events = EventLog(0)
     events.look(large(), (), 1)
     assert texts(events)[1:] == [
         "199 replicas of m: ready",
@@ -51,7 +51,7 @@ def test_a_large_fleets_start_does_not_bury_the_one_that_failed():
 
 
 def test_only_a_queue_that_lasts_is_an_event():
-    events = Events(0)
+    events = EventLog(0)
     for queued in [["m"], []] * 10 + [["m"]] * QUEUE_LOOKS + [[], ["m"]] * 10:
         events.look([], queued, 1)
     assert texts(events)[1:] == ["requests for m began to wait"]
@@ -62,7 +62,7 @@ def test_only_a_queue_that_lasts_is_an_event():
 
 @given(st.lists(st.dictionaries(st.sampled_from("abcd"), st.sampled_from(["READY", "LOADING", "FAILED"]))))
 def test_replaying_the_events_gives_the_fleet(looks):
-    events, replayed = Events(0), {}
+    events, replayed = EventLog(0), {}
     for second, states in enumerate(looks):
         events.look([changed(ready(name), state) for name, state in states.items()], (), second)
     for event in events.recent:
@@ -71,7 +71,7 @@ def test_replaying_the_events_gives_the_fleet(looks):
 
 
 def test_the_history_is_bounded():
-    events, activity = Events(0), Activity(0)
+    events, activity = EventLog(0), Activity(0)
     for second in range(1, 1000):
         events.look([ready(f"r{second}")], (), 10 * second)
         activity.look([ready(f"r{second}")], [], second)

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from dpmesh.replica._engines.sim.batcher import Hardware
-from dpmesh.scheduler._settings import Settings
+from dpmesh.scheduler._settings import SchedulerSettings
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH
 from tests.scheduler.scene import Scene
 
@@ -25,7 +25,7 @@ class Recording(Scene):
     def __init__(self, *fleet, describe=lambda info: None, plans_ahead=False, **settings):
         self.assignments, self._describe = {}, describe
         super().__init__(*fleet, plans_ahead=plans_ahead)
-        self.core.settings = Settings(**settings)
+        self.core.settings = SchedulerSettings(**settings)
         self.rng, self._fresh = random.Random(1), count(1000)
 
     def hear(self, replica_id, heartbeat):

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from dpmesh._simulator.fleet import NEVER, Engine
-from dpmesh._simulator.traffic import Request
+from dpmesh._simulator.fleet import NEVER, ClockedEngine
+from dpmesh._simulator.traffic import Arrival
 from dpmesh.client._calls.demand import demand_of_http
 from dpmesh.replica._engines.sim.batcher import Hardware
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_LOADING, ReplicaInfo
@@ -60,7 +60,7 @@ def test_sessions_spread_out_and_return_with_the_hashes_that_each_kind_of_prompt
         demand = demand_of_http(path, json.dumps(body).encode())[1]
         sizes = [end - start for start, end in pairwise([0, *demand.prefix_ends])]
         parts = list(zip(demand.prefix_hashes, sizes, strict=True))
-        return scene.send_request(Request(scene.clock.now, demand.prompt_tokens, 20, parts))
+        return scene.send_request(Arrival(scene.clock.now, demand.prompt_tokens, 20, parts))
 
     def words(count):
         return "".join(rng.choices([" sea", " sky", " sun", " fog"], k=count))
@@ -91,7 +91,7 @@ def test_a_new_replica_gets_nothing_until_warm_then_its_share_and_never_more_tha
     scene.run(2)
     queued = [job for job in jobs if not job.lease]
     assert "3" not in homes(job for job in jobs if job.lease)
-    scene.join(new := Engine(scene.clock, hardware, False))
+    scene.join(new := ClockedEngine(scene.clock, hardware, False))
     while not all(job.lease for job in queued):
         scene.run(0.005)
         assert len(new.batcher) <= 16
@@ -138,7 +138,7 @@ def test_a_long_prefill_stays_away_from_a_batch_of_running_requests():
     crowd = [scene.send(4096, 300, range(32)) for _ in range(6)]
     scene.run(0.1)
     (crowded,) = homes(crowd)
-    scene.join(Engine(scene.clock, Hardware(), False))
+    scene.join(ClockedEngine(scene.clock, Hardware(), False))
     scene.run(0.1)
     long = scene.send(60_000, 1, range(469))
     scene.run(0.1)
@@ -155,5 +155,5 @@ def test_every_request_finishes_after_an_overload_and_the_books_empty():
     assert all(job.ended_at < NEVER for job in jobs)
     assert not scene.core.queues
     assert not any(
-        each.leased or each.prefilling or each.decoding for each in scene.core.roster.members.values()
+        each.leased or each.prefilling or each.decoding for each in scene.core.datastore.endpoints.values()
     )

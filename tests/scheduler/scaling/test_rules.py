@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from dpmesh._errors import UsageError
 from dpmesh._scaling import merge_flags
-from dpmesh._supervisor.launcher import Wanted
+from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh.replica._engines.engine import EngineSpec
-from dpmesh.scheduler._scaling.autoscale import GROW_AFTER_S, Autoscaler, Reading
+from dpmesh.scheduler._scaling.autoscale import GROW_AFTER_S, Autoscaler, LoadReading
 from dpmesh.scheduler._scaling.split import Host, split
 from dpmesh.v1.spec_pb2 import Scaling
 
@@ -27,7 +27,7 @@ def follow(demands, *, start=1, low=0, high=16, load_s=10, full=1.0):
         ready = sum(at <= now for at in ready_at)
         delay_s = delay_s + 1 if demand > ready else 0
         busy, queued = full * min(demand, ready), max(0, demand - ready) * bool(ready)
-        reading = Reading(ready, busy, queued, delay_s, demand > 0, loading=ready < len(ready_at))
+        reading = LoadReading(ready, busy, queued, delay_s, demand > 0, loading=ready < len(ready_at))
         counts.append(count := scaler.decide(len(ready_at), reading, scaling, now))
         ready_at = (ready_at + [now + load_s] * count)[:count]
     return counts
@@ -80,7 +80,7 @@ def test_a_load_that_comes_in_waves_keeps_its_replicas_between_them():
 
 
 AMOUNTS = st.sampled_from([0, 0.5, 3])
-READINGS = st.builds(Reading, st.integers(0, 2), AMOUNTS, AMOUNTS, AMOUNTS, broken=st.integers(0, 3))
+READINGS = st.builds(LoadReading, st.integers(0, 2), AMOUNTS, AMOUNTS, AMOUNTS, broken=st.integers(0, 3))
 
 
 @given(READINGS, st.integers(0, 3))
@@ -91,7 +91,7 @@ def test_even_a_reading_that_contradicts_itself_gives_a_count_in_bounds(reading,
 
 def test_a_drained_replica_does_not_stand_in_the_way_of_growth():
     scaler, scaling = Autoscaler(), Scaling(max_replicas=9, scale_down_after_s=CALM_S)
-    reading = Reading(ready=1, busy=1, queued=5, delay_s=5, active=True, drained=1)
+    reading = LoadReading(ready=1, busy=1, queued=5, delay_s=5, active=True, drained=1)
     assert [scaler.decide(2, reading, scaling, now) for now in range(5)][-1] == 3
 
 
@@ -137,7 +137,9 @@ def test_a_flag_replaces_the_one_of_its_name_however_it_is_spelt(old, new, witho
 
 
 def counts(replicas=None, low=None, high=None):
-    first, scaling = Wanted(EngineSpec("sim", "m"), replicas, min_replicas=low, max_replicas=high).counts(4)
+    first, scaling = ModelConfig(
+        EngineSpec("sim", "m"), replicas, min_replicas=low, max_replicas=high
+    ).counts(4)
     return first, scaling.min_replicas, scaling.max_replicas
 
 

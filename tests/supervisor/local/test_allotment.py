@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpmesh._errors import UsageError
-from dpmesh._supervisor.launcher import Wanted
+from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh._supervisor.local.allotment import fit, room_for
 from dpmesh._supervisor.local.placement import Machine
 from dpmesh._supervisor.local.shares import Claim, Shares
@@ -26,7 +26,7 @@ class Host:
         machine = Machine(gpus.split(",") if gpus else self.gpus, 16, 1.0, {})
         footprint = Footprint(name, "gpu", size, None, memory_is_set=bool(share))
         placements, claims = fit(
-            Wanted(EngineSpec("vllm", name), replicas, gpus), footprint, share, machine, self.held
+            ModelConfig(EngineSpec("vllm", name), replicas, gpus), footprint, share, machine, self.held
         )
         self.held += claims
         return [",".join(placement.gpus) for placement in placements]

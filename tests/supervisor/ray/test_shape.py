@@ -15,7 +15,7 @@ from dpmesh._cli.progress import Progress
 from dpmesh._errors import UsageError
 from dpmesh._net.address import Address
 from dpmesh._supervisor.ray.shape import read_shape
-from dpmesh._supervisor.ray.unit import Site, Unit
+from dpmesh._supervisor.ray.unit import RayUnit, Site
 from dpmesh.replica._engines.engine import EngineSpec
 
 HEAD = Address("10.0.0.1", 7070)
@@ -35,7 +35,7 @@ def unit(tmp_path):
         args = parse(["ray", "up", "m", "--listen=0.0.0.0:7070", f"--log-dir={tmp_path}", *flags.split()])
         spec = EngineSpec("vllm", "m", "m", args.engine_flags)
         parts = Parts(args, AsyncExitStack(), Progress())
-        return Unit("u", 3, spec, shape(flags), parts, scheduler, HEAD.host)
+        return RayUnit("u", 3, spec, shape(flags), parts, scheduler, HEAD.host)
 
     return unit
 

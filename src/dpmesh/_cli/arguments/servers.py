@@ -9,7 +9,7 @@ from dpmesh._net.transport import MAX_REQUEST_BYTES
 from dpmesh._scaling import MAX_REPLICAS, MAX_REPLICAS_PER_HOST, MAX_WAIT_S, SCALE_DOWN_AFTER_S
 from dpmesh.replica._engines.engine import STALL_TIMEOUT_S
 from dpmesh.scheduler._routing.policy import POLICIES
-from dpmesh.scheduler._settings import Settings
+from dpmesh.scheduler._settings import SchedulerSettings
 
 MAX_SHIM_WORKERS = 64
 ENGINES = ("vllm", "sim")
@@ -168,18 +168,20 @@ def _add_scheduler(parser: Parser) -> None:
         metavar="HOST:PORT",
         help="the scheduler's address (default: %(default)s)",
     )
-    parser.add_argument("--policy", choices=POLICIES, default=Settings.policy, help="default: %(default)s")
+    parser.add_argument(
+        "--policy", choices=POLICIES, default=SchedulerSettings.policy, help="default: %(default)s"
+    )
     parser.add_argument(
         "--max-queue",
         type=number(int, 0, 1_000_000),
-        default=Settings.max_queue,
+        default=SchedulerSettings.max_queue,
         metavar="N",
         help="requests that may wait for each model (default: %(default)s)",
     )
     parser.add_argument(
         "--max-queue-tokens",
         type=number(int, 0, 10**12),
-        default=Settings.max_queue_tokens,
+        default=SchedulerSettings.max_queue_tokens,
         metavar="N",
         help="prompt tokens that may wait for each model (default: %(default)s)",
     )

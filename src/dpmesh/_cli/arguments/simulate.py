@@ -6,7 +6,7 @@ from dpmesh._cli.arguments.kinds import Commands, command, number
 from dpmesh._simulator.target import Target
 from dpmesh._simulator.traffic import BLOCK_TOKENS
 from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
-from dpmesh.scheduler._settings import Settings
+from dpmesh.scheduler._settings import SchedulerSettings
 
 MAX_REPLICAS = 1024
 _DEFAULT = " (default: %(default)s)"
@@ -40,7 +40,10 @@ def add(commands: Commands) -> None:
         "--replicas", type=number(int, 1, MAX_REPLICAS), default=8, metavar="N", help=_DEFAULT
     )
     parser.add_argument(
-        "--policy", default=Settings.policy, metavar="NAME", help="dpmesh's or a peer's rule" + _DEFAULT
+        "--policy",
+        default=SchedulerSettings.policy,
+        metavar="NAME",
+        help="dpmesh's or a peer's rule" + _DEFAULT,
     )
     question = parser.add_mutually_exclusive_group()
     rates = "requests a second, or `recorded` for the trace's own"

@@ -14,7 +14,7 @@ from dpmesh._errors import StartError, UsageError, one_line
 from dpmesh._tasks import first_of
 from dpmesh.client._batch.fleet import ready_models, visible_replicas
 from dpmesh.client._batch.run import main_model, run
-from dpmesh.client._batch.sink import Sink, open_sink
+from dpmesh.client._batch.sink import OutputFile, open_sink
 from dpmesh.client._batch.source import Source, open_source
 from dpmesh.client._offline.private import Launch, private_mesh
 
@@ -74,7 +74,7 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
     _summarize(sink, done_before, time.monotonic() - began)
 
 
-async def _run_on_own_replicas(args: Namespace, engine: str, source: Source, sink: Sink) -> None:
+async def _run_on_own_replicas(args: Namespace, engine: str, source: Source, sink: OutputFile) -> None:
     launch = Launch(args.model, args.name, engine, args.replicas, args.gpus, args.engine_flags)
     launch = replace(
         launch, log_dir=args.log_dir, ray_address=args.ray_address, ray_resources=args.ray_resources
@@ -105,7 +105,7 @@ def _deciding(flags: Sequence[str]) -> dict[str, list[str]]:
     return {name: values for name, values in found.items() if name.removeprefix("no-") not in _PACE_FLAGS}
 
 
-def _summarize(sink: Sink, done_before: int, elapsed_s: float) -> None:
+def _summarize(sink: OutputFile, done_before: int, elapsed_s: float) -> None:
     earlier = f" ({done_before:,} done before)" if done_before else ""
     _say(f"{sink.done:,} rows{earlier} in {elapsed_s:,.1f} s: {sink.done - sink.failed:,} answered, "
          f"{sink.failed:,} failed. The results are in {sink.path}")  # fmt: skip

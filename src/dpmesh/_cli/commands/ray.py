@@ -14,11 +14,11 @@ from dpmesh._cli.commands.up import supervise, wanted_models
 from dpmesh._cli.progress import Progress
 from dpmesh._errors import StartError, UsageError, one_line
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address, is_loopback
-from dpmesh._supervisor.launcher import Launcher, Setup, Wanted
+from dpmesh._supervisor.launcher import Launcher, ModelConfig, Setup
 from dpmesh._supervisor.ray.shape import read_shapes
 
 
-class _Progress(Progress):
+class _RayProgress(Progress):
     def starting(self, launchers: Sequence[Launcher], logs: Path) -> None:
         """Nodes may take minutes to come, or never all come, so the addresses are not left for last."""
         super().starting(launchers, logs)
@@ -29,7 +29,7 @@ class _Progress(Progress):
 
 
 async def up(args: Namespace) -> None:
-    await _supervise(args, _Progress(), is_private=False)
+    await _supervise(args, _RayProgress(), is_private=False)
 
 
 async def private(args: Namespace) -> None:
@@ -42,7 +42,7 @@ async def _supervise(args: Namespace, progress: Progress, *, is_private: bool) -
     models = wanted_models(args)
     shapes = read_shapes(models, args.ray_resources or {})  # so that a plain mistake starts nothing
     async with _cluster(args) as own_ip, AsyncExitStack() as stack:
-        from dpmesh._supervisor.ray.launcher import RayLauncher, Settings
+        from dpmesh._supervisor.ray.launcher import RayLauncher, RaySettings
         from dpmesh._supervisor.ray.switch import stoppable
 
         if not args.listen:
@@ -50,11 +50,11 @@ async def _supervise(args: Namespace, progress: Progress, *, is_private: bool) -
             args.listen = own if is_loopback(own) else own._replace(host="::" if ":" in own_ip else "0.0.0.0")
 
         @asynccontextmanager
-        async def launching(models: Sequence[Wanted], setup: Setup) -> AsyncIterator[Sequence[Launcher]]:
+        async def launching(models: Sequence[ModelConfig], setup: Setup) -> AsyncIterator[Sequence[Launcher]]:
             scheduler = setup.scheduler
             if args.listen.is_wildcard and not args.join:
                 scheduler = scheduler._replace(host=own_ip)
-            settings = Settings(scheduler, own_ip, args.ray_resources or {}, args.stall_timeout)
+            settings = RaySettings(scheduler, own_ip, args.ray_resources or {}, args.stall_timeout)
             yield [RayLauncher(model, setup, settings, alone=len(models) == 1) for model in models]
 
         if not is_private:

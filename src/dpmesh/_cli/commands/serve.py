@@ -17,42 +17,42 @@ from dpmesh._errors import StartError, UsageError
 from dpmesh._net.address import Address, check_exposure, local_host_towards
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.gate import Gate
-from dpmesh._process.liveness import Lifeline
+from dpmesh._process.liveness import Liveness
 from dpmesh._tasks import background
 
 if TYPE_CHECKING:
-    from dpmesh.client._shim.counters import Crew
+    from dpmesh.client._shim.counters import Counters
 
 _log = logging.getLogger("dpmesh")
 _SCHEDULER_GC_THRESHOLD = 50_000  # not for the shim, whose garbage can hold whole bodies
 
 
-def _become_server(args: Namespace, listen: Address) -> tuple[Lifeline, Credentials]:
+def _become_server(args: Namespace, listen: Address) -> tuple[Liveness, Credentials]:
     credentials = access.credentials(args)
     check_exposure(listen, has_token=bool(credentials.token), insecure=args.insecure)
     _logs.configure()
     with suppress(ValueError):  # each open HTTP request needs a descriptor, and the usual limit is 1,024
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    return Lifeline(), credentials
+    return Liveness(), credentials
 
 
 async def scheduler(args: Namespace) -> None:
     from dpmesh.scheduler._rpc.server import serve_scheduler
-    from dpmesh.scheduler._settings import Settings
+    from dpmesh.scheduler._settings import SchedulerSettings
 
-    lifeline, credentials = _become_server(args, args.listen)
+    liveness, credentials = _become_server(args, args.listen)
     gate = access.gate(args, credentials)
     if gate.keys and not credentials.token:
         raise UsageError("with API keys, the scheduler needs a mesh token too: --token-file or DPCTL_TOKEN")
-    settings = Settings(args.policy, args.max_queue, args.max_queue_tokens)
+    settings = SchedulerSettings(args.policy, args.max_queue, args.max_queue_tokens)
     with _telemetry.tracing("dpmesh-scheduler") as tracer:
         async with serve_scheduler(args.listen, settings, tracer, gate) as address:
             gc.freeze()
             gc.set_threshold(_SCHEDULER_GC_THRESHOLD)
             _log.info("scheduler listening on %s", address)
-            lifeline.announce(str(address))
-            await lifeline.pulse()
+            liveness.announce(str(address))
+            await liveness.pulse()
 
 
 async def shim(args: Namespace) -> None:
@@ -60,15 +60,17 @@ async def shim(args: Namespace) -> None:
 
     host = args.host.strip("[]")
     listen = [Address(host, args.port), Address(host, args.grpc_port)]
-    if post := workers.Post.own():
+    if config := workers.WorkerConfig.own():
         args.token_file = None  # the parent has read it, and it may be a pipe
-        gate = Gate(_become_server(args, listen[0])[1], post.keys())
-        crew, listen = post.crew(), [Address(post.host, port) for port in post.ports]
-        async with AsyncExitStack() as pulsing, _one_shim(args, gate, listen, crew):
-            await pulsing.enter_async_context(background(post.pulse(crew)))  # it goes on through the drain
+        gate = Gate(_become_server(args, listen[0])[1], config.keys())
+        counters, listen = config.counters(), [Address(config.host, port) for port in config.ports]
+        async with AsyncExitStack() as pulsing, _one_shim(args, gate, listen, counters):
+            await pulsing.enter_async_context(
+                background(config.pulse(counters))
+            )  # it goes on through the drain
             await workers.told_to_stop()
         return
-    lifeline, credentials = _become_server(args, listen[0])
+    liveness, credentials = _become_server(args, listen[0])
     gate = access.gate(args, credentials)
     for name in (workers.METRICS_VARIABLE, workers.METRICS_VARIABLE.lower()):
         os.environ.pop(name, None)  # one that was set for vLLM would mix in other processes' counts
@@ -79,10 +81,10 @@ async def shim(args: Namespace) -> None:
         else _one_shim(args, gate, listen)
     )
     try:
-        async with background(lifeline.pulse()), serving as (http, grpc):
+        async with background(liveness.pulse()), serving as (http, grpc):
             scheme = "https" if credentials.tls else "http"
             _log.info("shim listening on %s://%s, and for gRPC on %s", scheme, http, grpc)
-            lifeline.announce(f"{http} {grpc}")
+            liveness.announce(f"{http} {grpc}")
             await asyncio.Future()
     except workers.WorkerFailedError as error:
         sys.exit(max(1, *error.args))
@@ -90,7 +92,7 @@ async def shim(args: Namespace) -> None:
 
 @asynccontextmanager
 async def _one_shim(
-    args: Namespace, gate: Gate, listen: list[Address], crew: "Crew | None" = None
+    args: Namespace, gate: Gate, listen: list[Address], counters: "Counters | None" = None
 ) -> AsyncIterator[list[Address]]:
     from dpmesh.client._shim.server import Addresses, serve_shim
 
@@ -103,7 +105,7 @@ async def _one_shim(
             meter,
             drain_limit_s=args.drain_timeout,
             max_request_bytes=args.max_request_mib << 20,
-            crew=crew,
+            counters=counters,
         ) as bound:
             gc.freeze()
             yield [bound.http, bound.grpc]
@@ -111,13 +113,13 @@ async def _one_shim(
 
 async def replica(args: Namespace) -> None:
     from dpmesh.replica._engines.engine import EngineSpec, new_replica_id
-    from dpmesh.replica._server import Settings, serve_replica
+    from dpmesh.replica._server import ReplicaSettings, serve_replica
 
     if args.advertise and args.advertise.is_wildcard:
         raise UsageError(f"--advertise {args.advertise} is not an address that clients can reach")
     listen = args.listen or Address(local_host_towards(args.scheduler), 0)
-    lifeline, credentials = _become_server(args, listen)
-    settings = Settings(
+    liveness, credentials = _become_server(args, listen)
+    settings = ReplicaSettings(
         EngineSpec(args.engine, args.model, args.name, args.engine_flags),
         args.scheduler,
         listen,
@@ -127,8 +129,8 @@ async def replica(args: Namespace) -> None:
         args.stall_timeout,
     )
     with _telemetry.tracing("dpmesh-replica") as tracer:
-        async with serve_replica(settings, tracer) as running, background(lifeline.pulse()):
-            info = running.ledger.info
+        async with serve_replica(settings, tracer) as running, background(liveness.pulse()):
+            info = running.admission.info
             _log.info(
                 "replica %s serves %r with the %s engine on %s",
                 info.id,
@@ -136,7 +138,7 @@ async def replica(args: Namespace) -> None:
                 info.engine,
                 info.address,
             )
-            lifeline.announce(info.address)
+            liveness.announce(info.address)
             try:
                 cause = await running.wait_dead()
             except asyncio.CancelledError:

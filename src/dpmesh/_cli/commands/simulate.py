@@ -16,7 +16,7 @@ from rich.table import Table
 from dpmesh._cli.arguments.simulate import MAX_REPLICAS
 from dpmesh._errors import StartError, UsageError
 from dpmesh._simulator import search
-from dpmesh._simulator.replay import POLICY_NAMES, Result, Setup, replay
+from dpmesh._simulator.replay import POLICY_NAMES, Result, Scenario, replay
 from dpmesh._simulator.target import Target
 from dpmesh._simulator.trace import read_trace
 from dpmesh._simulator.traffic import Traffic
@@ -71,7 +71,7 @@ def _check(args: Namespace) -> None:
         raise UsageError("--plot needs matplotlib: install dpmesh with its [plot] extra")
 
 
-def _setup(args: Namespace, replicas: int) -> Setup:
+def _setup(args: Namespace, replicas: int) -> Scenario:
     step_time, target = (
         {field.name: getattr(args, field.name) for field in fields(kind)} for kind in (StepTime, Target)
     )
@@ -79,7 +79,7 @@ def _setup(args: Namespace, replicas: int) -> Setup:
         Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.kv_tokens, speed, StepTime(**step_time))
         for speed in islice(cycle(args.speed), replicas)
     ]
-    return Setup(fleet, args.policy, Target(**target), args.async_scheduling, args.loop or 0)
+    return Scenario(fleet, args.policy, Target(**target), args.async_scheduling, args.loop or 0)
 
 
 def _rate_rps(traffic: Traffic, given: float | str) -> float:
@@ -125,7 +125,7 @@ def _size(traffic: Traffic, args: Namespace) -> Answer:
     return sentence, asdict(tried[fewest]), [tried[replicas] for replicas in sorted(tried)]
 
 
-def _plot(traffic: Traffic, setup: Setup, rate_rps: float, args: Namespace) -> list[Result]:
+def _plot(traffic: Traffic, setup: Scenario, rate_rps: float, args: Namespace) -> list[Result]:
     from dpmesh._simulator.plot import draw
 
     results = [replay(traffic, setup, share * rate_rps) for share in _PLOTTED_SHARES]

@@ -13,13 +13,13 @@ from dpmesh._cli.progress import Progress
 from dpmesh._errors import UsageError
 from dpmesh._net import transport
 from dpmesh._process.slot import Slot, State
-from dpmesh._supervisor.launcher import Launcher, Launching, Setup, Wanted
+from dpmesh._supervisor.launcher import Launcher, Launching, ModelConfig, Setup
 from dpmesh._supervisor.local import launcher as local
 from dpmesh._supervisor.local.allotment import inspect
 from dpmesh._supervisor.reconciler import Reconciler, Unit
 from dpmesh._supervisor.report import Reporter
 from dpmesh._tasks import background, cancel_and_wait, vital
-from dpmesh.replica._control.adapters import Holder
+from dpmesh.replica._control.adapters import AdapterMemory
 from dpmesh.replica._engines.engine import EngineSpec, new_replica_id
 
 
@@ -57,15 +57,15 @@ async def supervise(
             progress.stopping()
 
 
-def wanted_models(args: Namespace) -> list[Wanted]:
+def wanted_models(args: Namespace) -> list[ModelConfig]:
     if args.file:
         return _without_hub_token(args.models)
     spec = EngineSpec(args.engine, args.model, args.name, args.engine_flags)
     bounds = args.min_replicas, args.max_replicas, args.scale_down_after
-    return _without_hub_token([Wanted(spec, args.replicas, args.gpus, str, *bounds)])
+    return _without_hub_token([ModelConfig(spec, args.replicas, args.gpus, str, *bounds)])
 
 
-def _without_hub_token(models: Sequence[Wanted]) -> list[Wanted]:
+def _without_hub_token(models: Sequence[ModelConfig]) -> list[ModelConfig]:
     """Moves it to the environment, since each replica's command line shows to every user of its machine."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--hf-token", "--hf_token", nargs="?")
@@ -82,7 +82,7 @@ def _without_hub_token(models: Sequence[Wanted]) -> list[Wanted]:
 
 @asynccontextmanager
 async def _on_this_host(
-    progress: Progress, models: Sequence[Wanted], setup: Setup
+    progress: Progress, models: Sequence[ModelConfig], setup: Setup
 ) -> AsyncIterator[Sequence[Launcher]]:
     progress.checking([model.spec for model in models])
     async with local.launching(models, setup) as launchers:
@@ -100,7 +100,7 @@ class _Replicas:
         names = (f"{prefix}-{number}" for number in count())
         self._models = [Reconciler(launcher, names, self, silence_limit_s) for launcher in launchers]
         self._reporter = Reporter(str(parts.scheduler), parts.credentials, self._models)
-        self._adapters = [Holder(launcher.spec.name or launcher.spec.model) for launcher in launchers]
+        self._adapters = [AdapterMemory(launcher.spec.name or launcher.spec.model) for launcher in launchers]
         self._parts = parts
         self._progress = progress
         self._has_served = False

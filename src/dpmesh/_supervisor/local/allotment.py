@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 
 from dpmesh._errors import UsageError
-from dpmesh._supervisor.launcher import Wanted
+from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh._supervisor.local.placement import Machine, Placement, place
 from dpmesh._supervisor.local.shares import Claim
 from dpmesh.replica._engines.engine import EngineSpec, Footprint, engine_module
@@ -18,7 +18,7 @@ _UNKNOWN_SHARE = 0.01  # for a model that sets its memory in some other way, whi
 _ROUNDING = 1e-9
 
 
-def inspect(model: Wanted) -> tuple[EngineSpec, float | None, Machine]:
+def inspect(model: ModelConfig) -> tuple[EngineSpec, float | None, Machine]:
     """What needs no engine to find: the flags that go to it, its share of each GPU, and the GPUs allowed."""
     with model.located():
         engine_module(model.spec.engine)
@@ -28,7 +28,7 @@ def inspect(model: Wanted) -> tuple[EngineSpec, float | None, Machine]:
 
 
 def fit(
-    model: Wanted, footprint: Footprint, share: float | None, machine: Machine, held: Sequence[Claim]
+    model: ModelConfig, footprint: Footprint, share: float | None, machine: Machine, held: Sequence[Claim]
 ) -> tuple[list[Placement], list[Claim]]:
     """Refuses shares that add up past a whole GPU. Without a share, a replica takes all of its GPUs."""
     size, names = max(1, footprint.devices_per_replica), machine.gpus

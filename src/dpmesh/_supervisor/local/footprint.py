@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from dpmesh._errors import ERROR_PREFIX, StartError, UsageError
 from dpmesh._process.child import Command, running
-from dpmesh._process.liveness import Lifeline
+from dpmesh._process.liveness import Liveness
 from dpmesh._process.log import Log
 from dpmesh.replica._engines.engine import EngineSpec, Footprint, engine_module
 
@@ -22,9 +22,9 @@ async def find_footprint(spec: EngineSpec, log: Log) -> Footprint:
 
 
 def _main() -> None:
-    lifeline, spec = Lifeline(), EngineSpec(**json.loads(sys.argv[1]))
+    liveness, spec = Liveness(), EngineSpec(**json.loads(sys.argv[1]))
     try:
-        lifeline.announce(json.dumps(asdict(engine_module(spec.engine).footprint(spec))))
+        liveness.announce(json.dumps(asdict(engine_module(spec.engine).footprint(spec))))
     except UsageError as error:
         print(f"{ERROR_PREFIX}{error}")
         sys.exit(error.exit_code)

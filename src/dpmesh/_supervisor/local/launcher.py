@@ -10,7 +10,7 @@ from dpmesh._errors import UsageError
 from dpmesh._process.child import Command, running_together
 from dpmesh._process.slot import Process
 from dpmesh._scaling import MAX_REPLICAS_PER_HOST
-from dpmesh._supervisor.launcher import Setup, Wanted
+from dpmesh._supervisor.launcher import ModelConfig, Setup
 from dpmesh._supervisor.local import gpus
 from dpmesh._supervisor.local.allotment import fit, inspect, room_for
 from dpmesh._supervisor.local.footprint import find_footprint
@@ -40,7 +40,7 @@ class _Seat:
     claims: ExitStack = field(default_factory=ExitStack)
 
 
-async def _check(model: Wanted, setup: Setup, log_name: str) -> _Recipe:
+async def _check(model: ModelConfig, setup: Setup, log_name: str) -> _Recipe:
     spec, share, machine = inspect(model)
     with model.located():
         footprint = await find_footprint(spec, setup.log(log_name))
@@ -48,7 +48,7 @@ async def _check(model: Wanted, setup: Setup, log_name: str) -> _Recipe:
 
 
 @asynccontextmanager
-async def launching(models: Sequence[Wanted], setup: Setup) -> AsyncIterator[list["LocalLauncher"]]:
+async def launching(models: Sequence[ModelConfig], setup: Setup) -> AsyncIterator[list["LocalLauncher"]]:
     """Refuses models whose first replicas do not fit beside what this user's other models hold."""
     checking = asyncio.Semaphore(_CHECKS_AT_ONCE)
 
@@ -79,10 +79,10 @@ def unused_gpus(launchers: Sequence["LocalLauncher"]) -> list[str]:
 
 
 class LocalLauncher:
-    def __init__(self, model: Wanted, recipe: _Recipe, setup: Setup, memory_part: float) -> None:
+    def __init__(self, model: ModelConfig, recipe: _Recipe, setup: Setup, memory_part: float) -> None:
         self.model, self.recipe, self.setup = model, recipe, setup
         self.spec = replace(model.spec, name=recipe.spec.name)
-        self.replicas, self.scaling = 0, Wanted(model.spec).counts(1)[1]
+        self.replicas, self.scaling = 0, ModelConfig(model.spec).counts(1)[1]
         self.shares = Shares(recipe.spec.engine, gpus.installed() if recipe.machine.gpus else {})
         self.seats: set[_Seat] = set()
         self._reserved: list[_Seat] = []  # for the first jobs
@@ -114,10 +114,10 @@ class LocalLauncher:
     async def revise(self, spec: EngineSpec) -> None:
         recipe = next((recipe for known, recipe in self._checked if known == spec), None)
         if recipe is None:
-            recipe = await _check(Wanted(spec, 1, self.model.gpus), self.setup, "flags-rollout")
+            recipe = await _check(ModelConfig(spec, 1, self.model.gpus), self.setup, "flags-rollout")
             if recipe.spans_hosts:
                 raise UsageError("a rollout cannot start a group that spans hosts")
-            self._fit(recipe, Wanted(spec, 1), recipe.machine, held=[])  # on an empty host, at least
+            self._fit(recipe, ModelConfig(spec, 1), recipe.machine, held=[])  # on an empty host, at least
             self._checked = [*(each for each in self._checked if each[1] is self.recipe), (spec, recipe)]
         self.recipe = recipe
 
@@ -125,8 +125,8 @@ class LocalLauncher:
         async with self.shares.deciding():
             return self._room(self.recipe)
 
-    def job(self, name: str, index: int) -> "_Job":
-        return _Job(self, name, index, self._reserved.pop(0) if self._reserved else None)
+    def job(self, name: str, index: int) -> "_LocalJob":
+        return _LocalJob(self, name, index, self._reserved.pop(0) if self._reserved else None)
 
     async def find_seat(self, recipe: _Recipe, index: int, waiting_for: Callable[[str], None]) -> _Seat:
         size, seed = max(1, recipe.footprint.devices_per_replica), recipe.footprint.seed
@@ -149,16 +149,16 @@ class LocalLauncher:
         self.seats.discard(seat)
         seat.claims.close()
 
-    def _next_part(self, recipe: _Recipe) -> tuple[Wanted, Machine]:
+    def _next_part(self, recipe: _Recipe) -> tuple[ModelConfig, Machine]:
         """On a CPU, a replica shares the memory that is free now with those that may follow it."""
         if recipe.footprint.device != "cpu":
-            return Wanted(recipe.spec, 1), recipe.machine
+            return ModelConfig(recipe.spec, 1), recipe.machine
         to_come, machine = (
             max(1, self.scaling.max_replicas - len(self.seats)),
             Machine.inspect(self.model.gpus),
         )
         cores = machine.cores * to_come // (to_come + len(self.seats))
-        return Wanted(recipe.spec, to_come), replace(machine, cores=cores)
+        return ModelConfig(recipe.spec, to_come), replace(machine, cores=cores)
 
     def _room(self, recipe: _Recipe) -> int:
         held = self.shares.claims(recipe.machine.gpus) if recipe.machine.gpus else []
@@ -167,7 +167,7 @@ class LocalLauncher:
         return int(max(0, min(room, limit - len(self.seats))))
 
     def _fit(
-        self, recipe: _Recipe, model: Wanted, machine: Machine, held: Sequence[Claim] | None = None
+        self, recipe: _Recipe, model: ModelConfig, machine: Machine, held: Sequence[Claim] | None = None
     ) -> tuple[list[Placement], list[Claim]]:
         machine = replace(machine, available_memory_share=machine.available_memory_share * self._memory_part)
         held = self.shares.claims(machine.gpus) if held is None else held
@@ -181,7 +181,7 @@ class LocalLauncher:
         return seat
 
 
-class _Job:
+class _LocalJob:
     def __init__(self, launcher: LocalLauncher, name: str, index: int, seat: _Seat | None) -> None:
         self._launcher, self._recipe, self._index, self._seat = launcher, launcher.recipe, index, seat
         self._name = name

@@ -16,11 +16,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from dpmesh._net.address import Address
 from dpmesh._process.slot import DisplacedError, Process
 from dpmesh._scaling import MAX_REPLICAS
-from dpmesh._supervisor.launcher import Setup, Wanted
-from dpmesh._supervisor.ray.remote import Member, Stillborn, explain, is_loss, running_remotely
+from dpmesh._supervisor.launcher import ModelConfig, Setup
+from dpmesh._supervisor.ray.remote import FailedStart, RemoteProcess, explain, is_loss, running_remotely
 from dpmesh._supervisor.ray.runner import Runner
 from dpmesh._supervisor.ray.shape import read_shape
-from dpmesh._supervisor.ray.unit import Site, Unit
+from dpmesh._supervisor.ray.unit import RayUnit, Site
 from dpmesh.replica._engines.engine import EngineSpec
 
 _POLL_INTERVAL_S = 1.0
@@ -29,7 +29,7 @@ _RUNNER: Any = ray.remote(Runner)
 
 
 @dataclass(frozen=True)
-class Settings:
+class RaySettings:
     scheduler: Address  # as the other nodes reach it
     own_ip: str
     resources: Mapping[str, float]
@@ -37,7 +37,7 @@ class Settings:
 
 
 class RayLauncher:
-    def __init__(self, model: Wanted, setup: Setup, settings: Settings, *, alone: bool) -> None:
+    def __init__(self, model: ModelConfig, setup: Setup, settings: RaySettings, *, alone: bool) -> None:
         self._setup, self._settings = setup, settings
         self._shape = read_shape(model.spec, settings.resources)
         self.spec = self._revised = replace(model.spec, name=self._shape.name)
@@ -58,16 +58,16 @@ class RayLauncher:
         nodes = available_resources_per_node()  # type: ignore[no-untyped-call]
         return self._shape.room(list(nodes.values()))
 
-    def job(self, name: str, index: int) -> "_Job":
+    def job(self, name: str, index: int) -> "_RayJob":
         settings, spec = self._settings, self._revised
         if os.path.exists(spec.model):  # each node has a working folder of its own
             spec = replace(spec, model=os.path.abspath(spec.model))
-        unit = Unit(name, index, spec, self._shape, self._setup, settings.scheduler, settings.own_ip)
-        return _Job(unit, settings.silence_limit_s)
+        unit = RayUnit(name, index, spec, self._shape, self._setup, settings.scheduler, settings.own_ip)
+        return _RayJob(unit, settings.silence_limit_s)
 
 
-class _Job:
-    def __init__(self, unit: Unit, silence_limit_s: float) -> None:
+class _RayJob:
+    def __init__(self, unit: RayUnit, silence_limit_s: float) -> None:
         self._unit, self._shape, self._silence_limit_s = unit, unit.shape, silence_limit_s
         self._group: PlacementGroup | None = None
         self.logs = {replica_id: unit.setup.log(replica_id) for replica_id in unit.replica_ids}
@@ -88,16 +88,18 @@ class _Job:
             sites = await self._sites(runners, waiting_for)
             if isinstance(sites, str):
                 failed = True
-                yield Stillborn(first_log, sites)
+                yield FailedStart(first_log, sites)
                 return
             self.host, self.label = sites[0].host, ", ".join(dict.fromkeys(site.host for site in sites))
             commands, logs = self._unit.commands(sites), list(self.logs.values()) * shape.stages
             sharing = self._unit.spec.engine if shape.bundle.get("GPU", 0) % 1 else ""
-            members = [
-                Member(runners[i], site.host, commands[i], logs[i], bool(shape.ranks) or not i, sharing)
+            remotes = [
+                RemoteProcess(
+                    runners[i], site.host, commands[i], logs[i], bool(shape.ranks) or not i, sharing
+                )
                 for i, site in enumerate(sites)
             ]
-            async with running_remotely(members, self._silence_limit_s) as processes:
+            async with running_remotely(remotes, self._silence_limit_s) as processes:
                 yield processes
                 failed = processes.failed_to_start
         finally:

@@ -20,12 +20,12 @@ _KILL_LIMIT_S = 40.0  # after a process's own limit, for its node to say that it
 
 
 @dataclass(eq=False)
-class Member:
+class RemoteProcess:
     runner: Any
     host: str
     command: Command | None
     log: Log
-    serves: bool  # unlike a later stage of a pipeline, which has no lifeline
+    serves: bool  # unlike a later stage of a pipeline, which has no liveness
     sharing: str = ""  # as for Runner.start
     news: News = field(default_factory=News)
 
@@ -41,12 +41,12 @@ def explain(error: RayError) -> str:
     return f"a Ray node cannot run it{advice}: {cause}"
 
 
-async def _next_news(member: Member) -> News:
+async def _next_news(remote: RemoteProcess) -> News:
     for _ in range(_UNAVAILABLE_LIMIT_S):
         with suppress(ActorUnavailableError):
-            return cast(News, await member.runner.news.remote(replace(member.news, output="")))
+            return cast(News, await remote.runner.news.remote(replace(remote.news, output="")))
         await asyncio.sleep(1)
-    raise RayError(f"{member.host} does not answer")
+    raise RayError(f"{remote.host} does not answer")
 
 
 def _record(cause: str, log: Log) -> None:
@@ -55,7 +55,7 @@ def _record(cause: str, log: Log) -> None:
         print(f"{ERROR_PREFIX}{one_line(cause)}", file=file)
 
 
-class Stillborn:
+class FailedStart:
     """Stands for processes that their node could not start."""
 
     fell_silent = False
@@ -71,12 +71,12 @@ class Stillborn:
         return 1
 
 
-class Processes:
+class RemoteProcesses:
     """They are up when all that serve are, and have exited when the first has."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self.log, self.fell_silent = members[0].log, False
-        self._members = members
+    def __init__(self, remotes: Sequence[RemoteProcess]) -> None:
+        self.log, self.fell_silent = remotes[0].log, False
+        self._remotes = remotes
         self._changed = asyncio.Event()
         self._outcome: int | DisplacedError | None = None
 
@@ -86,7 +86,7 @@ class Processes:
 
     async def announcement(self) -> str | None:
         await self._until(self._is_up)
-        heard = [member.news.announcement for member in self._members if member.serves]
+        heard = [remote.news.announcement for remote in self._remotes if remote.serves]
         return " ".join(heard) if all(heard) else None
 
     async def wait(self, silence_limit_s: float | None = None) -> int:
@@ -96,7 +96,7 @@ class Processes:
         return self._outcome
 
     def _is_up(self) -> bool:
-        return all(member.news.announcement for member in self._members if member.serves)
+        return all(remote.news.announcement for remote in self._remotes if remote.serves)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while self._outcome is None and not condition():
@@ -105,45 +105,47 @@ class Processes:
         if isinstance(self._outcome, DisplacedError):
             raise self._outcome
 
-    async def follow(self, member: Member, silence_limit_s: float) -> None:
+    async def follow(self, remote: RemoteProcess, silence_limit_s: float) -> None:
         outcome: int | DisplacedError = 1
         try:
-            limit_s = silence_limit_s if member.serves else None
-            await member.runner.start.remote(member.command, limit_s, member.sharing)
-            while member.news.exit_code is None:
-                member.news = await _next_news(member)
-                with suppress(OSError), member.log.path.open("a") as file:  # a full disk must not stop it
-                    file.write(member.news.output)
-                    member.log.rotate_if_large()
+            limit_s = silence_limit_s if remote.serves else None
+            await remote.runner.start.remote(remote.command, limit_s, remote.sharing)
+            while remote.news.exit_code is None:
+                remote.news = await _next_news(remote)
+                with suppress(OSError), remote.log.path.open("a") as file:  # a full disk must not stop it
+                    file.write(remote.news.output)
+                    remote.log.rotate_if_large()
                 self._changed.set()
-            outcome = member.news.exit_code
+            outcome = remote.news.exit_code
         except RayError as error:
             if isinstance(error, OutOfMemoryError):
-                outcome = DisplacedError(f"Ray ended it, since {member.host} ran out of memory")
+                outcome = DisplacedError(f"Ray ended it, since {remote.host} ran out of memory")
             elif is_loss(error):
-                outcome = DisplacedError(f"Ray lost its node, {member.host}, or its actor there")
+                outcome = DisplacedError(f"Ray lost its node, {remote.host}, or its actor there")
             else:
-                _record(explain(error), member.log)
+                _record(explain(error), remote.log)
         finally:
             if self._outcome is None:
-                self._outcome, self.log, self.fell_silent = outcome, member.log, member.news.fell_silent
+                self._outcome, self.log, self.fell_silent = outcome, remote.log, remote.news.fell_silent
             self._changed.set()
 
 
 @asynccontextmanager
-async def running_remotely(members: Sequence[Member], silence_limit_s: float) -> AsyncIterator[Processes]:
+async def running_remotely(
+    remotes: Sequence[RemoteProcess], silence_limit_s: float
+) -> AsyncIterator[RemoteProcesses]:
     """Leaving stops those that serve, and then the stages that they needed in order to drain."""
-    processes = Processes(members)
-    tasks = {member: asyncio.create_task(processes.follow(member, silence_limit_s)) for member in members}
+    processes = RemoteProcesses(remotes)
+    tasks = {remote: asyncio.create_task(processes.follow(remote, silence_limit_s)) for remote in remotes}
     try:
         yield processes
     finally:
         try:
             for serves in (True, False):
-                if group := [member for member in members if member.serves == serves]:
-                    for member in group:
-                        member.runner.stop.remote()
-                    limit_s = max(member.command.stop_limit_s if member.command else 0 for member in group)
-                    await asyncio.wait([tasks[member] for member in group], timeout=limit_s + _KILL_LIMIT_S)
+                if group := [remote for remote in remotes if remote.serves == serves]:
+                    for remote in group:
+                        remote.runner.stop.remote()
+                    limit_s = max(remote.command.stop_limit_s if remote.command else 0 for remote in group)
+                    await asyncio.wait([tasks[remote] for remote in group], timeout=limit_s + _KILL_LIMIT_S)
         finally:
             await cancel_and_wait(*tasks.values())

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from dpmesh._errors import UsageError
 from dpmesh._scaling import flag_key
-from dpmesh._supervisor.launcher import Wanted
+from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.replica._engines.ranks import read_ranks
 
@@ -68,7 +68,7 @@ def _read(flags: Sequence[str]) -> argparse.Namespace:
     return parser.parse_known_args(flags)[0]
 
 
-def read_shapes(models: Sequence[Wanted], resources: Mapping[str, float]) -> list[Shape]:
+def read_shapes(models: Sequence[ModelConfig], resources: Mapping[str, float]) -> list[Shape]:
     shapes: dict[str, Shape] = {}
     for model in models:
         with model.located():

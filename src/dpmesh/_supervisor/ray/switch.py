@@ -51,7 +51,7 @@ async def stoppable(models: Sequence[str]) -> AsyncIterator[None]:
 
 
 @dataclass(frozen=True)
-class Mesh:
+class RayMesh:
     models: Sequence[str]
     _actor: Any
 
@@ -61,11 +61,11 @@ class Mesh:
             await self._actor.turn_off.remote()
 
 
-async def meshes() -> list[Mesh]:
+async def meshes() -> list[RayMesh]:
     found = []
     for entry in ray.util.list_named_actors(all_namespaces=True):
         with suppress(ValueError, ActorDiedError):  # it has just ended
             if entry["namespace"] == _NAMESPACE:
                 actor = ray.get_actor(entry["name"], _NAMESPACE)
-                found.append(Mesh(await actor.models.remote(), actor))
+                found.append(RayMesh(await actor.models.remote(), actor))
     return found

@@ -28,7 +28,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Unit:
+class RayUnit:
     name: str
     index: int
     spec: EngineSpec

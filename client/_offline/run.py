@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar, cast
 from dpmesh._errors import MeshError
 from dpmesh._requests import new_request_id
 from dpmesh.client._batch.bar import progress
-from dpmesh.client._batch.dispatch import Dispatcher, Reply, Request, to_json
+from dpmesh.client._batch.dispatch import BatchReply, BatchRequest, Dispatcher, to_json
 from dpmesh.client._batch.order import ordered, outline
 from dpmesh.client._offline import results
 from dpmesh.client._offline.requests import EMBEDDINGS, Prompt
@@ -22,7 +22,7 @@ R = TypeVar("R", RequestOutput, EmbeddingRequestOutput)
 
 
 @dataclass
-class Job(Generic[R]):
+class PromptRun(Generic[R]):
     session: Session
     path: str
     prompts: Sequence[Prompt]
@@ -36,7 +36,7 @@ class Job(Generic[R]):
 
         with progress("prompts", len(self.prompts), show=self.show_progress) as advance:
 
-            async def on_reply(index: int, reply: Reply) -> None:
+            async def on_reply(index: int, reply: BatchReply) -> None:
                 result = self._result(self.prompts[index], reply)
                 outputs = result.outputs if isinstance(result, RequestOutput) else []
                 if positions := [position for output in outputs for position in output.logprobs or ()]:
@@ -52,7 +52,7 @@ class Job(Generic[R]):
                 await self.session.while_open(Dispatcher(self.session.client).run(self._requests(), on_reply))
             except MeshError as error:
                 for index in sorted(pending):
-                    await on_reply(index, Reply(new_request_id(), 0, error=error))
+                    await on_reply(index, BatchReply(new_request_id(), 0, error=error))
         if errors:
             first = min(errors)
             if len(errors) == len(self.prompts):
@@ -62,12 +62,12 @@ class Job(Generic[R]):
                 *(len(errors), len(self.prompts), first),
             )
 
-    def _requests(self) -> Iterator[Request[int]]:
+    def _requests(self) -> Iterator[BatchRequest[int]]:
         outlines = (outline(index, prompt.body) for index, prompt in enumerate(self.prompts))
         for index in ordered(outlines, len(self.prompts)):
-            yield Request(index, self.path, to_json(self.prompts[index].body), self.session.target.model)
+            yield BatchRequest(index, self.path, to_json(self.prompts[index].body), self.session.served.model)
 
-    def _result(self, prompt: Prompt, reply: Reply) -> RequestOutput | EmbeddingRequestOutput:
+    def _result(self, prompt: Prompt, reply: BatchReply) -> RequestOutput | EmbeddingRequestOutput:
         if self.path == EMBEDDINGS:
             vector = [] if reply.error else json.loads(reply.body)["data"][0]["embedding"]
             return EmbeddingRequestOutput(reply.request_id, EmbeddingOutput(vector), error=reply.error)
@@ -78,12 +78,12 @@ class Job(Generic[R]):
     async def _name_tokens(self, positions: list[dict[int, results.Logprob]]) -> None:
         """A reply names a token by its id or by its text, never both."""
 
-        async def learn(token_id: int, reply: Reply) -> None:
+        async def learn(token_id: int, reply: BatchReply) -> None:
             self.token_texts[token_id] = None if reply.error else json.loads(reply.body)["prompt"]
 
-        def question(token_id: int) -> Request[int]:
-            body: dict[str, Any] = {"model": self.session.target.model, "tokens": [token_id]}
-            return Request(token_id, "/detokenize", to_json(body))
+        def question(token_id: int) -> BatchRequest[int]:
+            body: dict[str, Any] = {"model": self.session.served.model, "tokens": [token_id]}
+            return BatchRequest(token_id, "/detokenize", to_json(body))
 
         if unknown := {key for position in positions for key in position if key not in self.token_texts}:
             await Dispatcher(self.session.client).run(map(question, unknown), learn)
