@@ -4,12 +4,12 @@ from collections import Counter
 from typing import Any
 
 from dpmesh._errors import one_line
+from dpmesh._lifecycle import FAULTY, WARMING
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import monitor_pb2 as pb
 
 Row = dict[str, Any]
 
-BROKEN_STATES = ("failed", "crash_loop", "restarting", "unresponsive", "unreachable", "unhealthy")
 _SERIES = (
     "time_s",
     "requests_per_s",
@@ -113,8 +113,8 @@ def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:
         "host": _plain(info.host),
         "engine": _plain(info.engine),
         "state": state,
-        "broken": state in BROKEN_STATES,
-        "recovering": state in ("starting", "loading") and bool(status.last_error),
+        "broken": status.state in FAULTY,
+        "recovering": status.state in WARMING and bool(status.last_error),
         "utilization": status.utilization,
         "running": load.running,
         "queued_tokens": load.queued_tokens,
@@ -145,7 +145,7 @@ def _event(event: pb.FleetEvent, with_errors: bool) -> Row:
         "time_s": event.time_s,
         "kind": kind,
         "replica_ids": ids,
-        "bad": bool(cause) or state in BROKEN_STATES,
+        "bad": bool(cause) or event.state in FAULTY,
         "text": f"{text} ({cause})" if cause else text,
     }
 

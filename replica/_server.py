@@ -56,13 +56,13 @@ class RunningReplica:
         return await asyncio.shield(self._watching)
 
     async def drain(self, limit_s: float) -> None:
-        self.admission.stop()
+        self.admission.lifecycle.drain(True, for_good=True)
 
         async def emptied() -> None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(limit_s):
                     await self.admission.empty.wait()
-                    await self.admission.peers_empty.wait()
+                    await self.admission.lifecycle.peers_empty.wait()
 
         await first_of(emptied(), self.wait_dead())
 
@@ -135,7 +135,7 @@ async def _in_the_mesh(
 
     def follow(directory: operations_pb2.Directory) -> None:
         gate.learn(directory.keys)
-        admission.reached(directory.reachable)
+        admission.lifecycle.reached(directory.reachable)
 
     scheduler, credentials = str(settings.scheduler), settings.credentials
     directory = Directory(scheduler, credentials, follow, admission.info.address)

@@ -3,13 +3,12 @@
 import asyncio
 
 from dpmesh._errors import MeshError
+from dpmesh._lifecycle import STAYS_OUT
 from dpmesh.client._client import Client
 from dpmesh.v1 import error_pb2 as reasons
-from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 
 _POLL_INTERVAL_S = 0.1
-_IDLE = (fleet.REPLICA_STATE_FAILED, fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
 
 
 async def ready_models(client: Client, name: str = "") -> list[ModelStatus]:
@@ -25,7 +24,7 @@ async def ready_models(client: Client, name: str = "") -> list[ModelStatus]:
                 return models  # the rows will wake those that they need
             await _wake(client, (named or models)[0].model)
         replicas = await visible_replicas(client, name if named else "")
-        if replicas and all(replica.state in _IDLE for replica in replicas):
+        if replicas and all(replica.state in STAYS_OUT for replica in replicas):
             raise MeshError(
                 reasons.NO_REPLICA, "no replica is ready or on its way; see `dpctl replicas list`"
             )

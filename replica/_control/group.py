@@ -101,16 +101,16 @@ class Group:
             self._own.failure, self._own.hopeless = one_line(f"{name(self._own)} failed: {cause}"), hopeless
 
     def _state(self) -> RankState:
-        own, admission = self._own, self._admission
-        own.ready, own.weights = admission.is_fit, admission.info.weights
-        own.drains, own.stopping = admission.drains, admission.stopping
-        own.empty = admission.is_draining and admission.empty.is_set()
+        own, admission, lifecycle = self._own, self._admission, self._admission.lifecycle
+        own.ready, own.weights = lifecycle.is_fit, admission.info.weights
+        own.drains, own.stopping = lifecycle.drains, lifecycle.stopping
+        own.empty = "drain" in lifecycle.held and admission.empty.is_set()
         return own
 
     def _hear(self, view: GroupView | None) -> None:
         formation, own = self._formation, self._state()
         formation.hear(view.ranks if view else None)
-        self._admission.follow_group(
+        self._admission.lifecycle.follow_group(
             own.drains, stopping=own.stopping, ready=formation.peers_ready, empty=formation.peers_empty
         )
         if view is None or any(r.failure and r.incarnation == own.incarnation for r in view.ranks):

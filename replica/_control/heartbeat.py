@@ -8,11 +8,12 @@ from typing import Any
 
 import grpc
 
+from dpmesh._lifecycle import READY
 from dpmesh._net.reconnect import keep_calling
 from dpmesh._tasks import first_of, wait_up_to
-from dpmesh.replica._control.pace import IDLE_INTERVAL_S, LAG_S
 from dpmesh.replica._serving.admission import Admission
-from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, ReplicaInfo
+from dpmesh.replica._serving.pace import IDLE_INTERVAL_S, LAG_S
+from dpmesh.v1.fleet_pb2 import ReplicaInfo
 from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
@@ -31,10 +32,12 @@ class Heartbeat:
         self._set_serving = set_serving
         self._sequence = count(1)
         self._interval_s = 0.01
+        self._obeyed = 0
         self._connected: bool | None = None
 
     async def run(self, channel: grpc.aio.Channel) -> None:
         async def use(call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
+            self._obeyed = 0
             await first_of(self._send(call), self._obey(call))
 
         await keep_calling(SchedulerStub(channel).Heartbeat, use, lambda: self._note_connected(False))
@@ -44,13 +47,13 @@ class Heartbeat:
         while True:
             admission.changed.clear()
             heartbeat = admission.heartbeat()
-            heartbeat.sequence = next(self._sequence)
+            heartbeat.sequence, heartbeat.obeyed = next(self._sequence), self._obeyed
             if sent_info != admission.info:
                 sent_info.CopyFrom(admission.info)
                 heartbeat.info.CopyFrom(admission.info)
             if sent_state != heartbeat.state:
                 sent_state = heartbeat.state
-                await self._set_serving(sent_state == REPLICA_STATE_READY)
+                await self._set_serving(sent_state == READY)
             await call.write(heartbeat)
             await asyncio.sleep(self._interval_s)
             if not admission.changed.is_set():
@@ -63,7 +66,8 @@ class Heartbeat:
             if command.HasField("heartbeat_interval_s"):
                 self._interval_s = command.heartbeat_interval_s
             if command.HasField("drain"):
-                self._admission.drain(command.drain)
+                self._admission.lifecycle.drain(command.drain)
+            self._obeyed = command.number or self._obeyed
 
     def _note_connected(self, connected: bool) -> None:
         if connected != self._connected:

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import Literal, Protocol, cast
 
 from dpmesh._errors import UsageError
-from dpmesh.replica._serving.journal import Journal
+from dpmesh.replica._engines.journal import Journal
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import HttpRequest

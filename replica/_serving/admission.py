@@ -1,4 +1,4 @@
-"""A replica's admissions and its load, which counts requests that the engine has not yet seen."""
+"""A replica's admission control: which requests it takes, and the load that they add up to."""
 
 import asyncio
 import math
@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dpmesh._errors import MeshError
+from dpmesh._lifecycle import RESTARTING, UNHEALTHY
 from dpmesh._requests import check_sequences
-from dpmesh.replica._control.pace import step_is_news
 from dpmesh.replica._engines.engine import Engine
+from dpmesh.replica._serving.lifecycle import Lifecycle
+from dpmesh.replica._serving.pace import NextHeartbeat
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
 from dpmesh.v1.lease_pb2 import Demand, Lease
@@ -23,6 +25,8 @@ _ABORT_STEPS = 3  # by when an engine that plans ahead has freed an aborted requ
 
 @dataclass(eq=False, slots=True)
 class OpenRequest:
+    """A request that the replica has admitted and not yet closed."""
+
     lease_id: int
     prompt_tokens: int
     sequences: int
@@ -31,56 +35,25 @@ class OpenRequest:
 
 
 class Admission:
+    """Admits or refuses each request, whatever its lease says, and counts it until it ends."""
+
     def __init__(self, info: fleet.ReplicaInfo) -> None:
         self.info = info
         self.engine: Engine | None = None
-        self.changed = asyncio.Event()
+        self.changed = asyncio.Event()  # a heartbeat is due
+        self.lifecycle = Lifecycle(self.changed, is_rank=info.HasField("rank"))
         self.empty = asyncio.Event()
         self.empty.set()
         self.failing = asyncio.Event()
         self.suspects: int | None = None  # requests that were open when the engine died
-        self._reachable: bool | None = None  # by the scheduler, once it has tried
-        self._news = HeartbeatRequest()  # what has become of leases since the last heartbeat
-        self._reported, self._reported_at = fleet.Load(), 0.0
-        self._steps_to_report = 0  # whatever they do
-        self.drains = 0  # operators' drains and their undoings
-        self.stopping = False
-        self.peers_empty = asyncio.Event()  # the other ranks of its group need this one no longer
-        self._peers_ready = not info.HasField("rank")
-        if self._peers_ready:
-            self.peers_empty.set()
-        self._has_been_whole = False
+        self.ejections = 0  # since a request last succeeded
+        self._next = NextHeartbeat()
         self._open: set[OpenRequest] = set()
-        self._unsubmitted: set[OpenRequest] = set()
+        self._unsubmitted: set[OpenRequest] = set()  # the engine's own load lacks these
         self._isolated: OpenRequest | None = None
         self._culprit: OpenRequest | None = None
         self._served = 0
         self._failures: set[int] = set()
-        self.ejections = 0  # since a request last succeeded
-
-    @property
-    def state(self) -> fleet.ReplicaState.ValueType:
-        if self.suspects is not None:
-            return fleet.REPLICA_STATE_RESTARTING
-        if self.is_draining:
-            busy = self._open or not self.peers_empty.is_set()
-            return fleet.REPLICA_STATE_DRAINING if busy else fleet.REPLICA_STATE_DRAINED
-        if self._reachable is False:
-            return fleet.REPLICA_STATE_UNREACHABLE
-        if self.engine is None or self._reachable is None:
-            return fleet.REPLICA_STATE_LOADING
-        if not self._peers_ready:
-            return fleet.REPLICA_STATE_UNHEALTHY if self._has_been_whole else fleet.REPLICA_STATE_LOADING
-        return fleet.REPLICA_STATE_UNHEALTHY if self.failing.is_set() else fleet.REPLICA_STATE_READY
-
-    @property
-    def is_draining(self) -> bool:
-        return self.stopping or self.drains % 2 == 1
-
-    @property
-    def is_fit(self) -> bool:
-        """Whether its own engine can take requests."""
-        return self.engine is not None and self.suspects is None and not self.failing.is_set()
 
     def loaded(self, engine: Engine) -> None:
         self.engine = engine
@@ -88,26 +61,7 @@ class Admission:
         self.info.adapters[:] = engine.adapters
         self.info.weights = engine.weights
         self.info.capacity.CopyFrom(engine.capacity)
-        self.changed.set()
-
-    def reached(self, reachable: bool) -> None:
-        self._reachable = reachable
-        self.changed.set()
-
-    def drain(self, draining: bool) -> None:
-        self.drains += draining != self.drains % 2
-        self.changed.set()
-
-    def stop(self) -> None:
-        """A drain that cannot be undone."""
-        self.stopping = True
-        self.changed.set()
-
-    def follow_group(self, drains: int, *, stopping: bool, ready: bool, empty: bool) -> None:
-        self.drains, self.stopping, self._peers_ready = drains, stopping, ready
-        self._has_been_whole |= ready and self.is_fit
-        self.peers_empty.set() if empty else self.peers_empty.clear()
-        self.changed.set()
+        self.lifecycle.hold("load", None)
 
     def watch_open(self) -> Callable[[], bool]:
         """Tells whether any request that is open now still is."""
@@ -117,7 +71,7 @@ class Admission:
     def died(self, *, blameless: bool = False) -> None:
         if self.suspects is None:
             self.suspects, self._culprit = (0, None) if blameless else (len(self._open), self._in_isolation())
-            self.changed.set()
+            self.lifecycle.hold("death", RESTARTING)
 
     def suspects_with(self, entry: OpenRequest) -> int:
         """Error.suspects. A request in isolation takes the whole blame."""
@@ -137,12 +91,12 @@ class Admission:
 
     def eject(self) -> None:
         self.failing.set()
-        self.changed.set()
+        self.lifecycle.hold("failures", UNHEALTHY)
 
     def readmit(self) -> None:
         self._failures.clear()
         self.failing.clear()
-        self.changed.set()
+        self.lifecycle.hold("failures", None)
 
     def admit(self, lease: Lease, demand: Demand, *, isolate: bool = False) -> OpenRequest:
         """The caller must `close` the entry."""
@@ -152,7 +106,7 @@ class Admission:
         check_sequences(entry.sequences)
         self._note_arrival(entry)
         if lease.id:
-            self._news.acknowledged.append(lease.id)
+            self._next.draft.acknowledged.append(lease.id)
         if why := self._objection(lease, entry):
             self._end_lease(entry)
             raise MeshError(REPLICA_REFUSED, f"replica {self.info.id} {why}")
@@ -166,10 +120,8 @@ class Admission:
     def _objection(self, lease: Lease, entry: OpenRequest) -> str | None:
         if lease.id and lease.incarnation != self.info.incarnation:
             return "has restarted since the lease was given"
-        if self.is_draining:
-            return "is draining"
-        if not (self.is_fit and self._peers_ready):
-            return "is not ready"
+        if (held := self.lifecycle.held) and held.keys() != {"route"}:  # this request has reached it
+            return "is draining" if "drain" in held else "is not ready"
         if self._in_isolation():
             return "is trying a request that may kill it"
         if entry.sequences and len(self._open) >= self.info.capacity.max_num_seqs + BACKLOG_LIMIT_REQUESTS:
@@ -182,18 +134,17 @@ class Admission:
 
     def _note_arrival(self, entry: OpenRequest) -> None:
         """The scheduler already counts a leased request, so news of one can wait for the next step."""
-        self._steps_to_report = max(1, self._steps_to_report)
+        self._next.report_steps(1)
         if not entry.lease_id:
             self.changed.set()
 
     def stepped(self) -> None:
-        if self._steps_to_report or step_is_news(self._reported, time.monotonic() - self._reported_at):
-            self._steps_to_report = max(0, self._steps_to_report - 1)
+        if self._next.step_is_news(time.monotonic()):
             self.changed.set()
 
     def first_token(self, entry: OpenRequest, prompt_tokens: int, cached_tokens: int) -> None:
         if entry.lease_id and not entry.has_output:
-            self._news.first_tokens.add(
+            self._next.draft.first_tokens.add(
                 lease_id=entry.lease_id, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens
             )
         if entry is self._isolated and self.engine and not entry.has_output:
@@ -210,7 +161,7 @@ class Admission:
         if served:
             self._served += 1
         else:
-            self._steps_to_report = _ABORT_STEPS
+            self._next.report_steps(_ABORT_STEPS)
         if served and entry.sequences:
             self._failures.clear()
             self.ejections = 0
@@ -219,19 +170,15 @@ class Admission:
 
     def _end_lease(self, entry: OpenRequest) -> None:
         if entry.lease_id:
-            self._news.ended.append(entry.lease_id)
+            self._next.draft.ended.append(entry.lease_id)
         self.changed.set()
 
     def heartbeat(self) -> HeartbeatRequest:
         """The state and the load now, and the news of leases since the last call."""
-        heartbeat, self._news = self._news, HeartbeatRequest()
-        heartbeat.state = self.state
+        load, state = fleet.Load(), self.lifecycle.state(busy=bool(self._open))
         if self.engine:
-            load = heartbeat.load
             load.CopyFrom(self.engine.load())
             load.queued_tokens += sum(entry.prompt_tokens for entry in self._unsubmitted)
             load.waiting += sum(entry.sequences for entry in self._unsubmitted)
-            load.seq_headroom = max(0, self.info.capacity.max_num_seqs - load.running - load.waiting)
             load.served = self._served
-        self._reported, self._reported_at = heartbeat.load, time.monotonic()
-        return heartbeat
+        return self._next.finish(state, load, self.info.capacity.max_num_seqs, time.monotonic())

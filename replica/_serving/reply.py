@@ -6,7 +6,7 @@ from dpmesh import _errors
 from dpmesh._errors import MeshError
 from dpmesh._net.outbox import Outbox
 from dpmesh._net.transport import MAX_REPLY_BYTES
-from dpmesh.replica._serving.journal import Journal, cannot_continue
+from dpmesh.replica._engines.journal import Journal, cannot_continue
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.inference_pb2 import GenerateResponse
 from dpmesh.v1.replica_pb2 import Event, HttpHead, ReplicaFrame

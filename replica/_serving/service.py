@@ -18,8 +18,8 @@ from dpmesh._net.outbox import Outbox, PacedOutbox
 from dpmesh._net.transport import Context
 from dpmesh._tasks import background, cancel_and_wait, wait_up_to
 from dpmesh.replica._engines.engine import Engine, Work
+from dpmesh.replica._engines.journal import Journal
 from dpmesh.replica._serving.admission import Admission, OpenRequest
-from dpmesh.replica._serving.journal import Journal
 from dpmesh.replica._serving.reply import UNSENT_LIMIT_BYTES, Reply
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
@@ -49,7 +49,7 @@ class ReplicaService:
     async def stop(self, why: str) -> None:
         """Fails the open requests, and ends each shared stream once what it holds has been sent."""
         self._ending = f"replica {self._admission.info.id} {why}"
-        self._admission.stop()
+        self._admission.lifecycle.drain(True, for_good=True)
         for task in self._tasks:
             task.cancel()
         await wait_up_to(self._admission.empty, _ABORT_LIMIT_S)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from functools import cached_property
 
+from dpmesh._lifecycle import UNRESPONSIVE, State
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.pool import Pool
 from dpmesh.scheduler._latency.speed import Speed
@@ -102,9 +103,9 @@ class Datastore:
         return news
 
     @cached_property
-    def supervised(self) -> dict[str, dict[str, fleet.ReplicaState.ValueType]]:
+    def supervised(self) -> dict[str, dict[str, State]]:
         """The state that each replica's supervisor gives it, by model and id."""
-        found: dict[str, dict[str, fleet.ReplicaState.ValueType]] = {}
+        found: dict[str, dict[str, State]] = {}
         for _, report in self._reports.values():
             for slot in report.replicas:
                 found.setdefault(slot.info.models[0], {})[slot.info.id] = slot.state
@@ -118,7 +119,7 @@ class Datastore:
         for endpoint in self.endpoints.values():
             endpoint.cache.limit_bytes = cache.INDEX_BYTES // len(self.endpoints)
             if now - endpoint.heard_at > SILENCE_LIMIT_S:
-                endpoint.state = fleet.REPLICA_STATE_UNRESPONSIVE
+                endpoint.state = UNRESPONSIVE
                 self.changed(endpoint)
         for name, pool in self._pools.items():
             pool.heartbeat_interval_s = self.heartbeat_interval_s

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dpmesh._lifecycle import LOADING, READY
 from dpmesh.scheduler._fleet.slots import AdapterSlots
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
 from dpmesh.scheduler._latency.speed import Speed
@@ -32,7 +33,7 @@ class Endpoint:
         self.adapters: AdapterSlots | None = None
         self.describe(info)
         self.other_ranks: Sequence[Endpoint] = ()  # of its expert-parallel group
-        self.state = fleet.REPLICA_STATE_LOADING
+        self.state = LOADING
         self.sequence = 0
         self.heard_at = 0.0
         self.last_turn = 0  # which assignment it got last; the oldest wins a tie
@@ -68,7 +69,7 @@ class Endpoint:
 
     @property
     def ready(self) -> bool:
-        return self.state == fleet.REPLICA_STATE_READY
+        return self.state == READY
 
     @property
     def sequences(self) -> int:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from itertools import islice
 
+from dpmesh._lifecycle import EXITED
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import monitor_pb2 as pb
 
@@ -13,7 +14,6 @@ MAX_CAUSE_CHARS = 600
 QUEUE_LOOKS = 3  # in a row, so that a queue that comes and goes does not flood the history
 _MERGE_S = 5.0
 _MERGE_DEPTH = 8
-_EXITED = (fleet.REPLICA_STATE_RESTARTING, fleet.REPLICA_STATE_CRASH_LOOP, fleet.REPLICA_STATE_FAILED)
 
 
 class EventLog:
@@ -30,10 +30,10 @@ class EventLog:
         for replica_id, replica in self._replicas.items():
             before = earlier.pop(replica_id, None)
             if before and replica.restarts > before.restarts:
-                told = before.state in _EXITED
+                told = before.state in EXITED
                 self._add(pb.FLEET_EVENT_KIND_RESTARTED, replica, time_s, with_cause=not told)
             if not before or replica.state != before.state:
-                exited = replica.state in _EXITED
+                exited = replica.state in EXITED
                 self._add(pb.FLEET_EVENT_KIND_STATE_CHANGED, replica, time_s, with_cause=exited)
         for replica in earlier.values():
             self._add(pb.FLEET_EVENT_KIND_LEFT, replica, time_s, with_cause=False)

@@ -4,22 +4,11 @@ from collections.abc import Collection
 from difflib import get_close_matches
 from itertools import islice
 
+from dpmesh._lifecycle import AWAITED, RESTARTING
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.v1 import error_pb2 as errors
-from dpmesh.v1 import fleet_pb2 as fleet
 
 _COMPARED_NAMES = 100  # each takes about 50 microseconds
-_MAY_SERVE_SOON = frozenset(
-    {
-        fleet.REPLICA_STATE_READY,
-        fleet.REPLICA_STATE_PENDING,
-        fleet.REPLICA_STATE_STARTING,
-        fleet.REPLICA_STATE_LOADING,
-        fleet.REPLICA_STATE_RESTARTING,
-        fleet.REPLICA_STATE_UNRESPONSIVE,
-        fleet.REPLICA_STATE_UNHEALTHY,
-    }
-)
 
 
 def refusal(datastore: Datastore, model: str, weights: int = 0) -> errors.Error | None:
@@ -28,7 +17,7 @@ def refusal(datastore: Datastore, model: str, weights: int = 0) -> errors.Error 
         if weights and all(endpoint.info.weights != weights for endpoint in ready):
             return _no_replica(f"the stream's replica was lost, and no other has its weights of {model!r}")
         return None
-    if any(endpoint.state in _MAY_SERVE_SOON for endpoint in datastore.pool(model).endpoints.values()):
+    if any(endpoint.state in AWAITED for endpoint in datastore.pool(model).endpoints.values()):
         return None
     if model in datastore.unloadable:
         return _no_replica(f"no replica can load adapter {model!r}; see `dpctl lora list`")
@@ -36,8 +25,7 @@ def refusal(datastore: Datastore, model: str, weights: int = 0) -> errors.Error 
         return refusal(datastore, base)
     # A heartbeat overrides a supervisor's word, but one that drains to restart says only that it drains.
     if model in datastore.awaited or any(
-        state == fleet.REPLICA_STATE_RESTARTING
-        or (state in _MAY_SERVE_SOON and key not in datastore.endpoints)
+        state == RESTARTING or (state in AWAITED and key not in datastore.endpoints)
         for key, state in datastore.supervised.get(model, {}).items()
     ):
         return None

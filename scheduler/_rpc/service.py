@@ -11,6 +11,7 @@ from opentelemetry import trace
 
 from dpmesh import _errors, _telemetry
 from dpmesh._errors import MeshError
+from dpmesh._lifecycle import IN_DRAIN
 from dpmesh._net.gate import Gate, text_metadata, too_many_requests
 from dpmesh._net.outbox import Outbox, PacedOutbox
 from dpmesh._net.transport import Context
@@ -33,7 +34,6 @@ _UNREAD_LIMIT_BYTES = 64 << 20  # a million assignments
 # Of the event loop. Without heartbeats in between, a long frame would find every replica full.
 _REQUESTS_PER_TURN = 64
 _DRAIN_CONFIRM_LIMIT_S = 5.0
-_DRAIN_STATES = (fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
 
 
 @dataclass(eq=False)
@@ -45,6 +45,20 @@ class _Caller:
     waiting: dict[int, trace.Span | None] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
+class _ReplicaStream:
+    """One Heartbeat call, with the numbers of the last order sent and the last one obeyed."""
+
+    commands: Outbox[pb.ReplicaCommand] = field(default_factory=lambda: Outbox(pb.ReplicaCommand))
+    ordered: int = 0
+    obeyed: int = 0
+
+    def order(self, command: pb.ReplicaCommand) -> int:
+        command.number = self.ordered = self.ordered + 1
+        self.commands.frame().MergeFrom(command)
+        return self.ordered
+
+
 class SchedulerService:
     def __init__(self, core: Core, tracer: trace.Tracer, gate: Gate) -> None:
         self._gate = gate
@@ -52,7 +66,7 @@ class SchedulerService:
         self._tracer = None if type(tracer) is trace.NoOpTracer else tracer
         self._queued = Counter[bytes]()  # requests, by the digest of their key
         self._callers: dict[int, _Caller] = {}  # by the id of each request in the queue
-        self._commands: dict[str, Outbox[pb.ReplicaCommand]] = {}  # by replica id
+        self._streams: dict[str, _ReplicaStream] = {}  # by replica id
         self._stopping = asyncio.Event()
         self._alarm_at = 0.0
         self._alarm_moved = asyncio.Event()
@@ -153,18 +167,16 @@ class SchedulerService:
                 _end_span(span, assignment)
 
     async def Heartbeat(self, heartbeats: AsyncIterator[pb.HeartbeatRequest], context: Context) -> None:
-        commands = Outbox(pb.ReplicaCommand)
-        async with background(self._hear(heartbeats, commands)) as hearing:
-            async for command in commands:
+        stream = _ReplicaStream()
+        async with background(self._hear(heartbeats, stream)) as hearing:
+            async for command in stream.commands:
                 await context.write(command)
             try:
                 await hearing
             except MeshError as error:
                 await _errors.abort(context, error)
 
-    async def _hear(
-        self, heartbeats: AsyncIterator[pb.HeartbeatRequest], commands: Outbox[pb.ReplicaCommand]
-    ) -> None:
+    async def _hear(self, heartbeats: AsyncIterator[pb.HeartbeatRequest], stream: _ReplicaStream) -> None:
         replica_id, interval_s = "", None
         try:
             async for heartbeat in heartbeats:
@@ -172,17 +184,18 @@ class SchedulerService:
                     _check_info(heartbeat.info, replica_id)
                 if not replica_id:
                     replica_id = heartbeat.info.id
-                    self._commands[replica_id] = commands
+                    self._streams[replica_id] = stream
                     _log.info("replica %r joined from %r", replica_id, heartbeat.info.address)
-                elif self._commands.get(replica_id) is not commands:
+                elif self._streams.get(replica_id) is not stream:
                     return  # a newer stream has taken this id
                 self._deliver(self._core.heartbeat(replica_id, heartbeat, time.monotonic()))
+                stream.obeyed = heartbeat.obeyed
                 if interval_s != (wanted_s := self._core.datastore.heartbeat_interval_s):
-                    interval_s = commands.frame().heartbeat_interval_s = wanted_s
+                    interval_s = stream.commands.frame().heartbeat_interval_s = wanted_s
         finally:
-            commands.close()
-            if self._commands.get(replica_id) is commands:
-                del self._commands[replica_id]
+            stream.commands.close()
+            if self._streams.get(replica_id) is stream:
+                del self._streams[replica_id]
                 self._deliver(self._core.replica_left(replica_id, time.monotonic()))
                 _log.info("replica %r left", replica_id)
 
@@ -192,8 +205,8 @@ class SchedulerService:
         self._deliver(self._core.supervisor_report(report, time.monotonic()))
 
     def start_drain(self, replica_id: str) -> None:
-        if commands := self._commands.get(replica_id):
-            commands.frame().drain = True
+        if stream := self._streams.get(replica_id):
+            stream.order(pb.ReplicaCommand(drain=True))
 
     async def ListReplicas(
         self, request: pb.ListReplicasRequest, context: Context
@@ -237,12 +250,14 @@ class SchedulerService:
         if not look():
             message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
             await _errors.abort(context, MeshError(reasons.REPLICA_NOT_FOUND, message))
-        if commands := self._commands.get(replica_id):
-            commands.frame().drain = not request.undo
+        if stream := self._streams.get(replica_id):
+            number = stream.order(pb.ReplicaCommand(drain=not request.undo))
             confirm_by = time.monotonic() + _DRAIN_CONFIRM_LIMIT_S
             while time.monotonic() < confirm_by and (found := look()):
-                if (found[0].state in _DRAIN_STATES) != request.undo:
+                if (found[0].state in IN_DRAIN) != request.undo:
                     return found[0]
+                if stream.obeyed >= number:
+                    break  # it heard, and something overrides the order
                 await asyncio.sleep(_WATCH_INTERVAL_S / 5)
         message = f"replica {replica_id!r} did not confirm: it is not running, not answering or shutting down"
         await _errors.abort(context, MeshError(reasons.REPLICA_LOST, message))

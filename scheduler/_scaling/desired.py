@@ -5,11 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from dpmesh._lifecycle import (
+    CANNOT_START,
+    COMING,
+    HOLDS_WEIGHTS,
+    IN_DRAIN,
+    LOADING,
+    PENDING,
+    READY,
+    STOPPABLE,
+    WARMING,
+)
 from dpmesh._scaling import MAX_REPLICAS
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._scaling.autoscale import Autoscaler, LoadReading
-from dpmesh.scheduler._scaling.rollout import BROKEN, LOADED, Part, Rollout, is_rolling
+from dpmesh.scheduler._scaling.rollout import Part, Rollout, is_rolling
 from dpmesh.scheduler._scaling.split import Host, split
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ModelPlan, ModelProgress, ModelReport, Unit
@@ -17,11 +28,6 @@ from dpmesh.v1.spec_pb2 import ModelSpec, Scaling
 
 # For replicas with no supervisor. Whatever acts on their wanted count adds a delay of its own.
 _ADVICE = Scaling(min_replicas=1, max_replicas=MAX_REPLICAS, scale_down_after_s=60)
-_READY = fleet.REPLICA_STATE_READY
-_LOADING = (fleet.REPLICA_STATE_STARTING, fleet.REPLICA_STATE_LOADING)
-_COMING = (*_LOADING, fleet.REPLICA_STATE_PENDING, fleet.REPLICA_STATE_RESTARTING)
-_DRAINS = (fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
-_DONE = (fleet.REPLICA_STATE_DRAINED, fleet.REPLICA_STATE_LOADING, fleet.REPLICA_STATE_UNRESPONSIVE)
 
 
 @dataclass
@@ -94,9 +100,9 @@ class DesiredModel:
         self.to_drain = []
         for part, unit in leaving:
             states = {key: endpoints[key].state for key in unit.replica_ids if key in endpoints}
-            self.to_drain += [key for key, state in states.items() if state not in _DRAINS]
+            self.to_drain += [key for key, state in states.items() if state not in IN_DRAIN]
             # One that is not heard may still be busy. If it is dead, its supervisor knows.
-            if all(states.get(key) in _DONE for key in unit.replica_ids):
+            if all(states.get(key) in STOPPABLE for key in unit.replica_ids):
                 part.plan.stop.append(unit.id)
         changed = {}
         for (supervisor_id, supervisor), part in zip(supervisors, parts, strict=True):
@@ -111,11 +117,11 @@ class DesiredModel:
         datastore = self._core.datastore
         needed = {adapter for adapter, base in datastore.bases.items() if base == self.spec.name}
         for unit in units:
-            if unit.revision == self.spec.revision.id and unit.state == _READY:
+            if unit.revision == self.spec.revision.id and unit.state == READY:
                 for key in unit.replica_ids:
                     unit.failure = unit.failure or datastore.adapter_errors.get(key, "")
                     if not needed.issubset(endpoints[key].models):
-                        unit.state = fleet.REPLICA_STATE_LOADING
+                        unit.state = LOADING
 
     def _scaling(self, parts: Sequence[Part], loose: int) -> Scaling:
         if not parts:
@@ -146,16 +152,16 @@ class DesiredModel:
             queued=sum(map(len, queues)) * len(groups) / max(1, slots),
             delay_s=max((now - ticket.arrived_at for queue in queues for ticket in queue.front()), default=0),
             active=bool(queues) or self._served > served or any(endpoint.sequences for endpoint in endpoints),
-            loading=any(unit.state in _LOADING for unit in staying),
-            drained=sum(unit.state in _DRAINS and not unit.leaving for unit in units),
-            broken=sum(unit.state in BROKEN and not unit.leaving for unit in units),
+            loading=any(unit.state in WARMING for unit in staying),
+            drained=sum(unit.state in IN_DRAIN and not unit.leaving for unit in units),
+            broken=sum(unit.state in CANNOT_START and not unit.leaving for unit in units),
         )
 
     def _steer(self, parts: Sequence[Part], count: int, now: float) -> None:
         hosts = []
         for part in parts:
             own = Scaling(max_replicas=MAX_REPLICAS) if self.spec.HasField("scaling") else part.report.own
-            ready = sum(unit.state == _READY and not unit.leaving for unit in part.units)
+            ready = sum(unit.state == READY and not unit.leaving for unit in part.units)
             hosts.append(Host(part.plan.replicas, _room(part), own.min_replicas, own.max_replicas, ready))
         shares = split(count, hosts)
         for part, share in zip(parts, shares, strict=True):
@@ -163,8 +169,8 @@ class DesiredModel:
             # A supervisor would not know which of its running units take no requests.
             staying = [unit for unit in part.units if not unit.leaving]
             surplus = max(0, len(staying) - share - part.plan.surge)
-            staying.sort(key=lambda unit: (unit.state == _READY, unit.state != fleet.REPLICA_STATE_PENDING))
-            part.plan.retire.extend(unit.id for unit in staying[:surplus] if unit.state != _READY)
+            staying.sort(key=lambda unit: (unit.state == READY, unit.state != PENDING))
+            part.plan.retire.extend(unit.id for unit in staying[:surplus] if unit.state != READY)
         heard = all(part.report.plan.spec.version == self.spec.version for part in parts)
         if heard and shares == [host.share for host in hosts]:
             self.spec = self._rollout.step(self.spec, parts, now) or self.spec
@@ -192,7 +198,7 @@ class DesiredModel:
             max_replicas=scaling.max_replicas,
         )
         states = {unit.state for unit in units if not unit.leaving}
-        will_serve = not wanted or not states or not states.isdisjoint(_COMING)
+        will_serve = not wanted or not states or not states.isdisjoint(COMING)
         self.holds_requests = rolling or (bool(parts) and scaling.max_replicas > 0 and will_serve)
 
 
@@ -203,14 +209,14 @@ def _part(supervisor: _SupervisorState, endpoints: dict[str, Endpoint]) -> Part:
         units.append(unit := Unit())
         unit.CopyFrom(reported)
         states = [endpoints[key].state if key in endpoints else unit.state for key in unit.replica_ids]
-        unit.state = min(states, key=lambda state: (state in LOADED, -state), default=unit.state)
+        unit.state = min(states, key=lambda state: (state in HOLDS_WEIGHTS, -state), default=unit.state)
     retire = [unit.id for unit in units if unit.id in last.retire and not unit.leaving]
     plan = ModelPlan(replicas=last.replicas, surge=last.surge, retire=retire, aliases=last.aliases)
     return Part(report, units, plan)
 
 
 def _room(part: Part) -> int:
-    return sum(unit.state != fleet.REPLICA_STATE_PENDING for unit in part.units) + part.report.spare
+    return sum(unit.state != PENDING for unit in part.units) + part.report.spare
 
 
 def _unit_of(endpoint: Endpoint) -> str:

@@ -4,14 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dpmesh._lifecycle import CANNOT_START, HOLDS_WEIGHTS, PENDING, UNHEALTHY
 from dpmesh._scaling import merge_flags
-from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ModelPlan, ModelReport, Unit
 from dpmesh.v1.spec_pb2 import ModelSpec, Revision
-
-LOADED = (fleet.REPLICA_STATE_READY, fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED)
-BROKEN = (fleet.REPLICA_STATE_FAILED, fleet.REPLICA_STATE_CRASH_LOOP)
-_PENDING = fleet.REPLICA_STATE_PENDING
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,7 @@ def ended(spec: ModelSpec, error: str = "") -> ModelSpec:
 def is_rolling(spec: ModelSpec, units: Sequence[Unit]) -> bool:
     """A rollback stops where it is if the previous revision will not start either."""
     fresh = [unit for unit in units if unit.revision == spec.revision.id]
-    stuck = any(unit.state in BROKEN for unit in fresh)
+    stuck = any(unit.state in CANNOT_START for unit in fresh)
     return spec.HasField("previous") or (len(fresh) < len(units) and not stuck)
 
 
@@ -63,7 +59,7 @@ class Rollout:
         units = [unit for part in parts for unit in part.units]
         fresh = [unit for unit in units if unit.revision == target and not unit.leaving]
         stale = [(p, unit) for p in parts for unit in p.units if unit.revision != target and not unit.leaving]
-        loaded = sum(unit.state in LOADED and not unit.leaving for unit in units)
+        loaded = sum(unit.state in HOLDS_WEIGHTS and not unit.leaving for unit in units)
         outdated = any(unit.revision != target for unit in units)
         wanted = sum(part.plan.replicas for part in parts)
         self._loaded = min(wanted, max(self._loaded, loaded)) if forward or outdated else 0
@@ -74,8 +70,8 @@ class Rollout:
             return ended(spec, error)
 
         checking = any(part.report.revision != target and not part.report.revision_error for part in parts)
-        unready = [unit for unit in fresh if unit.state not in LOADED]
-        busy = checking or any(unit.state != _PENDING for unit in unready)
+        unready = [unit for unit in fresh if unit.state not in HOLDS_WEIGHTS]
+        busy = checking or any(unit.state != PENDING for unit in unready)
         short = loaded < max(self._loaded, forward)
         draining = any(unit.leaving and unit.revision != target for unit in units)
         self._waiting_since = min(self._waiting_since, now) if (busy or short) and not draining else math.inf
@@ -83,14 +79,14 @@ class Rollout:
             return ended(spec, _lateness(unready, limit_s))
 
         stale = [(part, unit) for part, unit in stale if part.report.revision == target]
-        if useless := [(part, unit) for part, unit in stale if unit.state in (_PENDING, *BROKEN)]:
+        if useless := [(part, unit) for part, unit in stale if unit.state in (PENDING, *CANNOT_START)]:
             for part, unit in useless:
                 _retire(part, unit)
         elif busy or draining:
             pass
         elif stale:
-            part, unit = min(stale, key=lambda each: (each[1].state in LOADED, not each[0].plan.surge))
-            if unit.state not in LOADED:
+            part, unit = min(stale, key=lambda each: (each[1].state in HOLDS_WEIGHTS, not each[0].plan.surge))
+            if unit.state not in HOLDS_WEIGHTS:
                 _retire(part, unit)
             elif short:
                 pass
@@ -113,7 +109,7 @@ def _failure(parts: Sequence[Part], fresh: Sequence[Unit]) -> str:
     for unit in fresh:
         if unit.failure:
             errors.append(f"replica {unit.id} failed: {unit.failure}")
-        elif unit.state == fleet.REPLICA_STATE_UNHEALTHY:
+        elif unit.state == UNHEALTHY:
             errors.append(f"replica {unit.id} failed several requests in a row")
     return next(filter(None, errors), "")
 

@@ -6,10 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from dpmesh._lifecycle import CRASH_LOOP, FAILED, NEXT, READY, RESTARTING, STARTING
 from dpmesh._process.child import Command, running
 from dpmesh._process.log import Log
-from dpmesh._process.slot import CRASH_LOOP_EXITS, DisplacedError, Slot, State
+from dpmesh._process.slot import CRASH_LOOP_EXITS, DisplacedError, Slot
 from dpmesh._tasks import background
+from dpmesh.client._overview import state_name
 from tests.support.waiting import until
 
 SCRIPT = """
@@ -32,9 +34,13 @@ def slot_for(tmp_path, monkeypatch):
         args = [str(tmp_path / "starts"), starts_that_come_up]
         command = Command("script", args, {"PYTHONPATH": str(tmp_path)})
         log = Log(tmp_path / "log")
-        return Slot(
-            "s", lambda _: running(command, log), log, lambda slot: states.append(slot.state), attempts=3
-        )
+
+        def note(slot):
+            before = states[-1] if states else STARTING
+            assert slot.state == before or state_name(slot.state) in NEXT[before]
+            states.append(slot.state)
+
+        return Slot("s", lambda _: running(command, log), log, note, attempts=3)
 
     return slot_for
 
@@ -43,8 +49,8 @@ async def test_one_that_has_worked_is_never_given_up_and_its_crash_loop_shows_th
     states = []
     slot = slot_for("[0]", states)
     async with background(slot.run()):
-        await until(lambda: State.CRASH_LOOP in states)
-    assert states[: states.index(State.CRASH_LOOP)].count(State.RESTARTING) == CRASH_LOOP_EXITS - 1
+        await until(lambda: CRASH_LOOP in states)
+    assert states[: states.index(CRASH_LOOP)].count(RESTARTING) == CRASH_LOOP_EXITS - 1
     assert slot.cause == "RuntimeError: failure 0"
 
 
@@ -52,10 +58,10 @@ async def test_one_that_never_worked_fails_and_starts_again_on_an_order(slot_for
     states = []
     slot = slot_for("[3]", states)
     async with background(slot.run()):
-        await until(lambda: slot.state is State.FAILED)
+        await until(lambda: slot.state == FAILED)
         assert (slot.restarts, slot.cause) == (2, "RuntimeError: failure 0")
         slot.restart()
-        await until(lambda: State.UP in states)
+        await until(lambda: READY in states)
 
 
 async def test_one_that_loses_its_machine_at_each_load_is_given_up(monkeypatch, tmp_path):
@@ -66,7 +72,7 @@ async def test_one_that_loses_its_machine_at_each_load_is_given_up(monkeypatch, 
 
     slot = Slot("s", start, Log(tmp_path / "log"), lambda slot: None, attempts=3)
     async with background(slot.run()):
-        await until(lambda: slot.state is State.FAILED)
+        await until(lambda: slot.state == FAILED)
     assert (slot.restarts, slot.cause) == (2, "its node died")
 
 
@@ -87,7 +93,7 @@ async def test_only_a_second_cancel_cuts_a_drain_short(tmp_path, restarting, can
 
     slot = Slot("s", start, log, lambda slot: None, attempts=3)
     task = asyncio.create_task(slot.run())
-    await until(lambda: slot.state is State.UP)
+    await until(lambda: slot.state == READY)
     if restarting:
         slot.restart()
         await draining.wait()

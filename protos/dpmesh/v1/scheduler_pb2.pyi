@@ -255,10 +255,15 @@ class HeartbeatRequest(_message.Message):
     ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
     FIRST_TOKENS_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
+    OBEYED_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each heartbeat of an incarnation. One that does not is ignored."""
     state: _fleet_pb2.ReplicaState.ValueType
     """Any state but starting, unresponsive, failed and crash loop, which only others can see."""
+    obeyed: _builtins.int
+    """ReplicaCommand.number of the latest order on this stream that `state` already reflects. Zero before
+    the first, and always from a replica that does not number orders.
+    """
     @_builtins.property
     def info(self) -> _fleet_pb2.ReplicaInfo:
         """Required in the first heartbeat on a stream, and sent again when it changes."""
@@ -291,10 +296,11 @@ class HeartbeatRequest(_message.Message):
         acknowledged: _abc.Iterable[_builtins.int] | None = ...,
         first_tokens: _abc.Iterable[Global___FirstToken] | None = ...,
         ended: _abc.Iterable[_builtins.int] | None = ...,
+        obeyed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "ended", b"ended", "first_tokens", b"first_tokens", "info", b"info", "load", b"load", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "ended", b"ended", "first_tokens", b"first_tokens", "info", b"info", "load", b"load", "obeyed", b"obeyed", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -340,19 +346,25 @@ class ReplicaCommand(_message.Message):
 
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
     heartbeat_interval_s: _builtins.float
     """The shortest time to leave between heartbeats. It grows with the fleet."""
     drain: _builtins.bool
     """True starts a drain, and false ends one."""
+    number: _builtins.int
+    """Rises with each order on a stream, such as a drain, and comes back in HeartbeatRequest.obeyed. Zero
+    in a command that holds no order.
+    """
     def __init__(
         self,
         *,
         heartbeat_interval_s: _builtins.float | None = ...,
         drain: _builtins.bool | None = ...,
+        number: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drain", b"_drain", "_heartbeat_interval_s", b"_heartbeat_interval_s", "drain", b"drain", "heartbeat_interval_s", b"heartbeat_interval_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain", b"_drain", "_heartbeat_interval_s", b"_heartbeat_interval_s", "drain", b"drain", "heartbeat_interval_s", b"heartbeat_interval_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain", b"_drain", "_heartbeat_interval_s", b"_heartbeat_interval_s", "drain", b"drain", "heartbeat_interval_s", b"heartbeat_interval_s", "number", b"number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drain: _TypeAlias = _typing.Literal["drain"]  # noqa: Y015
     _WhichOneofArgType__drain: _TypeAlias = _typing.Literal["_drain", b"_drain"]  # noqa: Y015

@@ -14,7 +14,7 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-from dpmesh.replica._serving.journal import Journal
+from dpmesh.replica._engines.journal import Journal
 
 Outputs = AsyncGenerator[Any, None]
 _DELTAS_PER_TURN = 8  # of the event loop, which hundreds of moved streams share with heartbeats

@@ -6,14 +6,13 @@ from collections.abc import AsyncIterator
 
 from dpmesh._cli import tables
 from dpmesh._errors import MeshError, StartError, one_line
+from dpmesh._lifecycle import READY
 from dpmesh.client._control import Control
-from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND
 from dpmesh.v1.operations_pb2 import ModelProgress
 
 _POLL_INTERVAL_S = 0.2
 _OUTAGE_LIMIT_S = 60.0
-BROKEN = (fleet.REPLICA_STATE_FAILED, fleet.REPLICA_STATE_CRASH_LOOP)
 
 
 async def following(control: Control, progress: ModelProgress) -> AsyncIterator[ModelProgress]:
@@ -39,7 +38,7 @@ async def following(control: Control, progress: ModelProgress) -> AsyncIterator[
 
 
 def counts_row(progress: ModelProgress) -> tables.Row:
-    ready = sum(unit.state == fleet.REPLICA_STATE_READY for unit in progress.units)
+    ready = sum(unit.state == READY for unit in progress.units)
     return {
         "model": progress.spec.name,
         "ready_replicas": ready + progress.unsupervised_replicas,

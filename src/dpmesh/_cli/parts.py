@@ -14,11 +14,12 @@ from typing import Any
 from dpmesh._cli import access
 from dpmesh._cli.progress import Progress, say
 from dpmesh._errors import MeshError, StartError, UsageError
+from dpmesh._lifecycle import FAILED, RESTARTING, STARTING
 from dpmesh._net.address import Address, check_exposure, local_host_towards
 from dpmesh._net.credentials import saved_token_path
 from dpmesh._process.child import Command, running
 from dpmesh._process.log import Log
-from dpmesh._process.slot import Slot, State
+from dpmesh._process.slot import Slot
 from dpmesh._tasks import background, first_of
 from dpmesh.client._control import Control
 from dpmesh.replica._engines.engine import EngineSpec
@@ -123,15 +124,15 @@ class Parts:
         """A first start gets one attempt, since a used port stays used."""
 
         def on_change(slot: Slot) -> None:
-            if slot.restarts or slot.state is State.RESTARTING:
+            if slot.restarts or slot.state == RESTARTING:
                 self._progress.part_changed(slot)
             self.changed.set()
 
         self._commands[name], log = self._command([name, *flags], env), self.log(name)
         slot = Slot(name, lambda _: running(self._commands[name], log), log, on_change, attempts=1)
         await self.keep(slot.run())
-        await self.until(lambda: slot.state is not State.STARTING)
-        if slot.state is State.FAILED:
+        await self.until(lambda: slot.state != STARTING)
+        if slot.state == FAILED:
             raise failure(slot)
         return slot
 

@@ -10,9 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from dpmesh._errors import one_line, printable
+from dpmesh._lifecycle import CRASH_LOOP, FAILED, PENDING, READY, RESTARTING, STARTING
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address
 from dpmesh._net.credentials import Credentials
-from dpmesh._process.slot import Slot, State
+from dpmesh._process.slot import Slot
 from dpmesh._supervisor.launcher import Launcher
 from dpmesh._supervisor.reconciler import Reconciler, Unit
 from dpmesh.replica._engines.engine import EngineSpec
@@ -63,7 +64,7 @@ class Progress:
             self.tell(f"{slot.name}: removed")
         elif unit.leaving.is_set():
             self.tell(f"{slot.name}: leaving once its requests finish")
-        elif slot.state is State.PENDING:
+        elif slot.state == PENDING:
             self._placed.discard(unit)
             say(f"{slot.name}: waiting for {slot.waiting_for}")
         elif unit not in self._placed:
@@ -77,7 +78,7 @@ class Progress:
         while True:
             await asyncio.sleep(_LOADING_INTERVAL_S)
             for slot in slots():
-                if slot.state is State.STARTING:
+                if slot.state == STARTING:
                     latest = "".join(slot.log.tail()[-1:]).rpartition("] ")[2]
                     doing = "loading" if slot.log.path.exists() else "waiting for its turn on a shared GPU"
                     say(
@@ -87,21 +88,21 @@ class Progress:
                     )
 
     def part_changed(self, slot: Slot) -> None:
-        if slot.state is State.UP:
+        if slot.state == READY:
             self.tell(f"{slot.name}: ready after {_age(slot)}")
-        elif slot.state is State.RESTARTING:
+        elif slot.state == RESTARTING:
             say(f"{slot.name}: will restart: {slot.cause}")
-        elif slot.state is State.CRASH_LOOP:
+        elif slot.state == CRASH_LOOP:
             say(f"{slot.name}: has exited {slot.exits_in_a_row} times in a row. The first time: {slot.cause}")
-        elif slot.state is State.FAILED:
+        elif slot.state == FAILED:
             with suppress(OSError):
                 print(f"{slot.name}: failed. The end of {slot.log.path}:\n{slot.last_lines}", file=sys.stderr)
 
     def replica_changed(self, slot: Slot, slots: Sequence[Slot]) -> None:
         states = [other.state for other in slots]
-        if not self._serving and State.UP in states and set(states) <= {State.UP, State.FAILED}:
+        if not self._serving and READY in states and set(states) <= {READY, FAILED}:
             self._serving = True
-            self.tell(f"\n{states.count(State.UP)} of {len(slots)} replica(s) ready. Ctrl-C stops them.")
+            self.tell(f"\n{states.count(READY)} of {len(slots)} replica(s) ready. Ctrl-C stops them.")
             if self.endpoints:
                 self._show_usage(self.scheduler, *self.endpoints)
 

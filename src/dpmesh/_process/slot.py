@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from enum import Enum, auto
 from typing import Protocol
 
 from dpmesh._errors import UsageError
+from dpmesh._lifecycle import CRASH_LOOP, FAILED, PENDING, READY, RESTARTING, STARTING, State
 from dpmesh._process.log import Log
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._engines.engine import STALL_TIMEOUT_S
@@ -17,17 +17,6 @@ CRASH_LOOP_EXITS = 5  # in a row, each within _STABLE_AFTER_S of its start
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 30.0
 _STABLE_AFTER_S = 60.0
-
-
-class State(Enum):
-    """STARTING leads to any other state, and UP to RESTARTING or CRASH_LOOP. The rest lead to STARTING."""
-
-    PENDING = auto()  # it has nowhere to run
-    STARTING = auto()
-    UP = auto()
-    RESTARTING = auto()
-    CRASH_LOOP = auto()
-    FAILED = auto()  # until someone orders a restart
 
 
 class Process(Protocol):
@@ -61,7 +50,7 @@ class Slot:
     ) -> None:
         self.name = name
         self.log = log
-        self.state = State.STARTING
+        self.state = STARTING
         self.started_at = time.monotonic()
         self.announcement = ""
         self.waiting_for = ""
@@ -83,7 +72,7 @@ class Slot:
     @property
     def is_draining(self) -> bool:
         """For a restart that was ordered."""
-        return self.state is State.RESTARTING and self._ordered.is_set()
+        return self.state == RESTARTING and self._ordered.is_set()
 
     async def run(self) -> None:
         while True:
@@ -98,7 +87,7 @@ class Slot:
                 raise
             except DisplacedError as error:
                 self.cause, self.last_lines = str(error), ""
-                self.exits_in_a_row += self.state is State.STARTING  # its load may be what killed the machine
+                self.exits_in_a_row += self.state == STARTING  # its load may be what killed the machine
             if not self._ordered.is_set():
                 await self._pause()
             if self._ordered.is_set():
@@ -107,7 +96,7 @@ class Slot:
             self.restarts += 1
             self.waiting_for = ""
             self.started_at = time.monotonic()
-            self._enter(State.STARTING)
+            self._enter(STARTING)
 
     async def _run_once(self) -> None:
         async with self._start(self._wait_for) as child:
@@ -117,17 +106,17 @@ class Slot:
             await first_of(self._ordered.wait(), self._until_exit(child))
             if self._ordered.is_set():
                 self.cause, self.last_lines = "an operator ordered a restart", ""
-                self._enter(State.RESTARTING)  # so that requests wait for it, even while it drains
+                self._enter(RESTARTING)  # so that requests wait for it, even while it drains
 
     def _wait_for(self, what: str) -> None:
         if what != self.waiting_for or not what:
             self.waiting_for = what
-            self._enter(State.PENDING if what else State.STARTING)
+            self._enter(PENDING if what else STARTING)
 
     async def _until_exit(self, child: Process) -> None:
         if announcement := await child.announcement():
             self.announcement = announcement
-            self._enter(State.UP)
+            self._enter(READY)
         up_at = time.monotonic()
         self.exit_code = await child.wait(self._silence_limit_s)
         if time.monotonic() - up_at > _STABLE_AFTER_S:
@@ -141,10 +130,10 @@ class Slot:
     async def _pause(self) -> None:
         hopeless = self.exits_in_a_row >= self._attempts or self.exit_code == UsageError.exit_code
         if hopeless and not self.announcement:
-            self._enter(State.FAILED)
+            self._enter(FAILED)
             await self._ordered.wait()
         else:
-            self._enter(State.CRASH_LOOP if self.exits_in_a_row >= CRASH_LOOP_EXITS else State.RESTARTING)
+            self._enter(CRASH_LOOP if self.exits_in_a_row >= CRASH_LOOP_EXITS else RESTARTING)
             pause_s = _FIRST_PAUSE_S * 2 ** min(self.exits_in_a_row - 1, 10)
             await wait_up_to(self._ordered, min(pause_s, _LONGEST_PAUSE_S))
 

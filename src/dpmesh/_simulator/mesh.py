@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from dpmesh._lifecycle import READY
 from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
-from dpmesh.replica._control.pace import IDLE_INTERVAL_S, LAG_S, step_is_news
+from dpmesh.replica._serving.pace import IDLE_INTERVAL_S, LAG_S, NextHeartbeat
 from dpmesh.scheduler._core import Core
-from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY, Load, ReplicaInfo
+from dpmesh.v1.fleet_pb2 import ReplicaInfo
 from dpmesh.v1.lease_pb2 import Demand
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
@@ -91,10 +92,10 @@ class SimReplica:
         self._mesh, self._clock, self._id, self._engine = mesh, mesh.clock, replica_id, engine
         self._hardware = engine.batcher.hardware
         capacity = self._hardware.capacity(self._hardware.kv_tokens)
-        self._next = HeartbeatRequest(info=ReplicaInfo(id=replica_id, models=[_MODEL], capacity=capacity))
+        self._next = NextHeartbeat()
+        self._next.draft.info.CopyFrom(ReplicaInfo(id=replica_id, models=[_MODEL], capacity=capacity))
         self._sequence = 0
         self._quiet_until = 0.0
-        self._reported, self._reported_at = Load(), 0.0
         self._due = False
         engine.on_step = self._stepped
         self._send()
@@ -105,8 +106,8 @@ class SimReplica:
 
     def admit(self, job: SimRequest) -> None:
         self._engine.submit(job)
-        self._next.acknowledged.append(job.id)
-        self._reported_at = -NEVER
+        self._next.draft.acknowledged.append(job.id)
+        self._next.report_steps(1)
 
     def keep_alive(self) -> None:
         if self._clock.now > self._quiet_until + IDLE_INTERVAL_S:
@@ -114,12 +115,12 @@ class SimReplica:
 
     def _stepped(self, begun: Sequence[SimRequest], ended: Sequence[SimRequest]) -> None:
         for job in begun:
-            self._next.first_tokens.add(
+            self._next.draft.first_tokens.add(
                 lease_id=job.id, prompt_tokens=job.prompt_tokens, cached_tokens=job.cached_tokens
             )
         for job in ended:
-            self._next.ended.append(job.id)
-        if begun or ended or step_is_news(self._reported, self._clock.now - self._reported_at):
+            self._next.draft.ended.append(job.id)
+        if self._next.step_is_news(self._clock.now) or begun or ended:
             self._changed()
 
     def _changed(self) -> None:
@@ -128,12 +129,8 @@ class SimReplica:
             self._clock.after(early_s if early_s > 0 else LAG_S, self._send)
 
     def _send(self) -> None:
-        heartbeat, self._next = self._next, HeartbeatRequest()
-        self._sequence += 1
         load = self._engine.batcher.load()
-        load.seq_headroom = max(0, self._hardware.max_num_seqs - len(self._engine.batcher))
-        heartbeat.sequence, heartbeat.state = self._sequence, REPLICA_STATE_READY
-        heartbeat.load.CopyFrom(load)
-        self._reported, self._reported_at = load, self._clock.now
+        heartbeat = self._next.finish(READY, load, self._hardware.max_num_seqs, self._clock.now)
+        heartbeat.sequence = self._sequence = self._sequence + 1
         self._due, self._quiet_until = False, self._clock.now + self._mesh.heartbeat_interval_s
         self._clock.after(HOP_S, self._mesh.hear, self._id, heartbeat)

@@ -8,8 +8,9 @@ from itertools import count
 from typing import Protocol
 
 from dpmesh._errors import StartError, one_line
+from dpmesh._lifecycle import READY
 from dpmesh._process.log import Log
-from dpmesh._process.slot import START_ATTEMPTS, Slot, State
+from dpmesh._process.slot import START_ATTEMPTS, Slot
 from dpmesh._scaling import merge_flags
 from dpmesh._supervisor.launcher import Job, Launcher
 from dpmesh._tasks import first_of, wait_up_to
@@ -90,7 +91,7 @@ class Reconciler:
             if unit.slot.name in plan.stop:
                 unit.empty.set()
         staying = [unit for unit in self.units if not unit.leaving.is_set()]
-        staying.sort(key=lambda unit: (unit.slot.state is not State.UP, unit.revision != target, unit.index))
+        staying.sort(key=lambda unit: (unit.slot.state != READY, unit.revision != target, unit.index))
         wanted = plan.replicas + plan.surge
         for unit in staying[wanted:]:
             self._retire(unit)
@@ -118,7 +119,7 @@ class Reconciler:
             self._changed(unit)
 
     def _changed(self, unit: Unit) -> None:
-        if unit.leaving.is_set() and unit.slot.state is not State.UP and not unit.slot.is_draining:
+        if unit.leaving.is_set() and unit.slot.state != READY and not unit.slot.is_draining:
             unit.empty.set()
         self._listener.unit_changed(self, unit)
 

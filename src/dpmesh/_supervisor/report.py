@@ -7,11 +7,12 @@ from typing import TypeAlias
 
 import grpc
 
+from dpmesh._lifecycle import CRASH_LOOP, DRAINING, FAILED, READY, STARTING, State
 from dpmesh._net import transport
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.outbox import Outbox
 from dpmesh._net.reconnect import keep_calling
-from dpmesh._process.slot import CRASH_LOOP_EXITS, State
+from dpmesh._process.slot import CRASH_LOOP_EXITS
 from dpmesh._requests import new_id
 from dpmesh._supervisor.reconciler import Reconciler, Unit
 from dpmesh._tasks import first_of, wait_up_to
@@ -22,14 +23,6 @@ from dpmesh.v1.operations_pb2_grpc import OperationsStub
 _INTERVAL_S = 1.0
 _GATHER_S = 0.01
 _FIRST_PLAN_LIMIT_S = 3.0
-_STATES = {
-    State.PENDING: fleet.REPLICA_STATE_PENDING,
-    State.STARTING: fleet.REPLICA_STATE_STARTING,
-    State.UP: fleet.REPLICA_STATE_STARTING,  # it shows only while the replica's own heartbeats are missing
-    State.RESTARTING: fleet.REPLICA_STATE_RESTARTING,
-    State.CRASH_LOOP: fleet.REPLICA_STATE_CRASH_LOOP,
-    State.FAILED: fleet.REPLICA_STATE_FAILED,
-}
 _Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.SupervisorMessage, pb.SupervisorOrder]"
 
 
@@ -50,7 +43,7 @@ class Reporter:
             finally:
                 timer.cancel()
                 # Failures stay, for whoever waits on them. The rest must stop holding requests in the queue.
-                failed = [each for each in self._replicas() if each.state == fleet.REPLICA_STATE_FAILED]
+                failed = [each for each in self._replicas() if each.state == FAILED]
                 last = pb.SupervisorMessage(
                     report=pb.SupervisorReport(supervisor_id=self._id, replicas=failed)
                 )
@@ -110,11 +103,12 @@ class Reporter:
         ]
 
 
-def _state(unit: Unit) -> fleet.ReplicaState.ValueType:
+def _state(unit: Unit) -> State:
     if unit.leaving.is_set():
-        return fleet.REPLICA_STATE_DRAINING
-    looping = unit.slot.state is State.STARTING and unit.slot.exits_in_a_row >= CRASH_LOOP_EXITS
-    return _STATES[State.CRASH_LOOP if looping else unit.slot.state]
+        return DRAINING
+    looping = unit.slot.state == STARTING and unit.slot.exits_in_a_row >= CRASH_LOOP_EXITS
+    # Only its own heartbeats may say that a replica is ready, and this shows while they are missing.
+    return CRASH_LOOP if looping else STARTING if unit.slot.state == READY else unit.slot.state
 
 
 def _model_report(model: Reconciler, spare: int) -> pb.ModelReport:

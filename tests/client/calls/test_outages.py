@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from dpmesh import MeshError
+from dpmesh._lifecycle import DRAINING
 from dpmesh._net.address import Address
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ShimDrainRequest
@@ -87,7 +88,7 @@ async def test_a_replica_that_returns_on_the_same_port_gets_the_first_request(me
 
 async def test_a_request_assigned_just_before_a_drain_is_rerouted(mesh):
     caller = await mesh.start(*FAST, replicas=2)
-    mesh.replicas[0].admission.drains = 1  # without the heartbeat that would announce it
+    mesh.replicas[0].admission.lifecycle.held["drain"] = DRAINING  # with no heartbeat to announce it
     assert set(await asyncio.gather(*(replica_of(caller) for _ in range(6)))) == {"r1"}
 
 

@@ -26,7 +26,7 @@ DRAINING, DRAINED = fleet.REPLICA_STATE_DRAINING, fleet.REPLICA_STATE_DRAINED
 
 def settings(mesh, index, model="m"):
     spec = EngineSpec("sim", model, "m", ["-dp", "2", "-ep", "--data-parallel-rank", str(index)])
-    return _server.Settings(spec, mesh.scheduler, ANY_PORT, replica_id=f"rank{index}")
+    return _server.ReplicaSettings(spec, mesh.scheduler, ANY_PORT, replica_id=f"rank{index}")
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import grpc
 from dpmesh import _errors
 from dpmesh._cli import access, tables
 from dpmesh._errors import StartError, printable
+from dpmesh._lifecycle import CANNOT_START, DRAINING, READY
 from dpmesh._net import transport
 from dpmesh.client._control import Control
 from dpmesh.client._overview import state_name
@@ -18,7 +19,6 @@ from dpmesh.v1.operations_pb2 import ShimDrainRequest
 from dpmesh.v1.operations_pb2_grpc import ShimStub
 
 _POLL_INTERVAL_S = 0.25
-_FAILED = (fleet.REPLICA_STATE_FAILED, fleet.REPLICA_STATE_CRASH_LOOP)
 
 
 async def drain(args: Namespace) -> None:
@@ -29,7 +29,7 @@ async def drain(args: Namespace) -> None:
             async with aclosing(client.watch_replicas()) as updates:
                 async for fleet_now in updates:
                     replicas = [replica for replica in fleet_now if replica.info.id in ids]
-                    if all(replica.state != fleet.REPLICA_STATE_DRAINING for replica in replicas):
+                    if all(replica.state != DRAINING for replica in replicas):
                         break
     tables.report(replicas, "\n".join(map(_drain_news, replicas)), args.output)
 
@@ -87,9 +87,9 @@ async def restart(args: Namespace) -> None:
         async with aclosing(client.watch_replicas()) as updates:
             async for replicas in updates:
                 for replica in (r for r in replicas if r.info.id == args.id and r.restarts > before):
-                    if replica.state == fleet.REPLICA_STATE_READY:
+                    if replica.state == READY:
                         return tables.report([replica], f"{args.id} is ready", args.output)
-                    if replica.state in _FAILED:
+                    if replica.state in CANNOT_START:
                         raise StartError(f"replica {args.id} failed: {replica.last_error.splitlines()[0]}")
 
 

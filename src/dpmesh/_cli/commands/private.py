@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from dpmesh._cli.commands.up import supervise
 from dpmesh._cli.progress import Progress, say
-from dpmesh._process.slot import Slot, State
+from dpmesh._lifecycle import FAILED, READY
+from dpmesh._process.slot import Slot
 from dpmesh.client._offline.private import EVENT_PREFIX
 
 
@@ -19,8 +20,8 @@ class Events(Progress):
         states = [other.state for other in slots]
         event = {
             "scheduler": str(self.scheduler),
-            "ready": State.UP in states,
-            "settled": State.UP in states and set(states) <= {State.UP, State.FAILED},
+            "ready": READY in states,
+            "settled": READY in states and set(states) <= {READY, FAILED},
             "troubled": bool(slot.exits_in_a_row),
         }
         say(EVENT_PREFIX + json.dumps(event))

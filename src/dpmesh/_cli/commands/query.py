@@ -8,6 +8,7 @@ from contextlib import aclosing
 
 from dpmesh._cli import access, tables
 from dpmesh._errors import MeshError, StartError, UsageError, printable
+from dpmesh._lifecycle import FAILED, READY
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.inference_pb2 import FinishReason, GenerateResponse
 
@@ -55,12 +56,12 @@ async def wait(args: Namespace) -> None:
 
 def _count_ready(replicas: list[fleet.ReplicaStatus], wanted: int) -> int:
     """Raises if failures have put `wanted` out of reach."""
-    failed = [replica for replica in replicas if replica.state == fleet.REPLICA_STATE_FAILED]
+    failed = [replica for replica in replicas if replica.state == FAILED]
     if failed and len(replicas) - len(failed) < wanted:
         cause, _, last_lines = failed[0].last_error.partition("\n")
         print(printable(last_lines), file=sys.stderr)
         raise StartError(f"replica {failed[0].info.id} failed: {cause}")
-    return sum(replica.state == fleet.REPLICA_STATE_READY for replica in replicas)
+    return sum(replica.state == READY for replica in replicas)
 
 
 async def generate(args: Namespace) -> None:

@@ -4,12 +4,12 @@ import shlex
 from argparse import Namespace
 
 from dpmesh._cli import access, tables
-from dpmesh._cli.following import BROKEN, counts_row, following, note
+from dpmesh._cli.following import counts_row, following, note
 from dpmesh._errors import StartError, one_line
+from dpmesh._lifecycle import CANNOT_START, READY, WARMING
 from dpmesh._scaling import flag_key
 from dpmesh.client._control import Control
 from dpmesh.client._overview import state_name
-from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ModelProgress, Unit
 
 # They belong to `up`, and a replica that was given one would leave its supervisor's sight.
@@ -63,7 +63,7 @@ async def rollout(args: Namespace) -> None:
 
 
 async def _until_rolled(control: Control, first: ModelProgress) -> ModelProgress:
-    known = {unit.id: _doing(unit) for unit in first.units if unit.state == fleet.REPLICA_STATE_READY}
+    known = {unit.id: _doing(unit) for unit in first.units if unit.state == READY}
     error = ""
     async for progress in following(control, first):
         if progress.rolling and error != progress.spec.rollout_error:
@@ -74,9 +74,8 @@ async def _until_rolled(control: Control, first: ModelProgress) -> ModelProgress
                 note(f"{unit_id}: {now.get(unit_id, 'removed')}")
         known = now
         # The replica that takes over from the last failed one may still be loading.
-        coming = (fleet.REPLICA_STATE_STARTING, fleet.REPLICA_STATE_LOADING)
         if not progress.rolling and not (
-            progress.spec.rollout_error and any(u.state in coming for u in progress.units)
+            progress.spec.rollout_error and any(u.state in WARMING for u in progress.units)
         ):
             break
     return progress
@@ -91,7 +90,7 @@ def _doing(unit: Unit) -> str:
 def _rollout_row(progress: ModelProgress) -> tables.Row:
     spec = progress.spec
     updated = sum(unit.revision == spec.revision.id for unit in progress.units)
-    broken = [unit.failure for unit in progress.units if unit.state in BROKEN]
+    broken = [unit.failure for unit in progress.units if unit.state in CANNOT_START]
     if progress.rolling:
         state = "rolling_back" if spec.rollout_error else "rolling"
     elif updated < len(progress.units) or (spec.rollout_error and broken):

@@ -3,13 +3,12 @@
 from argparse import Namespace
 
 from dpmesh._cli import access, tables
-from dpmesh._cli.following import BROKEN, counts_row, following, note
+from dpmesh._cli.following import counts_row, following, note
 from dpmesh._errors import StartError
+from dpmesh._lifecycle import CANNOT_START, SETTLED
 from dpmesh.client._control import Control
-from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ModelProgress
 
-_SETTLED = (fleet.REPLICA_STATE_READY, fleet.REPLICA_STATE_DRAINED)
 _COLUMNS = {
     "MODEL": "{model}",
     "READY": "{ready_replicas}",
@@ -43,11 +42,11 @@ async def scale(args: Namespace) -> None:
 
 async def _until_scaled(control: Control, first: ModelProgress) -> ModelProgress:
     async for progress in following(control, first):
-        if broken := [unit for unit in progress.units if unit.state in BROKEN and not unit.leaving]:
+        if broken := [unit for unit in progress.units if unit.state in CANNOT_START and not unit.leaving]:
             raise StartError(f"replica {broken[0].id} failed: {broken[0].failure}")
         wanted = max(0, progress.wanted_replicas - progress.unsupervised_replicas)
         if len(progress.units) == wanted and all(
-            u.state in _SETTLED and not u.leaving for u in progress.units
+            u.state in SETTLED and not u.leaving for u in progress.units
         ):
             break
     return progress

@@ -11,8 +11,9 @@ from itertools import count
 from dpmesh._cli.parts import Parts, failure
 from dpmesh._cli.progress import Progress
 from dpmesh._errors import UsageError
+from dpmesh._lifecycle import FAILED, READY
 from dpmesh._net import transport
-from dpmesh._process.slot import Slot, State
+from dpmesh._process.slot import Slot
 from dpmesh._supervisor.launcher import Launcher, Launching, ModelConfig, Setup
 from dpmesh._supervisor.local import launcher as local
 from dpmesh._supervisor.local.allotment import inspect
@@ -126,10 +127,10 @@ class _Replicas:
 
     def _is_hopeless(self) -> bool:
         rolling = any(model.plan.spec.HasField("previous") for model in self._models)
-        return {slot.state for slot in self._slots()} == {State.FAILED} and not (self._has_served or rolling)
+        return {slot.state for slot in self._slots()} == {FAILED} and not (self._has_served or rolling)
 
     def unit_changed(self, model: Reconciler, unit: Unit) -> None:
-        self._has_served |= unit.slot.state is State.UP
+        self._has_served |= unit.slot.state == READY
         self._progress.unit_changed(model, unit, self._slots())
         self._reporter.changed.set()
         self._parts.changed.set()

@@ -12,6 +12,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from dpmesh._cli.commands.doctor.finding import Finding
 from dpmesh._errors import MeshError, no_scheduler
+from dpmesh._lifecycle import FAULTY, READY, RESTARTING, UNREACHABLE, UNRESPONSIVE
 from dpmesh._net import transport
 from dpmesh._net.credentials import Credentials
 from dpmesh.client._overview import state_name
@@ -26,11 +27,8 @@ _ROUTE_FIX = (
 )
 _READ_LOG = "read `dpctl replicas logs {id}`, and remove the cause"
 _FIXES = {
-    fleet.REPLICA_STATE_FAILED: _READ_LOG,
-    fleet.REPLICA_STATE_CRASH_LOOP: _READ_LOG,
-    fleet.REPLICA_STATE_UNHEALTHY: _READ_LOG,
-    fleet.REPLICA_STATE_UNRESPONSIVE: "check its host, or run `dpctl replicas restart {id}`",
-    fleet.REPLICA_STATE_UNREACHABLE: _ROUTE_FIX.replace("this host", "the scheduler"),
+    UNRESPONSIVE: "check its host, or run `dpctl replicas restart {id}`",
+    UNREACHABLE: _ROUTE_FIX.replace("this host", "the scheduler"),
 }
 
 
@@ -73,7 +71,7 @@ async def replicas(found: Sequence[fleet.ReplicaStatus], credentials: Credential
             return _bad_state(replica) or await _dial(replica.info, credentials)
 
     faults = list(filter(None, await asyncio.gather(*map(check, found))))
-    ready = sum(replica.state == fleet.REPLICA_STATE_READY for replica in found)
+    ready = sum(replica.state == READY for replica in found)
     dialled = sum(bool(replica.info.address) for replica in found)
     return faults or [
         Finding("replicas", "ok", f"{ready} of {len(found)} ready; this host reaches {dialled}")
@@ -84,15 +82,16 @@ def _bad_state(replica: fleet.ReplicaStatus) -> Finding | None:
     if replica.waiting_for:
         detail = f"{replica.info.id} is waiting for {replica.waiting_for}"
         return Finding("replicas", "warn", detail, "provide that, or ask for fewer with `dpctl scale`")
-    if replica.state not in _FIXES:
+    if replica.state not in FAULTY or replica.state == RESTARTING:
         return None
     info, cause = replica.info, replica.last_error.partition("\n")[0]
     detail = f"{info.id} is {state_name(replica.state)}"
-    if replica.state == fleet.REPLICA_STATE_UNREACHABLE:
+    if replica.state == UNREACHABLE:
         detail += f" at {info.address}"
     elif cause:
         detail += f": {cause}"
-    return Finding("replicas", "fail", detail, _FIXES[replica.state].format(id=shlex.quote(info.id)))
+    fix = _FIXES.get(replica.state, _READ_LOG).format(id=shlex.quote(info.id))
+    return Finding("replicas", "fail", detail, fix)
 
 
 async def _dial(info: fleet.ReplicaInfo, credentials: Credentials) -> Finding | None:

@@ -1,0 +1,52 @@
+"""The lifecycle of a replica: one row for each state, with its properties and the states that may follow it.
+
+fleet.proto says what each state means. Other modules ask for a property, and never list states themselves.
+"""
+
+from typing import TypeAlias
+
+from dpmesh.v1.fleet_pb2 import ReplicaState
+
+State: TypeAlias = ReplicaState.ValueType
+
+# Each property is the set of the states that have it. Only a READY replica takes requests.
+AWAITED: set[State] = set()  # it serves or will return by itself, so its model's requests may queue
+COMING: set[State] = set()  # its supervisor is bringing it up
+WARMING: set[State] = set()  # its process runs, and has yet to load the model
+HOLDS_WEIGHTS: set[State] = set()  # it has loaded the model and is sound, which is what a rollout waits for
+SETTLED: set[State] = set()  # it is sound, and stays as it is until it is told otherwise
+IN_DRAIN: set[State] = set()  # it was told to take no more requests
+STOPPABLE: set[State] = set()  # stopping it would cut no request that could still finish
+STAYS_OUT: set[State] = set()  # it will take no request until an operator acts
+FAULTY: set[State] = set()  # operators see it as broken
+EXITED: set[State] = set()  # its engine or its process has ended
+CANNOT_START: set[State] = set()  # its starts keep failing
+
+NEXT: dict[State, list[str]] = {}  # the names of the states that its replica or supervisor may report next
+
+
+def _row(name: str, then: str, *properties: set[State]) -> State:
+    state = ReplicaState.Value(f"REPLICA_STATE_{name.upper()}")
+    NEXT[state] = then.split()
+    for states in properties:
+        states.add(state)
+    return state
+
+
+_ANY_TIME = "draining drained restarting unreachable"  # can befall a replica whatever it is doing
+
+# When a replica has cause to be in several states, it reports the one that is highest here.
+FAILED = _row("failed", "starting", STAYS_OUT, FAULTY, EXITED, CANNOT_START)
+CRASH_LOOP = _row("crash_loop", "starting", FAULTY, EXITED, CANNOT_START)
+RESTARTING = _row("restarting", "starting", AWAITED, COMING, FAULTY, EXITED)
+PENDING = _row("pending", "starting restarting crash_loop failed", AWAITED, COMING)
+STARTING = _row("starting", "pending ready restarting crash_loop failed", AWAITED, COMING, WARMING)
+UNRESPONSIVE = _row("unresponsive", "", AWAITED, STOPPABLE, FAULTY)  # only the scheduler says this
+DRAINING = _row("draining", f"loading unhealthy ready {_ANY_TIME}", HOLDS_WEIGHTS, IN_DRAIN, STAYS_OUT)
+DRAINED = _row(
+    "drained", f"loading unhealthy ready {_ANY_TIME}", HOLDS_WEIGHTS, SETTLED, IN_DRAIN, STOPPABLE, STAYS_OUT
+)
+UNREACHABLE = _row("unreachable", f"loading unhealthy ready {_ANY_TIME}", FAULTY)
+LOADING = _row("loading", f"unhealthy ready {_ANY_TIME}", AWAITED, COMING, WARMING, STOPPABLE)
+UNHEALTHY = _row("unhealthy", f"ready {_ANY_TIME}", AWAITED, FAULTY)
+READY = _row("ready", f"unhealthy crash_loop {_ANY_TIME}", AWAITED, HOLDS_WEIGHTS, SETTLED)
