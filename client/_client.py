@@ -1,11 +1,15 @@
 """The async Python client."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Self
+
+import grpc
 
 from dpmesh import _telemetry
 from dpmesh._net.address import Address, default_scheduler
 from dpmesh._net.credentials import Credentials, Tls, default_tls, default_token
+from dpmesh.client._calls.call import calling
 from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.starts import generate_start
 from dpmesh.client._control import Control
@@ -97,14 +101,15 @@ class Client(Control):
         self, request: GenerateRequest, timeout_s: float | None, priority: str, tenant: str
     ) -> AsyncGenerator[GenerateResponse, None]:
         start = generate_start(request, _telemetry.trace_context())
-        async with self._router.call(
-            request.model, start, timeout_s, priority=priority, tenant=tenant
+        async with calling(
+            self._router, request.model, start, timeout_s, priority=priority, tenant=tenant
         ) as call:
             async for part in call:
                 yield GenerateResponse.FromString(part)
 
-    def _check_usable(self) -> None:
+    def _calling(self) -> AbstractContextManager[grpc.aio.Channel]:
         self._router.check_usable()
+        return super()._calling()
 
 
 def _sampling_params(fields: dict[str, Any]) -> SamplingParams:

@@ -1,14 +1,13 @@
 """The calls that ask the scheduler about the mesh, or act on it. They need no connection to a replica."""
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Self
 
 import grpc
 
 from dpmesh import _errors
-from dpmesh._net import transport
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
 from dpmesh.v1 import scheduler_pb2 as pb
 from dpmesh.v1.adapters_pb2 import AdapterStatus, AddAdapterRequest, ListAdaptersRequest, RemoveAdapterRequest
@@ -30,17 +29,14 @@ from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 from dpmesh.v1.spec_pb2 import Revision
 
-if TYPE_CHECKING:
-    from dpmesh.v1.scheduler_pb2_grpc import SchedulerAsyncStub
-
-_CONTROL_TIMEOUT_S = 10.0
+_TIMEOUT_S = 10.0
 
 
 class Control:
     """The half of `Client` that does not generate. Its public methods are part of the public API."""
 
     def __init__(self, scheduler: str, credentials: Credentials) -> None:
-        self._address, self._credentials = scheduler, credentials
+        self._connection = SchedulerConnection(scheduler, credentials)
 
     async def __aenter__(self) -> Self:
         return self
@@ -49,62 +45,62 @@ class Control:
         await self.close()
 
     async def close(self) -> None:
-        if channel := self.__dict__.pop("_channel", None):
-            await channel.close()
+        await self._connection.aclose()
 
     async def status(self) -> list[ModelStatus]:
         """How full each model is."""
-        with self._scheduler() as stub:
-            return list((await stub.GetStatus(pb.StatusRequest(), timeout=_CONTROL_TIMEOUT_S)).models)
+        with self._calling() as channel:
+            return list(
+                (await SchedulerStub(channel).GetStatus(pb.StatusRequest(), timeout=_TIMEOUT_S)).models
+            )
 
     async def watch_status(self) -> AsyncGenerator[list[ModelStatus], None]:
         """`status` now, and again after each change."""
-        with self._scheduler() as stub, self._watching(stub.WatchStatus(pb.StatusRequest())) as call:
+        with self._watching("WatchStatus", pb.StatusRequest()) as call:
             async for response in call:
                 yield list(response.models)
 
     async def replicas(self, *, model: str = "") -> list[ReplicaStatus]:
         """The replicas, or those that serve `model`."""
-        with self._scheduler() as stub:
+        with self._calling() as channel:
             request = pb.ListReplicasRequest(model=model)
-            return list((await stub.ListReplicas(request, timeout=_CONTROL_TIMEOUT_S)).replicas)
+            return list((await SchedulerStub(channel).ListReplicas(request, timeout=_TIMEOUT_S)).replicas)
 
     async def watch_replicas(self, *, model: str = "") -> AsyncGenerator[list[ReplicaStatus], None]:
         """`replicas` now, and again after each change."""
-        request = pb.ListReplicasRequest(model=model)
-        with self._scheduler() as stub, self._watching(stub.WatchReplicas(request)) as call:
+        with self._watching("WatchReplicas", pb.ListReplicasRequest(model=model)) as call:
             async for response in call:
                 yield list(response.replicas)
 
     async def overview(self) -> Overview:
         """The models and replicas with their recent rates, and the fleet's recent samples and events."""
-        with self._scheduler():
-            return await MonitorStub(self._channel).GetOverview(OverviewRequest(), timeout=_CONTROL_TIMEOUT_S)
+        with self._calling() as channel:
+            return await MonitorStub(channel).GetOverview(OverviewRequest(), timeout=_TIMEOUT_S)
 
     async def explain(self, request_id: str) -> list[Attempt]:
         """What became of a recent request, an attempt at a time. Empty if the scheduler has forgotten it."""
-        with self._scheduler() as stub:
+        with self._calling() as channel:
             request = ExplainRequest(request_id=request_id)
-            return list((await stub.Explain(request, timeout=_CONTROL_TIMEOUT_S)).attempts)
+            return list((await SchedulerStub(channel).Explain(request, timeout=_TIMEOUT_S)).attempts)
 
     async def drain(self, replica_id: str, *, undo: bool = False) -> ReplicaStatus:
         """Makes a replica finish its requests and take no more, or with `undo` take them again."""
-        with self._scheduler() as stub:
-            return await stub.Drain(
-                pb.DrainRequest(replica_id=replica_id, undo=undo), timeout=_CONTROL_TIMEOUT_S
+        with self._calling() as channel:
+            return await SchedulerStub(channel).Drain(
+                pb.DrainRequest(replica_id=replica_id, undo=undo), timeout=_TIMEOUT_S
             )
 
     async def restart(self, replica_id: str) -> None:
         """Has a replica's supervisor drain it and start it again. Returns when that has begun."""
-        with self._scheduler():
+        with self._calling() as channel:
             request = RestartRequest(replica_id=replica_id)
-            await OperationsStub(self._channel).Restart(request, timeout=_CONTROL_TIMEOUT_S)
+            await OperationsStub(channel).Restart(request, timeout=_TIMEOUT_S)
 
     async def read_log(self, replica_id: str, *, offset: int | None = None) -> LogResponse:
         """The end of a replica's log, or what follows an earlier reply's `next_offset`."""
-        with self._scheduler():
+        with self._calling() as channel:
             request = LogRequest(replica_id=replica_id, offset=offset)
-            return await OperationsStub(self._channel).ReadLog(request, timeout=_CONTROL_TIMEOUT_S)
+            return await OperationsStub(channel).ReadLog(request, timeout=_TIMEOUT_S)
 
     async def scale(
         self,
@@ -131,8 +127,8 @@ class Control:
             scale_down_after_s=scale_down_after_s,
             reset=reset,
         )
-        with self._scheduler():
-            return await OperationsStub(self._channel).Scale(request, timeout=_CONTROL_TIMEOUT_S)
+        with self._calling() as channel:
+            return await OperationsStub(channel).Scale(request, timeout=_TIMEOUT_S)
 
     async def rollout(
         self,
@@ -153,60 +149,50 @@ class Control:
             weights=weights or "", flags=flags, without=without, ready_timeout_s=ready_timeout_s or 0
         )
         request = RolloutRequest(model=model, changes=changes, reset=reset)
-        with self._scheduler():
-            return await OperationsStub(self._channel).Rollout(request, timeout=_CONTROL_TIMEOUT_S)
+        with self._calling() as channel:
+            return await OperationsStub(channel).Rollout(request, timeout=_TIMEOUT_S)
 
     async def abort_rollout(self, model: str) -> ModelProgress:
         """Begins to roll back the rollout that is under way."""
         request = RolloutRequest(model=model, abort=True)
-        with self._scheduler():
-            return await OperationsStub(self._channel).Rollout(request, timeout=_CONTROL_TIMEOUT_S)
+        with self._calling() as channel:
+            return await OperationsStub(channel).Rollout(request, timeout=_TIMEOUT_S)
 
     async def progress(self, model: str) -> ModelProgress:
         """The model's wanted state, and how far scaling or a rollout has got."""
         request = ModelRequest(model=model)
-        with self._scheduler():
-            return await OperationsStub(self._channel).GetModel(request, timeout=_CONTROL_TIMEOUT_S)
+        with self._calling() as channel:
+            return await OperationsStub(channel).GetModel(request, timeout=_TIMEOUT_S)
 
     async def add_adapter(self, name: str, source: str, *, model: str = "") -> AdapterStatus:
         """Has every replica of a model serve a LoRA adapter, in place of any with that name.
 
         `source` is an absolute path on the replicas' hosts, or a name on the Hugging Face Hub.
         """
-        with self._scheduler():
+        with self._calling() as channel:
             request = AddAdapterRequest(model=model, name=name, source=source)
-            return await AdaptersStub(self._channel).AddAdapter(request)
+            return await AdaptersStub(channel).AddAdapter(request)
 
     async def remove_adapter(self, name: str) -> AdapterStatus:
         """Requests that are open finish with it."""
-        with self._scheduler():
-            return await AdaptersStub(self._channel).RemoveAdapter(RemoveAdapterRequest(name=name))
+        with self._calling() as channel:
+            return await AdaptersStub(channel).RemoveAdapter(RemoveAdapterRequest(name=name))
 
     async def adapters(self) -> list[AdapterStatus]:
         """The LoRA adapters, and where each is served."""
-        with self._scheduler():
-            call = AdaptersStub(self._channel).ListAdapters(ListAdaptersRequest(), timeout=_CONTROL_TIMEOUT_S)
+        with self._calling() as channel:
+            call = AdaptersStub(channel).ListAdapters(ListAdaptersRequest(), timeout=_TIMEOUT_S)
             return list((await call).adapters)
 
-    def _check_usable(self) -> None:
-        """Raises, in a subclass, if no more calls may be made."""
-
-    @cached_property
-    def _channel(self) -> grpc.aio.Channel:
-        return transport.channel(self._address, self._credentials)
+    def _calling(self) -> AbstractContextManager[grpc.aio.Channel]:
+        return self._connection.calling()
 
     @contextmanager
-    def _scheduler(self) -> Iterator["SchedulerAsyncStub"]:
-        self._check_usable()
-        try:
-            yield SchedulerStub(self._channel)
-        except grpc.aio.AioRpcError as error:
-            raise _errors.from_scheduler_rpc(error, self._address) from None
-
-    @contextmanager
-    def _watching(self, call: Any) -> Iterator[Any]:
-        try:
-            yield call
-        finally:
-            call.cancel()  # gRPC does not cancel a call that is merely dropped
-        raise _errors.no_scheduler(self._address)  # a watch ends only when the scheduler stops
+    def _watching(self, method: str, request: object) -> Iterator[Any]:
+        with self._calling() as channel:
+            call = getattr(SchedulerStub(channel), method)(request)
+            try:
+                yield call
+            finally:
+                call.cancel()  # gRPC does not cancel a call that is merely dropped
+        raise _errors.no_scheduler(self._connection.address)  # a watch ends only when the scheduler stops

@@ -4,15 +4,15 @@ import asyncio
 import os
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 
-import grpc
 from opentelemetry import trace
 
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._net import transport
 from dpmesh._net.address import Address, is_loopback, local_host_towards, own_host
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.directory import Directory
 from dpmesh._net.gate import Gate
@@ -59,12 +59,10 @@ class RunningReplica:
         self.admission.lifecycle.drain(True, for_good=True)
 
         async def emptied() -> None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(limit_s):
-                    await self.admission.empty.wait()
-                    await self.admission.lifecycle.peers_empty.wait()
+            await self.admission.empty.wait()
+            await self.admission.lifecycle.peers_empty.wait()
 
-        await first_of(emptied(), self.wait_dead())
+        await first_of(emptied(), self.wait_dead(), asyncio.sleep(limit_s))
 
 
 @asynccontextmanager
@@ -109,13 +107,13 @@ async def serve_replica(
         info.address = str(_advertised(server.address, settings))
         group = Group(admission, ranks) if ranks and ranks.is_one else None
         async with (
-            _in_the_mesh(admission, gate, settings, server) as channel,
-            group.joined(channel) if group else nullcontext(),
+            _in_the_mesh(admission, gate, settings, server) as scheduler,
+            group.joined(scheduler) if group else nullcontext(),
         ):
             engine = await (group.load(load, spec) if group else load(spec))
             admission.loaded(engine)
             async with (
-                vital(AdapterReconciler(admission, engine).run(channel)),
+                vital(AdapterReconciler(admission, engine).run(scheduler)),
                 background(group.watch(watch(engine)) if group else watch(engine)) as watching,
             ):
                 try:
@@ -130,21 +128,19 @@ async def serve_replica(
 @asynccontextmanager
 async def _in_the_mesh(
     admission: Admission, gate: Gate, settings: ReplicaSettings, server: transport.Server
-) -> AsyncIterator[grpc.aio.Channel]:
-    """All calls to the scheduler share this channel, since each connection costs it memory and pings."""
-
+) -> AsyncIterator[SchedulerConnection]:
     def follow(directory: operations_pb2.Directory) -> None:
         gate.learn(directory.keys)
         admission.lifecycle.reached(directory.reachable)
 
-    scheduler, credentials = str(settings.scheduler), settings.credentials
-    directory = Directory(scheduler, credentials, follow, admission.info.address)
-    async with transport.channel(scheduler, credentials) as channel, vital(directory.follow(channel)):
+    scheduler = SchedulerConnection(str(settings.scheduler), settings.credentials)
+    directory = Directory(scheduler, follow, admission.info.address)
+    async with aclosing(scheduler), vital(directory.run()):
         await directory.tried.wait()
         if directory.error and not directory.error.retryable:
-            raise UsageError(f"the scheduler at {scheduler} refuses this replica: {directory.error}")
-        async with vital(Heartbeat(admission, scheduler, server.set_serving).run(channel)):
-            yield channel
+            raise UsageError(f"the scheduler at {scheduler.address} refuses this replica: {directory.error}")
+        async with vital(Heartbeat(admission, scheduler, server.set_serving).run()):
+            yield scheduler
 
 
 async def _warm_up(engine: Engine, spec: EngineSpec) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from dpmesh import _errors, _requests
 from dpmesh._errors import MeshError
 from dpmesh._tasks import background, cancel_and_wait
+from dpmesh.client._calls.call import calling
 from dpmesh.client._calls.starts import http_start
 from dpmesh.client._client import Client
 from dpmesh.v1 import error_pb2 as reasons
@@ -103,7 +104,9 @@ class Dispatcher:
             try:
                 named, start = http_start(request.path, request.body, {})
                 start.request_id = request_id
-                async with self._client._router.call(request.model or named, start, priority="batch") as call:
+                async with calling(
+                    self._client._router, request.model or named, start, priority="batch"
+                ) as call:
                     return _reply(request_id, call.status, b"".join([part async for part in call]))
             except MeshError as error:
                 if error.reason in _OWN_FAULT:

@@ -2,25 +2,65 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from copy import copy
 from hashlib import sha256
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from dpmesh._errors import MeshError
+from dpmesh._limits import MAX_MODEL_NAME_CHARS
 from dpmesh.client._calls.retries import Retries, Setback
+from dpmesh.client._calls.router import Router
 from dpmesh.client._streams.link import Attempt, Sink
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.replica_pb2 import Start
-from dpmesh.v1.scheduler_pb2 import AssignRequest
+from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, PRIORITY_INTERACTIVE, AssignRequest
 
-if TYPE_CHECKING:
-    from dpmesh.client._calls.router import Router
+_PRIORITIES = {"interactive": PRIORITY_INTERACTIVE, "batch": PRIORITY_BATCH}
+
+
+@asynccontextmanager
+async def calling(
+    router: Router,
+    model: str,
+    start: Start,
+    timeout_s: float | None = None,
+    *,
+    priority: str = "interactive",
+    tenant: str = "",
+    callers_id: str = "",
+) -> AsyncIterator["Call"]:
+    """Enters when the answer has begun. Leaving early, or reaching the time limit, aborts it."""
+    router.check_usable()
+    if len(model) > MAX_MODEL_NAME_CHARS:
+        raise MeshError(reasons.MODEL_NOT_FOUND, f"model {model[:100]!r}… does not exist")
+    if priority not in _PRIORITIES:
+        raise MeshError(reasons.INVALID_REQUEST, f"priority {priority!r} is not interactive or batch")
+    ask = AssignRequest(
+        model=model,
+        demand=start.demand,
+        trace_context=start.trace_context,
+        priority=_PRIORITIES[priority],
+        tenant=tenant,
+        request_id=f"{start.request_id} {callers_id}" if callers_id else start.request_id,
+    )
+    del start.demand.prefix_hashes[:], start.demand.prefix_ends[:]  # only the scheduler reads them
+    call = Call(router, start, ask, timeout_s)
+    timer = timeout_s and asyncio.get_running_loop().call_later(timeout_s, call.abort, call.timed_out())
+    try:
+        await call.begin()
+        yield call
+    finally:
+        call.close()
+        if timer:
+            timer.cancel()
 
 
 class Call:
     """Iterates over the parts of an answer, whichever replicas they come from."""
 
-    def __init__(self, router: "Router", start: Start, ask: AssignRequest, timeout_s: float | None) -> None:
+    def __init__(self, router: Router, start: Start, ask: AssignRequest, timeout_s: float | None) -> None:
         self.replica_id = ""  # the one that began the answer
         self.status = 0
         self.content_type = ""

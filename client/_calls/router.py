@@ -3,37 +3,28 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
-from typing import Any, TypeVar
-
-import grpc
 
 from dpmesh import _requests
 from dpmesh._errors import MeshError
-from dpmesh._limits import MAX_MODEL_NAME_CHARS
-from dpmesh._net import transport
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.directory import Directory
 from dpmesh._tasks import cancel_and_wait
-from dpmesh.client._calls.call import Call
 from dpmesh.client._streams.leases import LeaseStream
 from dpmesh.client._streams.link import Attempt, Link
-from dpmesh.client._streams.stream import SharedStream
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2
 from dpmesh.v1.lease_pb2 import Lease
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from dpmesh.v1.replica_pb2 import Start
-from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, PRIORITY_INTERACTIVE, AssignRequest
+from dpmesh.v1.scheduler_pb2 import AssignRequest
 
-PRIORITIES = {"interactive": PRIORITY_INTERACTIVE, "batch": PRIORITY_BATCH}
 _BULK_BYTES = 256 << 10  # a larger body takes a connection of its own, so that it delays no small one
 _SHUN_S = 5.0
 _MAYBE_AMNESIA = (reasons.NO_SCHEDULER, reasons.NO_REPLICA, reasons.MODEL_NOT_FOUND)
-
-S = TypeVar("S", bound=SharedStream[Any, Any])
 
 
 class Router:
@@ -43,15 +34,15 @@ class Router:
         credentials: Credentials,
         on_directory: Callable[[operations_pb2.Directory], None] = lambda directory: None,
     ) -> None:
-        self.directory = Directory(scheduler, credentials, self._follow)
+        self._scheduler = SchedulerConnection(scheduler, credentials)
+        self.directory = Directory(self._scheduler, self._follow)
         self._on_directory = on_directory
         self.on_failed_attempt: Callable[[AssignRequest, str, MeshError], None] = lambda *_: None
         self.is_closed = False
-        self._scheduler = scheduler
-        self._credentials = credentials
         self._pid = os.getpid()
         self._following: list[asyncio.Task[None]] = []
-        self._streams: dict[tuple[type, str, bool], Any] = {}
+        self._leases: LeaseStream | None = None
+        self._links: dict[tuple[str, bool], Link] = {}  # by address, and whether it is for large bodies
         self._shunned: dict[int, float] = {}  # until when, by the incarnations whose connections broke
         self._quarantined: dict[int, float] = {}  # this client's own verdicts, and when each ends
         self._turns = count()
@@ -77,50 +68,19 @@ class Router:
         if os.getpid() == self._pid:
             self.is_closed = True
             self.directory.tried.set()
-            await cancel_and_wait(*self._following, *(stream.task for stream in self._streams.values()))
-
-    @asynccontextmanager
-    async def call(
-        self,
-        model: str,
-        start: Start,
-        timeout_s: float | None = None,
-        *,
-        priority: str = "interactive",
-        tenant: str = "",
-        callers_id: str = "",
-    ) -> AsyncIterator[Call]:
-        """Enters when the answer has begun. Leaving early, or reaching the time limit, aborts it."""
-        self.check_usable()
-        if len(model) > MAX_MODEL_NAME_CHARS:
-            raise MeshError(reasons.MODEL_NOT_FOUND, f"model {model[:100]!r}… does not exist")
-        if priority not in PRIORITIES:
-            raise MeshError(reasons.INVALID_REQUEST, f"priority {priority!r} is not interactive or batch")
-        ask = AssignRequest(
-            model=model,
-            demand=start.demand,
-            trace_context=start.trace_context,
-            priority=PRIORITIES[priority],
-            tenant=tenant,
-            request_id=f"{start.request_id} {callers_id}" if callers_id else start.request_id,
-        )
-        del start.demand.prefix_hashes[:], start.demand.prefix_ends[:]  # only the scheduler reads them
-        call = Call(self, start, ask, timeout_s)
-        timer = timeout_s and asyncio.get_running_loop().call_later(timeout_s, call.abort, call.timed_out())
-        try:
-            await call.begin()
-            yield call
-        finally:
-            call.close()
-            if timer:
-                timer.cancel()
+            streams = filter(None, (self._leases, *self._links.values()))
+            await cancel_and_wait(*self._following, *(stream.task for stream in streams))
+            await self._scheduler.aclose()
 
     async def send(self, ask: AssignRequest, start: Start) -> Attempt:
         """Starts the request on the scheduler's choice, or in its absence on the next replica in turn."""
         try:
             if absent := self.directory.error:  # dialling a scheduler that is cut off takes seconds to fail
                 raise MeshError(absent.reason, absent.message)
-            lease = await self._stream(LeaseStream, self._scheduler).take(ask, self._shunning())
+            self.check_usable()
+            if not self._leases or self._leases.task.done():
+                self._leases = LeaseStream(self._scheduler)
+            lease = await self._leases.take(ask, self._shunning())
         except MeshError as error:
             if not self.may_find(ask.model, error) or not (known := self._next_known(ask)):
                 raise
@@ -149,8 +109,8 @@ class Router:
     def failed(self, attempt: Attempt, lease: Lease) -> None:
         if attempt.link.task.done():
             self._shunned[lease.incarnation] = time.monotonic() + _SHUN_S
-        if lease.id and (leases := self._streams.get((LeaseStream, self._scheduler, False))):
-            leases.release(lease.id)  # the replica may never have seen it
+        if lease.id and self._leases:
+            self._leases.release(lease.id)  # the replica may never have seen it
 
     def _shunning(self) -> list[int]:
         if self._shunned:
@@ -169,25 +129,22 @@ class Router:
         now = time.monotonic()
         self._quarantined = {key: until for key, until in self._quarantined.items() if until > now}
         self._quarantined[fingerprint] = now + _requests.QUARANTINE_S
-        async with transport.channel(self._scheduler, self._credentials) as channel:
-            with suppress(grpc.aio.AioRpcError):  # the scheduler is away, or an API key may not tell it
-                request = operations_pb2.QuarantineRequest(fingerprint=fingerprint)
-                await OperationsStub(channel).Quarantine(request, timeout=2)
-                self._quarantined[fingerprint] = time.monotonic() + _SHUN_S  # until the directory has it
+        # It fails if the scheduler is away, or if this client has only an API key.
+        with suppress(MeshError), self._scheduler.calling() as channel:
+            request = operations_pb2.QuarantineRequest(fingerprint=fingerprint)
+            await OperationsStub(channel).Quarantine(request, timeout=2)
+            self._quarantined[fingerprint] = time.monotonic() + _SHUN_S  # until the directory has it
 
     def _follow(self, directory: operations_pb2.Directory) -> None:
-        for (kind, address, _), stream in self._streams.items():
-            if kind is Link and address in directory.evicted:
-                stream.task.cancel()
+        for link in self._links.values():
+            if link.address in directory.evicted:
+                link.task.cancel()
         self._on_directory(directory)
 
     def link(self, address: str, *, bulk: bool = False) -> Link:
-        return self._stream(Link, address, bulk)
-
-    def _stream(self, kind: type[S], address: str, bulk: bool = False) -> S:
         self.check_usable()
-        stream: S | None = self._streams.get((kind, address, bulk))
-        if stream is None or stream.task.done():
-            self._streams = {key: known for key, known in self._streams.items() if not known.task.done()}
-            stream = self._streams[kind, address, bulk] = kind(address, self._credentials)  # type: ignore[call-arg]
-        return stream
+        link = self._links.get((address, bulk))
+        if link is None or link.task.done():
+            self._links = {key: known for key, known in self._links.items() if not known.task.done()}
+            link = self._links[address, bulk] = Link(address, self._scheduler.credentials)
+        return link

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dpmesh._errors import MeshError
 from dpmesh._net.gate import Gate, too_many_requests
-from dpmesh.client._calls.call import Call
+from dpmesh.client._calls.call import Call, calling
 from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.starts import too_large
 from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters, cell_of
@@ -43,10 +43,16 @@ class AdmittedRequest:
     @asynccontextmanager
     async def call(self, model: str, start: Start, callers_id: str = "") -> AsyncIterator[Call]:
         self.observed.asked(model, callers_id or start.request_id, chat=start.generate.HasField("chat"))
-        calling = self._admission.router.call(
-            model, start, self._timeout_s, priority=self._priority, tenant=self._tenant, callers_id=callers_id
+        begun = calling(
+            self._admission.router,
+            model,
+            start,
+            self._timeout_s,
+            priority=self._priority,
+            tenant=self._tenant,
+            callers_id=callers_id,
         )
-        async with calling as call:
+        async with begun as call:
             self.observed.began(call)
             yield call
 

@@ -1,12 +1,13 @@
 """Takes leases from the scheduler, many to a frame."""
 
 import asyncio
+from contextlib import nullcontext
 
 import grpc
 
 from dpmesh import _errors
 from dpmesh._errors import MeshError
-from dpmesh._net.credentials import Credentials
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._requests import new_id
 from dpmesh.client._streams.stream import SharedStream
 from dpmesh.v1.lease_pb2 import Lease
@@ -15,8 +16,9 @@ from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
 
 class LeaseStream(SharedStream[AssignFrame, AssignmentFrame]):
-    def __init__(self, scheduler: str, credentials: Credentials) -> None:
-        super().__init__(scheduler, credentials, AssignFrame)
+    def __init__(self, scheduler: SchedulerConnection) -> None:
+        super().__init__(nullcontext(scheduler.channel), AssignFrame)
+        self._scheduler = scheduler
         self._waiting: dict[int, asyncio.Future[Assignment]] = {}
 
     async def take(self, request: AssignRequest, also_avoid: list[int]) -> Lease:
@@ -48,5 +50,5 @@ class LeaseStream(SharedStream[AssignFrame, AssignmentFrame]):
                 waiter.set_result(assignment)
 
     def _broken(self, error: MeshError | None) -> None:
-        sent = _errors.to_proto(error or _errors.no_scheduler(self.address))
+        sent = _errors.to_proto(error or _errors.no_scheduler(self._scheduler.address))
         self._receive(AssignmentFrame(assignments=[Assignment(id=key, error=sent) for key in self._waiting]))

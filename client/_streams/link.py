@@ -10,6 +10,7 @@ import grpc
 
 from dpmesh import _errors
 from dpmesh._errors import MeshError
+from dpmesh._net import transport
 from dpmesh._net.credentials import Credentials
 from dpmesh.client._streams.stream import SharedStream
 from dpmesh.v1.error_pb2 import READER_TOO_SLOW, REPLICA_LOST
@@ -122,7 +123,8 @@ class Attempt:
 
 class Link(SharedStream[ClientFrame, ReplicaFrame]):
     def __init__(self, address: str, credentials: Credentials) -> None:
-        super().__init__(address, credentials, ClientFrame)
+        super().__init__(transport.channel(address, credentials), ClientFrame)
+        self.address = address
         self._attempts: dict[int, Attempt] = {}
         self._ids = count(1)
 

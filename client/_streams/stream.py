@@ -1,16 +1,15 @@
-"""A bidirectional gRPC stream that many requests share, on a connection of its own."""
+"""A bidirectional gRPC stream that many requests share."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Generic, TypeVar
 
 import grpc
 
 from dpmesh import _errors
 from dpmesh._errors import MeshError
-from dpmesh._net import transport
-from dpmesh._net.credentials import Credentials
 from dpmesh._net.outbox import Counting, PacedOutbox
 from dpmesh._tasks import background
 
@@ -21,11 +20,12 @@ In = TypeVar("In", bound=Counting)
 class SharedStream(ABC, Generic[Out, In]):
     """It is used until it breaks, and then replaced. Its owner cancels and awaits `task`."""
 
-    def __init__(self, address: str, credentials: Credentials, new_frame: Callable[[], Out]) -> None:
-        self.address = address
+    def __init__(
+        self, dial: AbstractAsyncContextManager[grpc.aio.Channel], new_frame: Callable[[], Out]
+    ) -> None:
         self.was_connected = False
         self._outbox = PacedOutbox(new_frame, leads=True)
-        self.task = asyncio.create_task(self._run(credentials))
+        self.task = asyncio.create_task(self._run(dial))
         self.task.add_done_callback(self._ended)
 
     @abstractmethod
@@ -41,8 +41,8 @@ class SharedStream(ABC, Generic[Out, In]):
     def _ended(self, task: asyncio.Task[MeshError | None]) -> None:
         self._broken(None if task.cancelled() or task.exception() else task.result())
 
-    async def _run(self, credentials: Credentials) -> MeshError | None:
-        async with transport.channel(self.address, credentials) as channel:
+    async def _run(self, dial: AbstractAsyncContextManager[grpc.aio.Channel]) -> MeshError | None:
+        async with dial as channel:
             call = self._open(channel)
             try:
                 async with background(self._send(call)):
@@ -52,6 +52,8 @@ class SharedStream(ABC, Generic[Out, In]):
                         self._receive(frame)
             except grpc.aio.AioRpcError as error:
                 return _errors.from_rpc(error)
+            finally:
+                call.cancel()
         return None
 
     async def _send(self, call: "grpc.aio.StreamStreamCall[Out, In]") -> None:

@@ -4,9 +4,8 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-import grpc
-
 from dpmesh._errors import one_line
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.relay import relay
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._engines.engine import AdapterError, Engine, LoadedAdapter
@@ -26,9 +25,10 @@ class AdapterMemory:
         self._report = pb.AdapterReport(held=pb.AdapterSet(model=model), replica_id=replica_id)
         self._reportable = asyncio.Event()
 
-    async def run(self, channel: grpc.aio.Channel) -> None:
+    async def run(self, scheduler: SchedulerConnection) -> None:
         await relay(
-            AdaptersStub(channel).FollowAdapters,
+            scheduler,
+            lambda channel: AdaptersStub(channel).FollowAdapters(),
             lambda: self._report,
             lambda order: self._hear(order) if order else None,
             self._reportable,
@@ -48,8 +48,8 @@ class AdapterReconciler(AdapterMemory):
         self._trial = pb.AdapterTrial()
         self._ordered = asyncio.Event()
 
-    async def run(self, channel: grpc.aio.Channel) -> None:
-        await first_of(super().run(channel), self._keep())
+    async def run(self, scheduler: SchedulerConnection) -> None:
+        await first_of(super().run(scheduler), self._keep())
 
     def _hear(self, order: pb.AdapterOrder) -> None:
         self._trial = order.trial

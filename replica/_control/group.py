@@ -8,10 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
-import grpc
-
 from dpmesh._errors import StartError, UsageError, one_line
 from dpmesh._net.address import Address
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.relay import LOOK_INTERVAL_S, relay
 from dpmesh._tasks import first_of, vital, wait_up_to
 from dpmesh.replica._control.formation import Formation, name
@@ -42,13 +41,13 @@ class Group:
         self._failure_is_known = asyncio.Event()
 
     @asynccontextmanager
-    async def joined(self, channel: grpc.aio.Channel) -> AsyncIterator[None]:
+    async def joined(self, scheduler: SchedulerConnection) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             if self._own.rank.index == 0:
                 host = self._ranks.host or Address.parse(self._admission.info.address).host
                 port = self._ranks.port or stack.enter_context(_reserved_port(host))
                 self._own.rendezvous = str(Address(host, port))
-            meeting = relay(GroupsStub(channel).Meet, self._state, self._hear)
+            meeting = relay(scheduler, lambda channel: GroupsStub(channel).Meet(), self._state, self._hear)
             await stack.enter_async_context(vital(meeting))
             try:
                 yield

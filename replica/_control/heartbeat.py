@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from dpmesh._lifecycle import READY
-from dpmesh._net.reconnect import keep_calling
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._serving.admission import Admission
 from dpmesh.replica._serving.pace import IDLE_INTERVAL_S, LAG_S
@@ -24,7 +24,7 @@ class Heartbeat:
     def __init__(
         self,
         admission: Admission,
-        scheduler: str,
+        scheduler: SchedulerConnection,
         set_serving: Callable[[bool], Awaitable[None]],
     ) -> None:
         self._admission = admission
@@ -35,12 +35,14 @@ class Heartbeat:
         self._obeyed = 0
         self._connected: bool | None = None
 
-    async def run(self, channel: grpc.aio.Channel) -> None:
+    async def run(self) -> None:
         async def use(call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
             self._obeyed = 0
             await first_of(self._send(call), self._obey(call))
 
-        await keep_calling(SchedulerStub(channel).Heartbeat, use, lambda: self._note_connected(False))
+        await self._scheduler.keep_calling(
+            lambda channel: SchedulerStub(channel).Heartbeat(), use, lambda _: self._note_connected(False)
+        )
 
     async def _send(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
         admission, sent_info, sent_state = self._admission, ReplicaInfo(), None
@@ -73,6 +75,8 @@ class Heartbeat:
         if connected != self._connected:
             self._connected = connected
             if connected:
-                _log.info("joined the scheduler at %s", self._scheduler)
+                _log.info("joined the scheduler at %s", self._scheduler.address)
             else:
-                _log.warning("no scheduler answers at %s; trying again until one does", self._scheduler)
+                _log.warning(
+                    "no scheduler answers at %s; trying again until one does", self._scheduler.address
+                )

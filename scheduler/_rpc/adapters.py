@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from dpmesh import _errors
 from dpmesh._errors import MeshError, invalid
+from dpmesh._net.relay import answer_relay
 from dpmesh._net.transport import Context
 from dpmesh._requests import new_id
-from dpmesh._tasks import first_of
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._queueing.refusal import refusal
 from dpmesh.scheduler._scaling.catalog import Catalog
@@ -72,23 +72,21 @@ class AdaptersService:
         reports = aiter(reports)
         follower = _Follower(await anext(reports, pb.AdapterReport()))
         if not (model := follower.report.held.model):
-            await _errors.abort(context, MeshError(reasons.INVALID_REQUEST, "a report must name its model"))
+            await _errors.abort(context, invalid("a report must name its model"))
 
-        async def read() -> None:
-            async for report in reports:
-                follower.report = report
-                self._hear(report)
+        def hear(report: pb.AdapterReport) -> None:
+            follower.report = report
+            if self._catalog.hear(report):
+                self._wake(report.held.model)
 
-        async def write() -> None:
-            while await follower.wake.wait():
-                follower.wake.clear()
-                await context.write(pb.AdapterOrder(wanted=self._catalog.wanted(model), trial=follower.trial))
+        def order() -> pb.AdapterOrder:
+            return pb.AdapterOrder(wanted=self._catalog.wanted(model), trial=follower.trial)
 
         self._followers[follower] = None
         follower.wake.set()
         try:
-            self._hear(follower.report)
-            await first_of(read(), write())
+            hear(follower.report)
+            await answer_relay(context, reports, hear, order, follower.wake)
         finally:
             del self._followers[follower]
             self._catalog.left(follower.report)
@@ -161,10 +159,6 @@ class AdaptersService:
     def _change(self, model: str, name: str, adapter: pb.Adapter | None) -> None:
         self._catalog.change(model, name, adapter, time.time_ns())
         self._wake(model)
-
-    def _hear(self, report: pb.AdapterReport) -> None:
-        if self._catalog.hear(report):
-            self._wake(report.held.model)
 
     def _wake(self, model: str) -> None:
         for follower in self._followers:

@@ -2,55 +2,39 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
 
 from dpmesh import _errors
-from dpmesh._errors import MeshError
+from dpmesh._net.relay import answer_relay
 from dpmesh._net.transport import Context
-from dpmesh._tasks import first_of
-from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.groups_pb2 import GroupView, RankState
 
 _PAUSE_PER_RANK_S = 0.002  # between views, since each change goes to every rank and lists them all
 
 
-@dataclass
-class _Room:
-    states: dict[asyncio.Event, RankState] = field(default_factory=dict)  # by what wakes each rank's call
-
-    def changed(self) -> None:
-        for wake in self.states:
-            wake.set()
-
-
 class GroupsService:
     def __init__(self) -> None:
-        self._rooms: dict[str, _Room] = {}
+        self._groups: dict[str, dict[asyncio.Event, RankState]] = {}  # by what wakes each rank's call
 
     async def Meet(self, states: AsyncIterator[RankState], context: Context) -> None:
-        states = aiter(states)
-        first = await anext(states, RankState())
+        first = await anext(states := aiter(states), RankState())
         if not (group := first.rank.group):
-            await _errors.abort(context, MeshError(INVALID_REQUEST, "a rank must name its group"))
-        room, wake = self._rooms.setdefault(group, _Room()), asyncio.Event()
+            await _errors.abort(context, _errors.invalid("a rank must name its group"))
+        ranks, wake = self._groups.setdefault(group, {}), asyncio.Event()
 
-        async def read() -> None:
-            async for state in states:
-                room.states[wake] = state
-                room.changed()
+        def hear(state: RankState | None) -> None:
+            if state:
+                ranks[wake] = state
+            for other in ranks:
+                other.set()
 
-        async def write() -> None:
-            while await wake.wait():
-                wake.clear()
-                await context.write(GroupView(ranks=room.states.values()))
-                await asyncio.sleep(_PAUSE_PER_RANK_S * len(room.states))
+        def view() -> GroupView:
+            return GroupView(ranks=ranks.values())
 
-        room.states[wake] = first
-        room.changed()
+        hear(first)
         try:
-            await first_of(read(), write())
+            await answer_relay(context, states, hear, view, wake, lambda: _PAUSE_PER_RANK_S * len(ranks))
         finally:
-            del room.states[wake]
-            room.changed()
-            if not room.states:
-                del self._rooms[group]
+            del ranks[wake]
+            hear(None)
+            if not ranks:
+                del self._groups[group]

@@ -18,6 +18,7 @@ from dpmesh._errors import UsageError
 from dpmesh._net import transport
 from dpmesh._net.credentials import Credentials, Tls
 from dpmesh._net.gate import Gate, digest
+from dpmesh.client._calls.call import calling
 from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.starts import http_start
 from dpmesh.client._shim.http import Routes
@@ -142,7 +143,7 @@ async def test_going_round_the_shim_opens_nothing_more(mesh, path, body, cause):
     router, (model, start) = Router(str(mesh.scheduler), Credentials(KEY)), http_start(COMPLETIONS, b"{}", {})
     start.http.path, start.http.body = path, body
     with pytest.raises(MeshError, match=cause):
-        async with router.call(model, start):
+        async with calling(router, model, start):
             pass
     await router.close()
 

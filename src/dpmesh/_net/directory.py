@@ -1,31 +1,25 @@
 """Follows the scheduler's directory, and keeps the last one while the scheduler is away."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable
 from typing import Any
 
 import grpc
 
-from dpmesh import _errors
 from dpmesh._errors import MeshError
-from dpmesh._net import transport
-from dpmesh._net.credentials import Credentials
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh.v1 import operations_pb2 as pb
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
-
-RECONNECT_PAUSE_S = 0.25
 
 
 class Directory:
     def __init__(
         self,
-        scheduler: str,
-        credentials: Credentials,
-        on_change: Callable[[pb.Directory], None] = lambda directory: None,
+        scheduler: SchedulerConnection,
+        on_change: Callable[[pb.Directory], None],
         replica_address: str = "",
     ) -> None:
         self._scheduler = scheduler
-        self._credentials = credentials
         self._on_change = on_change
         self._replica_address = replica_address
         self._routes: dict[str, pb.Route] = {}
@@ -46,33 +40,23 @@ class Directory:
         return [route for route in self._routes.values() if model is None or model in route.models]
 
     async def run(self) -> None:
-        async with transport.channel(self._scheduler, self._credentials) as channel:
-            await self.follow(channel)
+        await self._scheduler.keep_calling(self._watch, self._follow, self._lose)
 
-    async def follow(self, channel: grpc.aio.Channel) -> None:
-        stub = OperationsStub(channel)
-        call: grpc.aio.UnaryStreamCall[Any, pb.Directory]
-        while True:
-            if self._replica_address:
-                call = stub.WatchOwnRoute(pb.OwnRouteRequest(address=self._replica_address))
-            else:
-                call = stub.WatchDirectory(pb.DirectoryRequest())
-            try:
-                async for directory in call:
-                    self._take(directory)
-                self.error = _errors.no_scheduler(self._scheduler)
-            except grpc.aio.AioRpcError as error:
-                self.error = _errors.from_scheduler_rpc(error, self._scheduler)
-            finally:
-                call.cancel()
-            self.tried.set()
-            await asyncio.sleep(RECONNECT_PAUSE_S)
+    def _watch(self, channel: grpc.aio.Channel) -> "grpc.aio.UnaryStreamCall[Any, pb.Directory]":
+        if self._replica_address:
+            return OperationsStub(channel).WatchOwnRoute(pb.OwnRouteRequest(address=self._replica_address))
+        return OperationsStub(channel).WatchDirectory(pb.DirectoryRequest())
 
-    def _take(self, directory: pb.Directory) -> None:
-        kept = self._routes if directory.settling else {}
-        self._routes = kept | {route.replica_id: route for route in directory.routes}
-        self.models.update(model for route in directory.routes for model in route.models)
-        self.quarantined = frozenset(directory.quarantined)
-        self.error, self._settling = None, directory.settling
-        self._on_change(directory)
+    def _lose(self, error: MeshError) -> None:
+        self.error = error
         self.tried.set()
+
+    async def _follow(self, directories: AsyncIterable[pb.Directory]) -> None:
+        async for directory in directories:
+            kept = self._routes if directory.settling else {}
+            self._routes = kept | {route.replica_id: route for route in directory.routes}
+            self.models.update(model for route in directory.routes for model in route.models)
+            self.quarantined = frozenset(directory.quarantined)
+            self.error, self._settling = None, directory.settling
+            self._on_change(directory)
+            self.tried.set()

@@ -1,13 +1,14 @@
-"""A stream to the scheduler on which each message, both ways, replaces the last."""
+"""Both ends of a stream to the scheduler on which each message, either way, replaces the one before."""
 
 import asyncio
 import copy
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
 import grpc
 
-from dpmesh._net.reconnect import keep_calling
+from dpmesh._net.connection import SchedulerConnection
+from dpmesh._net.transport import Context
 from dpmesh._tasks import first_of
 
 LOOK_INTERVAL_S = 0.05
@@ -16,7 +17,8 @@ Down = TypeVar("Down")
 
 
 async def relay(
-    open_call: Callable[[], "grpc.aio.StreamStreamCall[Up, Down]"],
+    scheduler: SchedulerConnection,
+    open_call: Callable[[grpc.aio.Channel], "grpc.aio.StreamStreamCall[Up, Down]"],
     state: Callable[[], Up],
     hear: Callable[[Down | None], None],
     changed: asyncio.Event | None = None,
@@ -39,4 +41,27 @@ async def relay(
         async for message in call:
             hear(message)
 
-    await keep_calling(open_call, lambda call: first_of(send(call), receive(call)), lambda: hear(None))
+    await scheduler.keep_calling(open_call, lambda c: first_of(send(c), receive(c)), lambda _: hear(None))
+
+
+async def answer_relay(
+    context: Context,
+    messages: AsyncIterator[Up],
+    hear: Callable[[Up], None],
+    view: Callable[[], object],
+    changed: asyncio.Event,
+    pause_s: Callable[[], float] = lambda: 0,
+) -> None:
+    """The scheduler's end. It sends `view()` whenever `changed` is set, until the messages end."""
+
+    async def receive() -> None:
+        async for message in messages:
+            hear(message)
+
+    async def send() -> None:
+        while await changed.wait():
+            changed.clear()
+            await context.write(view())
+            await asyncio.sleep(pause_s())
+
+    await first_of(receive(), send())

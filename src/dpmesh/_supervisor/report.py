@@ -7,11 +7,10 @@ from typing import TypeAlias
 
 import grpc
 
+from dpmesh._errors import MeshError
 from dpmesh._lifecycle import CRASH_LOOP, DRAINING, FAILED, READY, STARTING, State
-from dpmesh._net import transport
-from dpmesh._net.credentials import Credentials
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.outbox import Outbox
-from dpmesh._net.reconnect import keep_calling
 from dpmesh._process.slot import CRASH_LOOP_EXITS
 from dpmesh._requests import new_id
 from dpmesh._supervisor.reconciler import Reconciler, Unit
@@ -27,29 +26,26 @@ _Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.SupervisorMessage, pb.Superviso
 
 
 class Reporter:
-    def __init__(self, scheduler: str, credentials: Credentials, models: Sequence[Reconciler]) -> None:
+    def __init__(self, scheduler: SchedulerConnection, models: Sequence[Reconciler]) -> None:
         self._scheduler = scheduler
-        self._credentials = credentials
         self._id = new_id()
         self._models = {model.name: model for model in models}
         self.changed = asyncio.Event()
 
     async def run(self) -> None:
         timer = asyncio.get_running_loop().call_later(_FIRST_PLAN_LIMIT_S, self._go_ahead)
-        async with transport.channel(self._scheduler, self._credentials) as channel:
-            stub = OperationsStub(channel)
-            try:
-                await keep_calling(stub.Supervise, self._use, self._go_ahead)
-            finally:
-                timer.cancel()
-                # Failures stay, for whoever waits on them. The rest must stop holding requests in the queue.
-                failed = [each for each in self._replicas() if each.state == FAILED]
-                last = pb.SupervisorMessage(
-                    report=pb.SupervisorReport(supervisor_id=self._id, replicas=failed)
-                )
-                with suppress(grpc.aio.AioRpcError):
-                    async for _ in stub.Supervise(iter([last]), timeout=_INTERVAL_S):
-                        pass
+        try:
+            await self._scheduler.keep_calling(
+                lambda channel: OperationsStub(channel).Supervise(), self._use, lambda _: self._go_ahead()
+            )
+        finally:
+            timer.cancel()
+            # Failures stay, for whoever waits on them. The rest must stop holding requests in the queue.
+            failed = [each for each in self._replicas() if each.state == FAILED]
+            last = pb.SupervisorMessage(report=pb.SupervisorReport(supervisor_id=self._id, replicas=failed))
+            with suppress(MeshError), self._scheduler.calling() as channel:
+                async for _ in OperationsStub(channel).Supervise(iter([last]), timeout=_INTERVAL_S):
+                    pass
 
     async def _use(self, call: _Call) -> None:
         outbox = Outbox(pb.SupervisorMessage)

@@ -4,12 +4,13 @@ import asyncio
 import json
 import os
 import signal
+from contextlib import aclosing
 
 import pytest
 
 from dpmesh import MeshError
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
-from dpmesh._net.transport import channel
 from dpmesh._tasks import background
 from dpmesh.replica._control.adapters import AdapterMemory
 from dpmesh.v1 import error_pb2 as reasons
@@ -146,12 +147,18 @@ async def test_a_removed_adapter_is_not_found_even_after_a_replica_that_missed_i
     caller = await mesh.start(*FAST)
     await caller.client.add_adapter("sql", trained("1"))
     stale = AdapterMemory("m")
-    async with channel(str(mesh.scheduler), Credentials()) as way, background(stale.run(way)):
+    async with (
+        aclosing(SchedulerConnection(str(mesh.scheduler), Credentials())) as way,
+        background(stale.run(way)),
+    ):
         await until(lambda: stale._report.held.adapters)
     await caller.client.remove_adapter("sql")
     assert (await refusal(answers(caller, 1))).reason == reasons.MODEL_NOT_FOUND
     assert "no adapter 'sql'" in str(await refusal(caller.client.remove_adapter("sql")))
-    async with channel(str(mesh.scheduler), Credentials()) as way, background(stale.run(way)):
+    async with (
+        aclosing(SchedulerConnection(str(mesh.scheduler), Credentials())) as way,
+        background(stale.run(way)),
+    ):
         await until(lambda: not stale._report.held.adapters)
     assert await caller.client.adapters() == []
 

@@ -12,7 +12,7 @@ from dpmesh._cli.parts import Parts, failure
 from dpmesh._cli.progress import Progress
 from dpmesh._errors import UsageError
 from dpmesh._lifecycle import FAILED, READY
-from dpmesh._net import transport
+from dpmesh._net.connection import SchedulerConnection
 from dpmesh._process.slot import Slot
 from dpmesh._supervisor.launcher import Launcher, Launching, ModelConfig, Setup
 from dpmesh._supervisor.local import launcher as local
@@ -100,7 +100,8 @@ class _Replicas:
         prefix = new_replica_id()
         names = (f"{prefix}-{number}" for number in count())
         self._models = [Reconciler(launcher, names, self, silence_limit_s) for launcher in launchers]
-        self._reporter = Reporter(str(parts.scheduler), parts.credentials, self._models)
+        self._scheduler = SchedulerConnection(str(parts.scheduler), parts.credentials)
+        self._reporter = Reporter(self._scheduler, self._models)
         self._adapters = [AdapterMemory(launcher.spec.name or launcher.spec.model) for launcher in launchers]
         self._parts = parts
         self._progress = progress
@@ -111,10 +112,9 @@ class _Replicas:
         stack.push_async_callback(self._stop)
         for model in self._models:
             await self._parts.keep(model.run())
-        channel = transport.channel(str(self._parts.scheduler), self._parts.credentials)
-        await stack.enter_async_context(channel)
-        for holder in self._adapters:
-            await self._parts.keep(holder.run(channel))
+        stack.push_async_callback(self._scheduler.aclose)
+        for memory in self._adapters:
+            await self._parts.keep(memory.run(self._scheduler))
         async with vital(self._reporter.run()), background(self._progress.show_loading(self._slots)):
             await self._parts.until(self._is_hopeless)
         raise failure(self._slots()[0])

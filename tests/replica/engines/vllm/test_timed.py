@@ -10,6 +10,7 @@ import pytest
 
 from dpmesh import MeshError
 from dpmesh._tasks import background
+from dpmesh.client._calls.call import calling
 from dpmesh.client._calls.starts import http_start
 from tests.replica.engines.contract import LIMITS, Contract, collect, ids
 from tests.replica.engines.vllm.ranks import check_ranks
@@ -128,7 +129,7 @@ async def test_an_unstreamed_request_reports_its_first_token_long_before_its_end
     start.isolate = True
 
     async def suspect():
-        async with caller.client._router.call(model, start):
+        async with calling(caller.client._router, model, start):
             pass
 
     async with background(suspect()) as running_on:
@@ -215,7 +216,7 @@ async def test_a_stream_continues_inside_a_tool_call_and_not_under_a_grammar(up,
 
 async def across_a_cut(up, caller, body, after):
     router, parts = caller.client._router, []
-    async with router.call(*http_start(CHAT, json.dumps(body).encode(), {})) as call:
+    async with calling(router, *http_start(CHAT, json.dumps(body).encode(), {})) as call:
         async for part in call:
             parts.append(part)
             if len(parts) == after:

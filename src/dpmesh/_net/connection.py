@@ -1,0 +1,60 @@
+"""The way to the scheduler. Every client, replica and supervisor dials it and reconnects through this."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NoReturn, TypeVar
+
+import grpc
+
+from dpmesh import _errors
+from dpmesh._errors import MeshError
+from dpmesh._net import transport
+from dpmesh._net.credentials import Credentials
+
+_RECONNECT_PAUSE_S = 0.25
+Call = TypeVar("Call", bound=grpc.aio.RpcContext)
+
+
+class SchedulerConnection:
+    """One channel that all of its owner's calls share, since each costs the scheduler memory and pings."""
+
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        self.address, self.credentials = address, credentials
+
+    @cached_property
+    def channel(self) -> grpc.aio.Channel:
+        return transport.channel(self.address, self.credentials)
+
+    async def aclose(self) -> None:
+        if channel := self.__dict__.pop("channel", None):
+            await channel.close()
+
+    @contextmanager
+    def calling(self) -> Iterator[grpc.aio.Channel]:
+        """Gives the channel, and turns the failure of a call on it into a MeshError."""
+        try:
+            yield self.channel
+        except grpc.aio.AioRpcError as error:
+            raise _errors.from_scheduler_rpc(error, self.address) from None
+
+    async def keep_calling(
+        self,
+        open_call: Callable[[grpc.aio.Channel], Call],
+        use: Callable[[Call], Awaitable[None]],
+        lost: Callable[[MeshError], None],
+    ) -> NoReturn:
+        """Keeps one stream open for ever. `lost` is told why each call ended, and then another begins."""
+        while True:
+            call = open_call(self.channel)
+            try:
+                await use(call)
+                lost(_errors.no_scheduler(self.address))
+            except grpc.aio.AioRpcError as error:
+                lost(_errors.from_scheduler_rpc(error, self.address))
+            except asyncio.InvalidStateError:  # a write after the call's end
+                lost(_errors.no_scheduler(self.address))
+            finally:
+                call.cancel()
+            await asyncio.sleep(_RECONNECT_PAUSE_S)
