@@ -1,143 +1,130 @@
-"""The scheduler's decisions: an event and the time go in, assignments come out."""
+"""The core makes the scheduler's decisions: an event and the time go in, and assignments come out."""
 
 import math
 from bisect import bisect_left, insort
 from collections import OrderedDict, deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
+from dpmesh._limits import MAX_PREFIX_HASHES
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._fleet.endpoint import Endpoint
-from dpmesh.scheduler._monitoring.record import RequestLog
-from dpmesh.scheduler._prefix.tree import Node
+from dpmesh.scheduler._monitoring.record import Record, RequestLog
 from dpmesh.scheduler._queueing.dispatch import hold, next_placement, rank
 from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._queueing.refusal import refusal
-from dpmesh.scheduler._request import Ticket
-from dpmesh.scheduler._routing.candidate import Candidate
-from dpmesh.scheduler._routing.policy import POLICIES, RoutingContext
+from dpmesh.scheduler._request import LeasedRequest, QueueEntry, Request
+from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
+from dpmesh.scheduler._routing.policy import POLICIES
 from dpmesh.scheduler._settings import SchedulerSettings
-from dpmesh.v1 import error_pb2 as errors
+from dpmesh.v1.error_pb2 import INVALID_REQUEST, NO_REPLICA, QUEUE_FULL, TIMED_OUT, Error
 from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 LEASE_LIFETIME_S = 10.0
-_RECORDED_CHOICES = 4
-_NO_CLAIMS: dict[str, float] = {}
 
 
-@dataclass
 class Core:
-    """Each request gets exactly one assignment, a lease or an error, unless it is released first."""
+    """Gives each request exactly one assignment, a lease or an error, unless it is released first."""
 
-    settings: SchedulerSettings = field(default_factory=SchedulerSettings)
-    datastore: Datastore = field(default_factory=Datastore)
-    queues: dict[str, ModelQueue] = field(default_factory=dict)
-    first_tokens_s: deque[float] = field(default_factory=lambda: deque(maxlen=512))  # the monitor empties it
-    record: RequestLog = field(default_factory=RequestLog)
-    _waiting: dict[int, Ticket] = field(default_factory=dict)
-    _deadlines: list[tuple[float, int]] = field(default_factory=list)  # with the ticket's id, soonest first
-    _leases: OrderedDict[int, tuple[Endpoint, Ticket]] = field(default_factory=OrderedDict)  # oldest first
-    _prompts: Node = field(default_factory=Node.root)
-    _turn: int = 0
+    def __init__(self, settings: SchedulerSettings | None = None) -> None:
+        self.settings = settings or SchedulerSettings()
+        self.datastore, self.log = Datastore(), RequestLog()
+        self.queues: dict[str, ModelQueue] = {}  # by served name; none is empty
+        self.ttfts_s = deque[float](maxlen=512)  # the monitor empties it
+        self._waiting: dict[int, Record] = {}
+        self._deadlines: list[tuple[float, int]] = []  # with the request's id, soonest first
+        # The leases that no heartbeat has shown yet, each with when it expires. The oldest is first.
+        self._leases = OrderedDict[int, tuple[float, Endpoint, LeasedRequest]]()
+        self._turn = 0
 
     @property
     def wake_at(self) -> float:
         """When to call `wake`. Any event may change it."""
         return self._deadlines[0][0] if self._deadlines else math.inf
 
-    def request(self, request: AssignRequest, now: float) -> list[Assignment]:
-        ticket = Ticket.of(request, request.model or self.datastore.only_model(), now)
-        assignments = self.release(ticket.id, now)  # a repeated id replaces its earlier request
-        self.record.add(ticket)
-        pool = self.datastore.pool(ticket.model)
-        if fault := ticket.enter(request, self._prompts):
-            invalid = errors.Error(reason=errors.INVALID_REQUEST, message=fault)
-            return [*assignments, _answer_no(ticket, invalid, now)]
-        if error := refusal(self.datastore, ticket.model, ticket.weights):
-            return [*assignments, _answer_no(ticket, error, now)]
-        ticket.like_outputs = pool.history.outputs(ticket.prompt_tokens)
-        names = pool.ready[0].models if pool.ready and self.queues else ()
-        if pool.ready and not (names and ticket.sequences and any(name in self.queues for name in names)):
-            # With nothing ahead of it, most requests need not enter the queue.
-            offer = POLICIES[self.settings.policy](ticket, context := RoutingContext(pool, now, _NO_CLAIMS))
-            if (offer.go and offer.in_time) or not ticket.sequences:
-                assignments.append(self._lease(ticket, offer, context))
-                return assignments
-            if offer.in_time:
-                hold(ticket, offer, pool, now)
+    def request(self, ask: AssignRequest, now: float) -> list[Assignment]:
+        """Refuses the request, places it at once, or queues it."""
+        request = Request.of(ask, ask.model or self.datastore.only_model(), now)
+        assignments = self.release(request.id, now)  # a repeated id replaces its earlier request
+        self.log.add(record := Record(entry := QueueEntry(request)))
+        hashes, ends = ask.demand.prefix_hashes, ask.demand.prefix_ends[:MAX_PREFIX_HASHES]
+        if fault := request.fault(hashes, ends):
+            return [*assignments, self._refuse(record, Error(reason=INVALID_REQUEST, message=fault), now)]
+        if error := refusal(self.datastore, request.model, request.weights):
+            return [*assignments, self._refuse(record, error, now)]
+        served = self.datastore.served(request.model)
+        request.prompt = self.datastore.index.add(hashes, ends, request.prompt_tokens)
+        request.like_outputs = served.history.outputs(request.prompt_tokens)
 
-        ticket.due_at = rank(ticket, pool)
-        self._waiting[ticket.id] = ticket
-        if ticket.model not in self.queues:
-            self.queues[ticket.model] = ModelQueue()
-        (queue := self.queues[ticket.model]).push(ticket)
-        if ticket.deadline < math.inf:
-            insort(self._deadlines, (ticket.deadline, ticket.id))
-        assignments += self._dispatch([ticket.model, *names], now, thorough=False)
+        rivals = self._queued_for(next(iter(served.ready))) if served.ready and self.queues else ()
+        if served.ready and not (rivals and request.sequences):  # nothing waits ahead of it
+            best = POLICIES[self.settings.policy](context := RoutingContext(entry, served, now, {}))
+            if (best.go and best.in_time) or not request.sequences:
+                return [*assignments, self._lease(record, context, best)]
+            if best.in_time:
+                hold(context, best)
+
+        rank(entry, served)
+        self._waiting[request.id] = record
+        queue = self.queues[request.model] = self.queues.get(request.model) or ModelQueue()
+        queue.push(entry)
+        if request.deadline < math.inf:
+            insort(self._deadlines, (request.deadline, request.id))
+        assignments += self._dispatch([request.model, *rivals], now, thorough=False)
         limits = self.settings.max_queue, self.settings.max_queue_tokens
-        while ticket.id in self._waiting and (victim := queue.overflow(ticket, *limits)):
+        while request.id in self._waiting and (victim := queue.overflow(entry, *limits)):
             message = (
-                f"the queue for {ticket.model!r} is full (its limits are {limits[0]} requests "
+                f"the queue for {request.model!r} is full (its limits are {limits[0]} requests "
                 f"and {limits[1]} prompt tokens); retry shortly"
             )
-            assignments.append(
-                self._refuse(victim, errors.Error(reason=errors.QUEUE_FULL, message=message), now)
-            )
+            full = Error(reason=QUEUE_FULL, message=message)
+            assignments.append(self._refuse(self._dequeue(victim), full, now))
         return assignments + self.wake(now)
 
     def release(self, request_id: int, now: float) -> list[Assignment]:
         """Gives up a place in the queue, or a lease that will not be used."""
-        if ticket := self._waiting.get(request_id):
-            self._dequeue(ticket)
-            _abandon(ticket, now)
-            return self._dispatch([ticket.model], now)
-        if lease := self._leases.pop(request_id, None):
-            self._cancel(*lease, now)
-            return self._dispatch(lease[0].models, now, lease[0])
+        if record := self._waiting.get(request_id):
+            self._refuse(self._dequeue(record.entry), Error(), now)  # nobody is left to tell
+            return self._dispatch([record.entry.request.model], now)
+        if request_id in self._leases:
+            endpoint = self._cancel(request_id, now)
+            return self._dispatch(self._queued_for(endpoint), now, endpoint)
         return []
 
     def heartbeat(self, replica_id: str, heartbeat: HeartbeatRequest, now: float) -> list[Assignment]:
-        """`heartbeat.info` must be set unless the replica is a endpoint already."""
-        endpoint = self.datastore.endpoints.get(replica_id)
-        introduces = heartbeat.HasField("info")
-        same_start = endpoint and (not introduces or heartbeat.info.incarnation == endpoint.info.incarnation)
-        if endpoint and same_start and heartbeat.sequence <= endpoint.sequence:
+        """`heartbeat.info` must be set unless the datastore has the replica already."""
+        datastore, introduces = self.datastore, heartbeat.HasField("info")
+        endpoint = datastore.endpoints.get(replica_id)
+        if endpoint is None or (introduces and heartbeat.info.incarnation != endpoint.info.incarnation):
+            self._lose(replica_id, now)
+            datastore.add(endpoint := Endpoint(heartbeat.info))
+        elif heartbeat.sequence <= endpoint.sequence:
             return []
-        if endpoint is None or not same_start:
-            if endpoint:
-                self.datastore.remove(endpoint)
-                endpoint.forget(now)
-            self.datastore.add(endpoint := Endpoint(heartbeat.info))
         elif introduces:
-            self.datastore.describe(endpoint, heartbeat.info)
+            datastore.describe(endpoint, heartbeat.info)
         changed = introduces or endpoint.state != heartbeat.state
         heard = endpoint.hear(heartbeat, now)
         for lease_id in heard.acknowledged:
             del self._leases[lease_id]
-        for ticket in heard.begun:
-            self.datastore.pool(ticket.model).note_first_token(ticket, now)
-            if not ticket.batch and not ticket.avoid:  # one that failed over may have begun long ago
-                self.first_tokens_s.append(now - ticket.arrived_at)
-        for ticket in heard.finished:
-            self.datastore.pool(ticket.model).note_end(ticket, endpoint)
+        for leased in heard.begun:
+            self._note_first_token(endpoint, leased, now)
+        for leased in heard.ended:
+            self._note_end(endpoint, leased)
+        datastore.index.trim(replica_id, endpoint.load.free_tokens)
         if changed:
-            self.datastore.changed(endpoint)
+            datastore.changed(endpoint)
             return self._review(now)
         if heard.gained_room:
-            self.datastore.offer(endpoint)
-            return self._dispatch(endpoint.models, now, endpoint, thorough=False) if self.queues else []
-        if self.queues:
-            due = [
-                name for name in endpoint.models if name in self.queues and now >= self.queues[name].review_at
-            ]
-            return self._dispatch(due, now, thorough=False)
-        return []
+            datastore.offer(endpoint)
+        if not self.queues:
+            return []
+        names = [
+            n for n in self._queued_for(endpoint) if heard.gained_room or now >= self.queues[n].review_at
+        ]
+        return self._dispatch(names, now, endpoint if heard.gained_room else None, thorough=False)
 
     def replica_left(self, replica_id: str, now: float) -> list[Assignment]:
-        if endpoint := self.datastore.endpoints.get(replica_id):
-            self.datastore.remove(endpoint)
-            endpoint.forget(now)
+        self._lose(replica_id, now)
         return self._review(now)
 
     def supervisor_report(self, report: SupervisorReport, now: float) -> list[Assignment]:
@@ -145,104 +132,120 @@ class Core:
 
     def wake(self, now: float) -> list[Assignment]:
         """Refuses the requests whose deadlines have passed."""
-        refused, models = [], set()
+        refused, names = [], set()
         while self.wake_at <= now:
-            ticket = self._waiting[self._deadlines[0][1]]
-            message = f"the deadline passed after {now - ticket.arrived_at:.3g} s in the queue"
-            refused.append(self._refuse(ticket, errors.Error(reason=errors.TIMED_OUT, message=message), now))
-            models.add(ticket.model)
-        return refused + self._dispatch(models, now)
+            entry = self._waiting[self._deadlines[0][1]].entry
+            message = f"the deadline passed after {now - entry.request.arrived_at:.3g} s in the queue"
+            refused.append(self._refuse(self._dequeue(entry), Error(reason=TIMED_OUT, message=message), now))
+            names.add(entry.request.model)
+        return refused + self._dispatch(names, now)
 
     def tick(self, now: float) -> list[Assignment]:
         """Expires what has not been heard of. Call it about once a second."""
         self.datastore.expire(now)
-        while self._leases and next(iter(self._leases.values()))[1].answered_at + LEASE_LIFETIME_S <= now:
-            self._cancel(*self._leases.popitem(last=False)[1], now)
+        while self._leases and next(iter(self._leases.values()))[0] <= now:
+            self._cancel(next(iter(self._leases)), now)
         return self.wake(now) + self._review(now)
+
+    def _queued_for(self, endpoint: Endpoint) -> set[str]:
+        """The replica's names that have a queue. It costs no more for a replica with many adapters."""
+        return self.queues.keys() & endpoint.names.keys()
 
     def _review(self, now: float) -> list[Assignment]:
         """After a change in the fleet: refuses requests that nothing will serve, and places the rest."""
         refused = []
-        for model, queue in list(self.queues.items()):
-            for weights, tickets in queue.by_weights().items():
-                if error := refusal(self.datastore, model, weights):
-                    error.reason = errors.NO_REPLICA  # it existed when these were queued
-                    refused += [self._refuse(ticket, error, now) for ticket in list(tickets)]
+        for name, queue in list(self.queues.items()):
+            for weights, entries in queue.by_weights().items():
+                if error := refusal(self.datastore, name, weights):
+                    error.reason = NO_REPLICA  # it existed when these were queued
+                    refused += [self._refuse(self._dequeue(entry), error, now) for entry in list(entries)]
         return refused + self._dispatch(list(self.queues), now)
 
     def _dispatch(
-        self, models: Iterable[str], now: float, news: Endpoint | None = None, *, thorough: bool = True
+        self, names: Iterable[str], now: float, news: Endpoint | None = None, *, thorough: bool = True
     ) -> list[Assignment]:
         """Places requests from these queues until the policy would place no more."""
-        assignments: list[Assignment] = []
-        pools = (
-            {model: self.datastore.pool(model) for model in models if model in self.queues}
-            if self.queues
-            else {}
-        )
-        policy = POLICIES[self.settings.policy]
+        assignments, policy = [], POLICIES[self.settings.policy]
+        served = {name: self.datastore.served(name) for name in names if name in self.queues}
         while queues := [
-            (self.queues[name], pool) for name, pool in pools.items() if name in self.queues and pool.ready
+            (self.queues[n], each) for n, each in served.items() if n in self.queues and each.ready
         ]:
-            placement = next_placement(queues, policy, now, news, thorough=thorough)
-            if placement is None:
+            if not (found := next_placement(queues, policy, now, news, thorough=thorough)):
                 break
-            ticket, offer, context = placement
-            self._dequeue(ticket, served=True)
-            for name in offer.endpoint.models:
-                if queue := self.queues.get(name):
-                    queue.note_served(ticket)
-            assignments.append(self._lease(ticket, offer, context))
+            context, best = found
+            record = self._dequeue(context.entry, served=True)
+            for name in self._queued_for(best.endpoint):
+                self.queues[name].note_served(context.entry)
+            assignments.append(self._lease(record, context, best))
         return assignments
 
-    def _lease(self, ticket: Ticket, quote: Candidate, context: RoutingContext) -> Assignment:
-        endpoint, pool = quote.endpoint, context.pool
+    def _dequeue(self, entry: QueueEntry, *, served: bool = False) -> Record:
+        request = entry.request
+        if request.deadline < math.inf:
+            del self._deadlines[bisect_left(self._deadlines, (request.deadline, request.id))]
+        (queue := self.queues[request.model]).remove(entry, served=served)
+        if not queue:
+            del self.queues[request.model]
+        return self._waiting.pop(request.id)
+
+    def _lease(self, record: Record, context: RoutingContext, best: Candidate) -> Assignment:
+        request, endpoint, now, cached = context.request, best.endpoint, context.now, best.cached_tokens
         self._turn += 1
-        endpoint.last_turn, pool.last_leased = self._turn, endpoint.id
-        ticket.answered_at, ticket.choices = context.now, [quote.as_choice()]
-        for rival in context.priced[:_RECORDED_CHOICES]:
-            if rival is not quote:
-                ticket.choices.append(rival.as_choice())
-        ticket.tokens, ticket.unheld_tokens = quote.tokens, quote.unheld_tokens
-        ticket.cached_tokens = ticket.computed_tokens = quote.cached_tokens
-        endpoint.lease(ticket, context.now)
-        if not ticket.batch:
-            pool.target.note_start(late=ticket.late, harm=quote.harm or 0)
-        self._leases[ticket.id] = endpoint, ticket
+        endpoint.last_turn, context.served.last_leased = self._turn, endpoint.id
+        leased = record.leased = LeasedRequest(request, best.tokens, cached, cached, best.unheld_tokens)
+        record.answered_at = now
+        record.note_choice(best, context.scored)
+        endpoint.lease(leased, now)
+        self.datastore.index.record(request.prompt, endpoint.id, best.tokens)
+        if not request.batch:
+            context.pool.budget.note_start(late=context.entry.late, harm=best.harm or 0)
+        self._leases[request.id] = now + LEASE_LIFETIME_S, endpoint, leased
         assignment = Assignment()
         assignment.CopyFrom(endpoint.blank_assignment)  # cheaper than setting each field
         lease = assignment.lease
-        assignment.id = lease.id = ticket.id
-        lease.cached_tokens = quote.cached_tokens - quote.cached_tokens % endpoint.block_tokens
+        assignment.id = lease.id = request.id
+        lease.cached_tokens = cached - cached % endpoint.load.block_tokens
         return assignment
 
-    def _cancel(self, endpoint: Endpoint, ticket: Ticket, now: float) -> None:
-        endpoint.cancel(ticket, now)
+    def _refuse(self, record: Record, error: Error, now: float) -> Assignment:
+        record.refusal, record.answered_at = error.reason, now
+        self.datastore.index.release(record.entry.request.prompt)
+        return Assignment(id=record.entry.request.id, error=error)
+
+    def _cancel(self, lease_id: int, now: float) -> Endpoint:
+        _, endpoint, leased = self._leases.pop(lease_id)
+        endpoint.load.cancel(leased, now)
+        endpoint.predictor = None
+        self._note_end(endpoint, leased)
         self.datastore.offer(endpoint)
+        return endpoint
 
-    def _refuse(self, ticket: Ticket, error: errors.Error, now: float) -> Assignment:
-        self._dequeue(ticket)
-        return _answer_no(ticket, error, now)
+    def _lose(self, replica_id: str, now: float) -> None:
+        if endpoint := self.datastore.endpoints.get(replica_id):
+            for leased in endpoint.load.lose(now):
+                self._note_end(endpoint, leased)
+            self.datastore.remove(endpoint)
 
-    def _dequeue(self, ticket: Ticket, *, served: bool = False) -> None:
-        del self._waiting[ticket.id]
-        if ticket.deadline < math.inf:
-            del self._deadlines[bisect_left(self._deadlines, (ticket.deadline, ticket.id))]
-        queue = self.queues[ticket.model]
-        queue.remove(ticket, served=served)
-        if not queue:
-            del self.queues[ticket.model]
+    def _note_first_token(self, endpoint: Endpoint, leased: LeasedRequest, now: float) -> None:
+        request, served = leased.request, self.datastore.served(leased.request.model)
+        found_tokens, block_tokens = leased.found_tokens or 0, endpoint.load.block_tokens
+        self.datastore.index.confirm(request.prompt, leased.tokens, found_tokens, block_tokens)
+        served.pool.note_first_token(now)
+        if request.sequences == 1:
+            served.history.note_prompt(request.prompt_tokens, leased.tokens)
+        if not request.batch and not request.avoid:  # one that failed over may have begun long ago
+            self.ttfts_s.append(now - request.arrived_at)
 
-
-def _answer_no(ticket: Ticket, error: errors.Error, now: float) -> Assignment:
-    ticket.refusal = error.reason
-    _abandon(ticket, now)
-    return Assignment(id=ticket.id, error=error)
-
-
-def _abandon(ticket: Ticket, now: float) -> None:
-    """For one that never got a replica."""
-    if ticket.leaf:
-        ticket.leaf.unpin()
-    ticket.answered_at = now
-    ticket.close(now)
+    def _note_end(self, endpoint: Endpoint, leased: LeasedRequest) -> None:
+        request, output_tokens = leased.request, leased.output_tokens
+        self.datastore.index.release(request.prompt, leased.tokens, output_tokens * request.sequences)
+        if endpoint.adapters:
+            endpoint.adapters.give_back(request.model)
+        if output_tokens:
+            served = self.datastore.served(request.model)
+            served.history.note_output(request.prompt_tokens, output_tokens)
+            if not request.batch:
+                pool, decode_s = served.pool, leased.ended_at - leased.first_token_at
+                pool.budget.note_end(
+                    pool.slo, decode_s, output_tokens, len(endpoint.load.decoding) * len(pool.ready)
+                )

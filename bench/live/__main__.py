@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import math
 import time
-from dataclasses import replace
 
 import psutil
 
@@ -13,8 +12,8 @@ from bench.live.load import Outcome, replay
 from bench.routing.generated import agents
 from dpmesh._simulator import search
 from dpmesh._simulator.replay import Scenario
-from dpmesh._simulator.target import SHORT_OUTPUT_TOKENS, Target, cold_prefill_s
 from dpmesh._simulator.traffic import Arrival
+from dpmesh._slo import GRACE_TOKENS, Slo
 from dpmesh.replica._engines.sim.batcher import Hardware
 
 FRONTS = {"vllm-router": fronts.vllm_router, "vllm": fronts.vllm_data_parallel, "dpmesh": fronts.dpmesh}
@@ -30,12 +29,10 @@ def session_of(request: Arrival, index: int) -> str:
 def meets(outcome: Outcome | None, setup: Scenario) -> bool:
     if outcome is None:
         return False
-    target, request = setup.target, outcome.request
-    first_limit_s = target.first_token_s + target.prefill_factor * cold_prefill_s(
-        setup.fleet[0], request.prompt_tokens
-    )
-    token_s = outcome.rest_s / max(SHORT_OUTPUT_TOKENS, request.output_tokens)
-    return outcome.first_token_s <= first_limit_s and token_s <= target.token_s
+    slo, request = setup.slo, outcome.request
+    first_limit_s = slo.ttft_s + slo.prefill_factor * setup.fleet[0].cold_prefill_s(request.prompt_tokens)
+    token_s = outcome.rest_s / max(GRACE_TOKENS, request.output_tokens)
+    return outcome.first_token_s <= first_limit_s and token_s <= slo.tpot_s
 
 
 def cpu_s() -> float:
@@ -51,11 +48,8 @@ def main() -> None:
     parser.add_argument("--only", choices=FRONTS, action="append")
     args = parser.parse_args()
 
-    target = Target()
-    target = replace(
-        target, first_token_s=target.first_token_s / args.speed, token_s=target.token_s / args.speed
-    )
-    setup = Scenario([Hardware(speed=args.speed)] * fronts.ENGINES, target=target, plans_ahead=True)
+    slo = Slo(ttft_s=Slo.ttft_s / args.speed, tpot_s=Slo.tpot_s / args.speed)
+    setup = Scenario([Hardware(speed=args.speed)] * fronts.ENGINES, slo=slo, plans_ahead=True)
     traffic = agents(args.requests)
     predicted = search.capacity(traffic, setup)
     assert predicted

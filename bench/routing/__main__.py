@@ -100,7 +100,7 @@ def plot(contests: Sequence[Contest], path: Path) -> None:
             "dpmesh": [*(replay(workload.traffic, workload.setup, rate) for rate in rates), contest.ours],
             peer.policy: [replay(workload.traffic, peer, rate) for rate in (*rates, high_rps)],
         }
-    draw(rows, workloads.EIGHT.target.share, path)
+    draw(rows, workloads.EIGHT.slo.share, path)
 
 
 def main() -> None:

@@ -1,19 +1,16 @@
-"""What lies ahead of one replica: when its prefill ends, what room it has, and whom a stall would hurt."""
+"""Predicts when a replica's prefill ends, what room it has, and whose TPOT a new prompt would spoil."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import chain, islice
 from operator import itemgetter
-from typing import TYPE_CHECKING
 
-from dpmesh.scheduler._latency.slo import GRACE_TOKENS
-from dpmesh.scheduler._request import Ticket
-
-if TYPE_CHECKING:
-    from dpmesh.scheduler._fleet.endpoint import Endpoint
+from dpmesh._slo import GRACE_TOKENS
+from dpmesh.scheduler._latency.load import ReplicaLoad
+from dpmesh.scheduler._request import LeasedRequest
 
 _GROWTH_TOKENS = 32  # KV room kept for each sequence's next tokens
-_FUTURE_LOAD = 0.6  # later steps are expected to lie this far from a decode's time towards the target
+_FUTURE_LOAD = 0.6  # later steps are expected to lie this far from a decode's time towards the TPOT objective
 _SAMPLED_REQUESTS = 16  # of each kind, decoding and prefilling, whatever the size of the batch
 
 # Seconds of stall that it can bear, seconds behind the pace, tokens done, its limit, like outputs, weight.
@@ -21,63 +18,63 @@ _Exposed = tuple[float, float, int, int, Sequence[int], float]
 
 
 class LatencyPredictor:
-    """Holds until the replica's next heartbeat."""
+    """The forecast for one replica. It takes in each new lease, and is rebuilt after each heartbeat."""
 
-    def __init__(self, endpoint: "Endpoint", token_s: float, heartbeat_interval_s: float) -> None:
-        self._endpoint, self._token_s, self._heartbeat_interval_s = endpoint, token_s, heartbeat_interval_s
+    def __init__(self, load: ReplicaLoad, tpot_s: float, heartbeat_interval_s: float) -> None:
+        self._load, self._tpot_s, self._heartbeat_interval_s = load, tpot_s, heartbeat_interval_s
         self._tokens = self._unheld_tokens = listed = 0
-        self._context_tokens, self._prefill_s = endpoint.context_tokens, 0.0
-        for ticket in endpoint.prefilling.values():
-            self._count(ticket)
-            started = ticket.computed_tokens > ticket.cached_tokens
-            listed += ticket.tokens - ticket.computed_tokens if started else ticket.tokens
-        for ticket in endpoint.leased.values():
-            self._count(ticket)
+        self._context_tokens, self._prefill_s = load.context_tokens, 0.0
+        for leased in load.prefilling.values():
+            self._count(leased)
+            started = leased.computed_tokens > leased.cached_tokens
+            listed += leased.tokens - leased.computed_tokens if started else leased.tokens
+        for leased in load.leased.values():
+            self._count(leased)
         # Requests from before the scheduler's start or without a lease, and errors in the estimates.
-        if (unlisted := endpoint.reported.queued_tokens - listed) > 0:
+        if (unlisted := load.reported.queued_tokens - listed) > 0:
             self._tokens += unlisted
             self._unheld_tokens += unlisted
-            steps = max(1, unlisted / endpoint.step_budget)
-            self._prefill_s += steps * endpoint.speed.prefill_s(0, unlisted / steps)
-        self.sequences, self.headroom = endpoint.sequences, endpoint.seq_headroom
-        self._free_tokens = endpoint.free_tokens
+            steps = max(1, unlisted / load.step_budget)
+            self._prefill_s += steps * load.speed.prefill_s(0, unlisted / steps)
+        self.sequences, self.headroom = load.sequences, load.seq_headroom
+        self._free_tokens = load.free_tokens
         self._conclude()
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, leased: LeasedRequest) -> None:
         """Takes in a new lease, so that a burst does not count the earlier ones again for each."""
-        self._count(ticket)
-        self.sequences += ticket.sequences
-        self.headroom = max(0, self.headroom - ticket.sequences)
+        self._count(leased)
+        self.sequences += leased.request.sequences
+        self.headroom = max(0, self.headroom - leased.request.sequences)
         self._conclude()
 
-    def _count(self, ticket: Ticket) -> None:
-        left = ticket.tokens - ticket.computed_tokens
+    def _count(self, leased: LeasedRequest) -> None:
+        left = leased.tokens - leased.computed_tokens
         self._tokens += left
-        self._unheld_tokens += left if ticket.computed_tokens > ticket.cached_tokens else ticket.unheld_tokens
-        self._prefill_s += self._endpoint.speed.prefill_s(ticket.computed_tokens, ticket.tokens)
-        self._context_tokens += ticket.tokens
+        self._unheld_tokens += left if leased.computed_tokens > leased.cached_tokens else leased.unheld_tokens
+        self._prefill_s += self._load.speed.prefill_s(leased.computed_tokens, leased.tokens)
+        self._context_tokens += leased.tokens
 
     def _conclude(self) -> None:
-        endpoint, sequences, token_s = self._endpoint, self.sequences, self._token_s
-        speed, budget = endpoint.speed, endpoint.step_budget
+        load, sequences, tpot_s = self._load, self.sequences, self._tpot_s
+        speed, budget = load.speed, load.step_budget
         self.free_tokens = self._free_tokens - self._unheld_tokens - _GROWTH_TOKENS * sequences
         step_s = self.step_s = speed.base_s + speed.decode_s(sequences, self._context_tokens)  # no prefill
-        unplanned = self._tokens - min(self._tokens, endpoint.step_tokens, budget)
+        unplanned = self._tokens - min(self._tokens, load.step_tokens, budget)
         self.next_step_s = speed.prefill_s(0, unplanned % budget)  # prefill that more could join
         self._steps = 1 + unplanned // budget
-        began_at = endpoint.step_began_at + endpoint.coasted_s
+        began_at = load.step_began_at + load.coasted_s
         self.free_at = began_at + self._prefill_s + self._steps * step_s if sequences else 0.0
         # It has work for the whole of its next step, and until it is next heard from.
         self.fed = unplanned >= budget and (
             not speed.samples or speed.prefill_s(0, 1) * unplanned >= self._heartbeat_interval_s
         )
         self.open = not sequences or (self.headroom > 0 and not self.fed)
-        self._pace_s = min(0.95 * token_s, step_s + _FUTURE_LOAD * (token_s - step_s))
+        self._pace_s = min(0.95 * tpot_s, step_s + _FUTURE_LOAD * (tpot_s - step_s))
         self._exposed: list[_Exposed] | None = None
 
     def harm(self, prefill_s: float, tokens: int, now: float, enough: float) -> float:
-        """How many more of its requests are expected to miss the pace, if this prefill holds them up."""
-        stall_s = prefill_s - (1 + tokens // self._endpoint.step_budget) * (self._pace_s - self.step_s)
+        """How many more of its requests are expected to violate TPOT, if this prefill holds them up."""
+        stall_s = prefill_s - (1 + tokens // self._load.step_budget) * (self._pace_s - self.step_s)
         if stall_s <= 0:
             return 0.0
         if self._exposed is None:
@@ -94,10 +91,10 @@ class LatencyPredictor:
 
     def _too_slow(self, behind_s: float, done: int, limit: int, outputs: Sequence[int]) -> int:
         """How many of these lengths are too long to end within the grace, and too short to catch up."""
-        shortest = (GRACE_TOKENS * self._token_s - behind_s) / self._pace_s
+        shortest = (GRACE_TOKENS * self._tpot_s - behind_s) / self._pace_s
         if shortest < done:
             shortest = done
-        caught_up = behind_s / (self._token_s - self._pace_s)
+        caught_up = behind_s / (self._tpot_s - self._pace_s)
         if caught_up <= shortest or 0 < limit < shortest:
             return 0
         shorter = len(outputs) if 0 < limit < caught_up else bisect_left(outputs, caught_up)
@@ -105,25 +102,23 @@ class LatencyPredictor:
 
     def _expose(self, now: float) -> list[_Exposed]:
         """Its interactive requests as they will stand after the queued prefill, the most fragile first."""
-        endpoint, gain_s = self._endpoint, self._token_s - self._pace_s
-        free_at, steps = max(now, self.free_at), endpoint.reported.steps
-        coming_steps = self._steps + int((endpoint.coasted_s + free_at - self.free_at) / self.step_s)
+        load, gain_s = self._load, self._tpot_s - self._pace_s
+        free_at, steps = max(now, self.free_at), load.reported.steps
+        coming_steps = self._steps + int((load.coasted_s + free_at - self.free_at) / self.step_s)
         exposed: list[_Exposed] = []
-        stride = 1 + len(endpoint.decoding) // _SAMPLED_REQUESTS
-        for ticket in islice(reversed(endpoint.decoding.values()), stride // 2, None, stride):
-            if not ticket.batch:
-                age, outputs = steps - ticket.first_token_step, ticket.like_outputs
+        stride = 1 + len(load.decoding) // _SAMPLED_REQUESTS
+        for leased in islice(reversed(load.decoding.values()), stride // 2, None, stride):
+            if not (request := leased.request).batch:
+                age, outputs = steps - leased.first_token_step, request.like_outputs
                 done = age + coming_steps
-                behind_s = free_at - ticket.first_token_at - done * self._pace_s
+                behind_s = free_at - leased.first_token_at - done * self._pace_s
                 bearable_s = max(done, GRACE_TOKENS) * gain_s - behind_s
                 weight = stride / (len(outputs) + 1 - bisect_left(outputs, age))
-                exposed.append((bearable_s, behind_s, done, ticket.max_output_tokens, outputs, weight))
-        stride = 1 + (len(endpoint.prefilling) + len(endpoint.leased)) // _SAMPLED_REQUESTS
-        for ticket in islice(chain(endpoint.prefilling.values(), endpoint.leased.values()), 0, None, stride):
-            if not ticket.batch:
-                outputs = ticket.like_outputs
-                exposed.append(
-                    (GRACE_TOKENS * gain_s, 0, 1, ticket.max_output_tokens, outputs, stride / len(outputs))
-                )
+                exposed.append((bearable_s, behind_s, done, request.max_output_tokens, outputs, weight))
+        stride = 1 + (len(load.prefilling) + len(load.leased)) // _SAMPLED_REQUESTS
+        for leased in islice(chain(load.prefilling.values(), load.leased.values()), 0, None, stride):
+            if not (request := leased.request).batch:
+                limit, outputs = request.max_output_tokens, request.like_outputs
+                exposed.append((GRACE_TOKENS * gain_s, 0, 1, limit, outputs, stride / len(outputs)))
         exposed.sort(key=itemgetter(0))
         return exposed

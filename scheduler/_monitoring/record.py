@@ -1,65 +1,92 @@
-"""Recent requests, kept so that an operator can ask what became of one."""
+"""Keeps a record of recent requests, so that `dpctl explain` can say what became of one."""
 
 import math
 from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
 
-from dpmesh.scheduler._request import Ticket
+from dpmesh.scheduler._request import LeasedRequest, QueueEntry
+from dpmesh.scheduler._routing.candidate import Candidate
 from dpmesh.v1 import explain_pb2 as pb
+from dpmesh.v1.error_pb2 import ERROR_REASON_UNSPECIFIED, ErrorReason
 
 RECENT_REQUESTS = 10_000
 TROUBLED_REQUESTS = 10_000  # older ones that were retried, refused or slow to start
 _SLOW_START_S = 2.0
 _MAX_ATTEMPTS = 64
+_RIVALS = 4
 _CANDIDATE_FIELDS = ("replica_id", "cost", "harm", "cached_tokens", "wait_s", "prefill_s", "sequences")
 
 
-class RequestLog:
-    def __init__(self) -> None:
-        self._recent: deque[Ticket] = deque()
-        self._troubled: deque[Ticket] = deque(maxlen=TROUBLED_REQUESTS)
+@dataclass(slots=True, eq=False)
+class Record:
+    """How the scheduler answered one request. It also leads to the request's other parts."""
 
-    def add(self, ticket: Ticket) -> None:
-        self._recent.append(ticket)
+    entry: QueueEntry
+    answered_at: float = math.inf  # with a lease or a refusal, or when its caller left
+    refusal: ErrorReason.ValueType = ERROR_REASON_UNSPECIFIED
+    leased: LeasedRequest | None = None
+    candidates: Sequence[tuple[object, ...]] = ()  # the values of _CANDIDATE_FIELDS; the chosen one first
+
+    def note_choice(self, best: Candidate, scored: Sequence[Candidate]) -> None:
+        self.candidates = [
+            (c.endpoint.id, c.score, c.harm, c.cached_tokens, c.queued_s, c.prefill_s, c.ahead.sequences)
+            for c in (best, *(rival for rival in scored[:_RIVALS] if rival is not best))
+        ]
+
+
+class RequestLog:
+    """Holds the latest records, and keeps those of troubled requests for longer."""
+
+    def __init__(self) -> None:
+        self._recent: deque[Record] = deque()
+        self._troubled: deque[Record] = deque(maxlen=TROUBLED_REQUESTS)
+
+    def add(self, record: Record) -> None:
+        self._recent.append(record)
         if len(self._recent) > RECENT_REQUESTS:
             old = self._recent.popleft()
-            prompt = old.found_tokens is not None and old.first_token_at < old.arrived_at + _SLOW_START_S
-            if old.retry or old.lost or not prompt:
+            request, leased = old.entry.request, old.leased
+            began_at = leased.first_token_at if leased and leased.found_tokens is not None else math.inf
+            if request.retry or (leased and leased.lost) or began_at >= request.arrived_at + _SLOW_START_S:
                 self._troubled.append(old)
 
     def explain(self, request_id: str, now: float) -> pb.Explanation:
         known = chain(self._troubled, self._recent) if request_id else ()
-        tickets = [ticket for ticket in known if request_id in ticket.request_id.split(" ")]
-        return pb.Explanation(attempts=[_attempt(ticket, now) for ticket in tickets[-_MAX_ATTEMPTS:]])
+        records = [record for record in known if request_id in record.entry.request.request_id.split(" ")]
+        return pb.Explanation(attempts=[_attempt(record, now) for record in records[-_MAX_ATTEMPTS:]])
 
 
-def _attempt(ticket: Ticket, now: float) -> pb.Attempt:
+def _attempt(record: Record, now: float) -> pb.Attempt:
+    request, leased = record.entry.request, record.leased
     attempt = pb.Attempt(
-        age_s=now - ticket.asked_at,
-        model=ticket.model,
-        tenant=ticket.tenant,
-        batch=ticket.batch,
-        retry=ticket.retry,
-        outcome=_outcome(ticket),
-        refusal=ticket.refusal,
-        queued_s=min(now, ticket.answered_at) - ticket.asked_at,
-        late=ticket.late and not ticket.batch,
-        prompt_tokens=min(ticket.tokens or ticket.prompt_tokens, 2**32 - 1),
-        cached_tokens=ticket.found_tokens,
+        age_s=now - request.asked_at,
+        model=request.model,
+        tenant=request.tenant,
+        batch=request.batch,
+        retry=request.retry,
+        outcome=_outcome(record),
+        refusal=record.refusal,
+        queued_s=min(now, record.answered_at) - request.asked_at,
+        late=record.entry.late and not request.batch,
+        prompt_tokens=min((leased and leased.tokens) or request.prompt_tokens, 2**32 - 1),
     )
-    for choice in ticket.choices:
-        attempt.candidates.add(**dict(zip(_CANDIDATE_FIELDS, choice, strict=True)))
-    if ticket.found_tokens is not None:
-        attempt.first_token_s = ticket.first_token_at - ticket.answered_at
-        if ticket.ended_at < math.inf:
-            attempt.decoding_s = ticket.ended_at - ticket.first_token_at
+    for values in record.candidates:
+        attempt.candidates.add(**dict(zip(_CANDIDATE_FIELDS, values, strict=True)))
+    if leased and leased.found_tokens is not None:
+        attempt.cached_tokens = leased.found_tokens
+        attempt.first_token_s = leased.first_token_at - record.answered_at
+        if leased.ended_at < math.inf:
+            attempt.decoding_s = leased.ended_at - leased.first_token_at
     return attempt
 
 
-def _outcome(ticket: Ticket) -> pb.Outcome.ValueType:
-    ended = ticket.ended_at < math.inf
-    if ticket.refusal:
+def _outcome(record: Record) -> pb.Outcome.ValueType:
+    if record.refusal:
         return pb.OUTCOME_REFUSED
-    if not ticket.choices:
-        return pb.OUTCOME_ABANDONED if ended else pb.OUTCOME_QUEUED
-    return pb.OUTCOME_REPLICA_LOST if ticket.lost else pb.OUTCOME_ENDED if ended else pb.OUTCOME_RUNNING
+    if not record.leased:
+        return pb.OUTCOME_ABANDONED if record.answered_at < math.inf else pb.OUTCOME_QUEUED
+    if record.leased.lost:
+        return pb.OUTCOME_REPLICA_LOST
+    return pb.OUTCOME_ENDED if record.leased.ended_at < math.inf else pb.OUTCOME_RUNNING

@@ -1,52 +1,68 @@
-"""Answers "is it full?" for each model."""
+"""Reports the status of each replica, and answers "is it full?" for each model."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from statistics import fmean
 
-from dpmesh.scheduler._core import Core
-from dpmesh.scheduler._fleet.endpoint import RESOURCES
-from dpmesh.scheduler._request import Ticket
-from dpmesh.scheduler._routing.candidate import quote
+from dpmesh.scheduler._fleet.datastore import Datastore
+from dpmesh.scheduler._queueing.queue import ModelQueue
+from dpmesh.scheduler._request import QueueEntry, Request
+from dpmesh.scheduler._routing.candidate import RoutingContext
+from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
-from dpmesh.v1.scheduler_pb2 import StatusResponse
 
-_SMALLEST_REQUEST = Ticket(prompt_tokens=1, tokens=1, like_outputs=[1])
+_RESOURCES = (fleet.RESOURCE_SEQUENCES, fleet.RESOURCE_KV_CACHE, fleet.RESOURCE_PREFILL)  # as in `shares`
+_SMALLEST_REQUEST = QueueEntry(Request(like_outputs=[1]))
 
 
-def mesh_status(core: Core) -> StatusResponse:
-    by_model = defaultdict[str, list[ReplicaStatus]](list, {model: [] for model in core.datastore.wanted})
-    for replica in core.datastore.statuses():
+def replica_statuses(datastore: Datastore) -> list[ReplicaStatus]:
+    """A replica's heartbeats override its supervisor's word, and its load includes its unseen leases."""
+    found = {status.info.id: status for status in datastore.reported()}
+    for replica_id, endpoint in datastore.endpoints.items():
+        load = endpoint.load
+        status = ReplicaStatus(info=endpoint.info, state=endpoint.state, load=load.reported)
+        status.utilization = round(100 * max(load.shares()), 1)
+        status.load.queued_tokens, status.load.seq_headroom = load.queued_tokens, load.seq_headroom
+        status.load.waiting = load.sequences - load.reported.running
+        if reported := found.get(replica_id):
+            status.restarts, status.last_error = reported.restarts, reported.last_error
+        found[replica_id] = status
+    return [found[replica_id] for replica_id in sorted(found)]
+
+
+def model_statuses(datastore: Datastore, queues: Mapping[str, ModelQueue]) -> list[ModelStatus]:
+    by_model = defaultdict[str, list[ReplicaStatus]](list, {model: [] for model in datastore.desired})
+    for replica in replica_statuses(datastore):
         by_model[replica.info.models[0]].append(replica)
-    return StatusResponse(models=[_model_status(core, model, by_model[model]) for model in sorted(by_model)])
+    return [_model_status(datastore, queues, model, by_model[model]) for model in sorted(by_model)]
 
 
-def _model_status(core: Core, model: str, replicas: list[ReplicaStatus]) -> ModelStatus:
-    wanted = core.datastore.wanted.get(model) or ModelStatus()
+def _model_status(
+    datastore: Datastore, queues: Mapping[str, ModelQueue], model: str, replicas: list[ReplicaStatus]
+) -> ModelStatus:
+    desired, served = datastore.desired.get(model) or ModelStatus(), datastore.served(model)
     names = {name for replica in replicas for name in replica.info.models}
-    aliases = sorted(names.union(() if core.datastore.pool(model).ready else wanted.aliases) - {model})
-    queues = [core.queues[name] for name in (model, *aliases) if name in core.queues]
-    pool = core.datastore.pool(model)
-    ready = pool.ready
+    aliases = sorted(names.union(() if served.ready else desired.aliases) - {model})
+    own = [queues[name] for name in (model, *aliases) if name in queues]
+    trial = RoutingContext(_SMALLEST_REQUEST, served, 0, {})
+    trial.match.tokens = 1
     status = ModelStatus(
         model=model,
         aliases=aliases,
         replicas=len(replicas),
-        ready_replicas=len(ready),
-        wanted_replicas=wanted.wanted_replicas,
-        min_replicas=wanted.min_replicas,
-        max_replicas=wanted.max_replicas,
-        full=bool(queues)
-        or not any(quote(_SMALLEST_REQUEST, endpoint, pool, endpoint.heard_at).fits for endpoint in ready),
-        queued_requests=sum(map(len, queues)),
-        queued_tokens=sum(queue.prompt_tokens for queue in queues)
-        + sum(replica.load.queued_tokens for replica in replicas),
+        ready_replicas=len(served.ready),
+        wanted_replicas=desired.wanted_replicas,
+        min_replicas=desired.min_replicas,
+        max_replicas=desired.max_replicas,
+        full=bool(own) or not any(trial.assess(endpoint).fits for endpoint in served.ready),
+        queued_requests=sum(map(len, own)),
+        queued_tokens=sum(queue.prompt_tokens for queue in own) + sum(r.load.queued_tokens for r in replicas),
         running=sum(replica.load.running for replica in replicas),
     )
-    if ready:
-        shares = [endpoint.shares() for endpoint in ready]
+    if shares := [endpoint.load.shares() for endpoint in served.ready]:
         status.utilization = round(100 * fmean(map(max, shares)), 1)
-        status.max_model_len = min(endpoint.info.capacity.max_model_len for endpoint in ready)
-        highest, resource = max(zip(map(sum, zip(*shares, strict=True)), RESOURCES, strict=True))
+        status.max_model_len = min(endpoint.load.max_model_len for endpoint in served.ready)
+        highest, resource = max(zip(map(sum, zip(*shares, strict=True)), _RESOURCES, strict=True))
         if highest > 0:
             status.limiting_resource = resource
     return status

@@ -1,19 +1,22 @@
-"""The prompts that the scheduler knows of, as one tree of their hashes.
-
-A node is a run of pieces with no branch in it, so a request costs a few steps however long its prompt is.
-"""
+"""The prompts that the scheduler knows of, as one tree of their hashes. A long prompt takes few nodes."""
 
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from dpmesh.scheduler._prefix.cache import Cache
+
+class Holder(Protocol):
+    """A replica's cache, as far as the tree needs to know it."""
+
+    replica_id: str
 
 
 class Node:
-    """Sizes count from the prompt's start: `end` in the engine's tokens, the others as callers estimate."""
+    """A run of a prompt's pieces with no branch in it.
+
+    Sizes count from the prompt's start: `end` in the engine's tokens, the others as callers estimate them.
+    """
 
     __slots__ = (
         "children",
@@ -35,7 +38,7 @@ class Node:
         self.end = 0
         self.measured = not parent  # an engine has reported the size, so `end` will not change again
         self.children: dict[int, Node] | None = None  # by first hash; most nodes have none
-        self.holders: dict[Cache, int] = {}
+        self.holders: dict[Holder, int] = {}
         self.pins = 0  # prompts that end here
         self.forks = 0  # prompts that their replica had up to here and no further
         if parent:

@@ -13,11 +13,11 @@ _COMPARED_NAMES = 100  # each takes about 50 microseconds
 
 def refusal(datastore: Datastore, model: str, weights: int = 0) -> errors.Error | None:
     """Why a request for `model` should not wait, or None if a replica may yet take it."""
-    if ready := datastore.pool(model).ready:
+    if ready := datastore.served(model).ready:
         if weights and all(endpoint.info.weights != weights for endpoint in ready):
             return _no_replica(f"the stream's replica was lost, and no other has its weights of {model!r}")
         return None
-    if any(endpoint.state in AWAITED for endpoint in datastore.pool(model).endpoints.values()):
+    if any(endpoint.state in AWAITED for endpoint in datastore.served(model).endpoints.values()):
         return None
     if model in datastore.unloadable:
         return _no_replica(f"no replica can load adapter {model!r}; see `dpctl lora list`")
@@ -29,10 +29,10 @@ def refusal(datastore: Datastore, model: str, weights: int = 0) -> errors.Error 
         for key, state in datastore.supervised.get(model, {}).items()
     ):
         return None
-    if model in datastore.wanted and not datastore.wanted[model].max_replicas:
+    if model in datastore.desired and not datastore.desired[model].max_replicas:
         return _no_replica(f"model {model!r} is scaled to zero; give it replicas with `dpctl scale`")
     served = datastore.names()
-    if model in served or model in datastore.once_served or model in datastore.wanted:
+    if model in served or model in datastore.once_served or model in datastore.desired:
         return _no_replica(f"model {model!r} has no ready replica; see `dpctl replicas list`")
     if not served and not (model and datastore.once_served):
         return _no_replica("no replica has joined the mesh")

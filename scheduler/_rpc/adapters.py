@@ -11,6 +11,7 @@ from dpmesh._net.relay import answer_relay
 from dpmesh._net.transport import Context
 from dpmesh._requests import new_id
 from dpmesh.scheduler._fleet.datastore import Datastore
+from dpmesh.scheduler._monitoring.status import replica_statuses
 from dpmesh.scheduler._queueing.refusal import refusal
 from dpmesh.scheduler._scaling.catalog import Catalog
 from dpmesh.v1 import adapters_pb2 as pb
@@ -65,7 +66,7 @@ class AdaptersService:
         if not status.adapter.source:
             await _errors.abort(context, _from_a_flag(name))
         self._change(status.model, name, None)
-        await self._until(lambda: name in self._datastore.bases or not self._datastore.pool(name).endpoints)
+        await self._until(lambda: name in self._datastore.bases or not self._datastore.served(name).endpoints)
         return pb.AdapterStatus(adapter=status.adapter, model=status.model)
 
     async def FollowAdapters(self, reports: AsyncIterator[pb.AdapterReport], context: Context) -> None:
@@ -93,8 +94,8 @@ class AdaptersService:
 
     def _base(self, name: str) -> str:
         name = name or self._datastore.only_model()
-        if endpoint := next(iter(self._datastore.pool(name).endpoints.values()), None):
-            return endpoint.info.models[0]
+        if endpoint := next(iter(self._datastore.served(name).endpoints.values()), None):
+            return endpoint.model
         if error := refusal(self._datastore, name):
             raise _errors.from_proto(error)
         return name
@@ -109,14 +110,16 @@ class AdaptersService:
                 raise _from_a_flag(name)
             if known.model != model:
                 raise invalid(f"{name!r} is already an adapter of {known.model!r}; choose another name")
-        elif name in self._datastore.wanted or any(name in s.info.models for s in self._datastore.statuses()):
+        elif name in self._datastore.desired or any(
+            name in s.info.models for s in replica_statuses(self._datastore)
+        ):
             raise invalid(f"{name!r} is the name of a model; choose another for the adapter")
         elif len(self._catalog.wanted(model).adapters) >= MAX_ADAPTERS:
             raise invalid(f"{model!r} has {MAX_ADAPTERS} adapters, which is the limit")
 
     async def _try(self, model: str, adapter: pb.Adapter) -> pb.Adapter:
         """Returns it with its version."""
-        loaded = [m for m in self._datastore.pool(model).endpoints.values() if m.info.HasField("capacity")]
+        loaded = [m for m in self._datastore.endpoints_of(model).values() if m.info.HasField("capacity")]
         able = {endpoint.id: endpoint for endpoint in loaded if endpoint.info.capacity.max_loras}
         if loaded and not able:
             raise invalid(f"the replicas of {model!r} take no adapters: start them with --enable-lora")

@@ -87,7 +87,7 @@ class Controller:
         """It first lets the supervisors reconnect, since one of them may hold a later spec."""
         await asyncio.sleep(self._settled_at - time.monotonic())
         self._review_all()
-        if name not in (known := self._core.datastore.wanted):
+        if name not in (known := self._core.datastore.desired):
             owners = [model for model, status in known.items() if name in status.aliases]
             close = ", ".join(map(repr, owners or get_close_matches(name[:100], known, 5, cutoff=0)))
             advice = f"it is another name of {close}" if owners else f"the mesh has {close or 'none'}"
@@ -110,15 +110,15 @@ class Controller:
 
     def _model(self, name: str) -> DesiredModel:
         if name not in self._models:
-            self._models[name] = DesiredModel(name, self._core)
+            self._models[name] = DesiredModel(name, self._core.datastore, self._core.queues)
         return self._models[name]
 
     def _review_all(self) -> None:
         datastore = self._core.datastore
-        live = {endpoint.models[0] for endpoint in datastore.endpoints.values()}
+        live = set(datastore.pools)
         live.update(name for link in self._links.values() for name in link.models)
         for name in self._models.keys() - live:  # a changed spec waits for a host that is rebooting
-            datastore.wanted.pop(name, None)
+            datastore.desired.pop(name, None)
             if not self._models[name].spec.version or len(self._models) > MAX_REMEMBERED_MODELS:
                 del self._models[name]
         self._review(live)
@@ -127,7 +127,7 @@ class Controller:
         datastore, now = self._core.datastore, time.monotonic()
         for name in names:
             model = self._model(name)
-            before, size = model.progress, len(datastore.pool(name).endpoints)
+            before, size = model.progress, len(datastore.endpoints_of(name))
             recent = now - model.reviewed_at < min(_LONGEST_REST_S, size * _REST_PER_REPLICA_S)
             if size > _LARGE_POOL and recent and before.spec.version == model.spec.version:
                 continue
@@ -135,11 +135,11 @@ class Controller:
                 self._links[supervisor_id].send(plan)
             for replica_id in model.to_drain:
                 self._start_drain(replica_id)
-            datastore.wanted[name] = model.status
-            if not model.progress.supervisors and not datastore.pool(name).endpoints:
-                del datastore.wanted[name]
+            datastore.desired[name] = model.status
+            if not model.progress.supervisors and not datastore.endpoints_of(name):
+                del datastore.desired[name]
             _log_changes(before, model.progress)
-        holding = (status for name, status in datastore.wanted.items() if self._models[name].holds_requests)
+        holding = (status for name, status in datastore.desired.items() if self._models[name].holds_requests)
         datastore.awaited = {name for status in holding for name in (status.model, *status.aliases)}
 
 

@@ -7,7 +7,7 @@ from dpmesh._net.transport import Context
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._monitoring.activity import Activity
 from dpmesh.scheduler._monitoring.events import EventLog
-from dpmesh.scheduler._monitoring.status import mesh_status
+from dpmesh.scheduler._monitoring.status import model_statuses, replica_statuses
 from dpmesh.v1 import monitor_pb2 as pb
 
 LOOK_INTERVAL_S = 1.0
@@ -26,17 +26,17 @@ class MonitorService:
             await asyncio.sleep(
                 LOOK_INTERVAL_S * max(1, len(core.datastore.endpoints) / _REPLICAS_PER_INTERVAL)
             )
-            replicas, time_s = core.datastore.statuses(), time.time()
+            replicas, time_s = replica_statuses(core.datastore), time.time()
             self._events.look(replicas, core.queues, time_s)
-            sample = self._activity.look(replicas, list(core.first_tokens_s), time.monotonic())
+            sample = self._activity.look(replicas, list(core.ttfts_s), time.monotonic())
             sample.time_s, sample.queued_requests = time_s, sum(map(len, core.queues.values()))
-            core.first_tokens_s.clear()
+            core.ttfts_s.clear()
 
     async def GetOverview(self, request: pb.OverviewRequest, context: Context) -> pb.Overview:
         return pb.Overview(
             time_s=time.time(),
-            models=mesh_status(self._core).models,
-            replicas=map(self._activity.of, self._core.datastore.statuses()),
+            models=model_statuses(self._core.datastore, self._core.queues),
+            replicas=map(self._activity.of, replica_statuses(self._core.datastore)),
             samples=self._activity.samples,
             events=self._events.recent,
         )

@@ -18,7 +18,7 @@ from dpmesh._net.transport import Context
 from dpmesh._requests import new_id
 from dpmesh._tasks import background, wait_up_to
 from dpmesh.scheduler._core import Core
-from dpmesh.scheduler._monitoring.status import mesh_status
+from dpmesh.scheduler._monitoring.status import model_statuses, replica_statuses
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import scheduler_pb2 as pb
@@ -217,13 +217,16 @@ class SchedulerService:
         await self._watch(lambda: self._replicas(request.model), context)
 
     async def GetStatus(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
-        return mesh_status(self._core)
+        return self._status()
 
     async def WatchStatus(self, request: pb.StatusRequest, context: Context) -> None:
-        await self._watch(lambda: mesh_status(self._core), context)
+        await self._watch(self._status, context)
+
+    def _status(self) -> pb.StatusResponse:
+        return pb.StatusResponse(models=model_statuses(self._core.datastore, self._core.queues))
 
     def _replicas(self, model: str) -> pb.ListReplicasResponse:
-        statuses = self._core.datastore.statuses()
+        statuses = replica_statuses(self._core.datastore)
         return pb.ListReplicasResponse(replicas=[s for s in statuses if not model or model in s.info.models])
 
     async def _watch(self, look: Callable[[], object], context: Context) -> None:
@@ -239,13 +242,15 @@ class SchedulerService:
             await wait_up_to(self._stopping, min(pause_s, _LONGEST_WATCH_INTERVAL_S))
 
     async def Explain(self, request: ExplainRequest, context: Context) -> Explanation:
-        return self._core.record.explain(request.request_id, time.monotonic())
+        return self._core.log.explain(request.request_id, time.monotonic())
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> fleet.ReplicaStatus:
         replica_id = request.replica_id
 
         def look() -> list[fleet.ReplicaStatus]:
-            return [status for status in self._core.datastore.statuses() if status.info.id == replica_id]
+            return [
+                status for status in replica_statuses(self._core.datastore) if status.info.id == replica_id
+            ]
 
         if not look():
             message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"

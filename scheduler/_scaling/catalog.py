@@ -83,14 +83,14 @@ class Catalog:
         for replica_id, endpoint in sorted(self._datastore.endpoints.items()):
             for other in endpoint.info.adapters:
                 if name in (None, other) and other not in added:
-                    from_flags.setdefault((endpoint.info.models[0], other), []).append(replica_id)
+                    from_flags.setdefault((endpoint.model, other), []).append(replica_id)
         for (model, other), serving in from_flags.items():
             yield pb.AdapterStatus(adapter=pb.Adapter(name=other), model=model, serving=serving)
 
     def _status(self, wanted: pb.AdapterSet, adapter: pb.Adapter) -> pb.AdapterStatus:
         status = pb.AdapterStatus(adapter=adapter, model=wanted.model)
         reports = self.reports.get(wanted.model, {})
-        for replica_id, endpoint in sorted(self._datastore.pool(wanted.model).endpoints.items()):
+        for replica_id, endpoint in sorted(self._datastore.endpoints_of(wanted.model).items()):
             report = reports.get(replica_id) or pb.AdapterReport()
             if adapter.version in report.serving and adapter.name in endpoint.info.adapters:
                 status.serving.append(replica_id)

@@ -1,7 +1,7 @@
 """One model's wanted state: supervisors' reports and the time go in, a plan for each supervisor comes out."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -17,8 +17,9 @@ from dpmesh._lifecycle import (
     WARMING,
 )
 from dpmesh._scaling import MAX_REPLICAS
-from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._fleet.endpoint import Endpoint
+from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._scaling.autoscale import Autoscaler, LoadReading
 from dpmesh.scheduler._scaling.rollout import Part, Rollout, is_rolling
 from dpmesh.scheduler._scaling.split import Host, split
@@ -37,14 +38,14 @@ class _SupervisorState:
 
 
 class DesiredModel:
-    def __init__(self, name: str, core: Core) -> None:
+    def __init__(self, name: str, datastore: Datastore, queues: Mapping[str, ModelQueue]) -> None:
         self.spec = ModelSpec(name=name)
         self.progress = ModelProgress(spec=self.spec)  # as of the last review, like the next four
         self.status = fleet.ModelStatus(model=name)
         self.holds_requests = False
         self.to_drain: list[str] = []
         self.reviewed_at = 0.0
-        self._core = core
+        self._datastore, self._queues = datastore, queues
         self._supervisors: dict[int, _SupervisorState] = {}
         self._autoscaler = Autoscaler()
         self._rollout = Rollout()
@@ -70,15 +71,13 @@ class DesiredModel:
         """The plans that have changed. While the scheduler is `settling`, it may not know the whole fleet."""
         self.reviewed_at = now
         name, supervisors = self.spec.name, sorted(self._supervisors.items())
-        endpoints = {
-            key: m for key, m in self._core.datastore.pool(name).endpoints.items() if m.models[0] == name
-        }
+        endpoints = self._datastore.endpoints_of(name)
         ready = [endpoint for endpoint in endpoints.values() if endpoint.ready]
         parts = [_part(supervisor, endpoints) for _, supervisor in supervisors]
         units = [unit for part in parts for unit in part.units]
         if self.spec.HasField("previous"):
             self._require_adapters(units, endpoints)
-        names = {alias for endpoint in ready for alias in endpoint.models}
+        names = {alias for endpoint in ready for alias in endpoint.names}
         aliases = sorted((names or {alias for part in parts for alias in part.plan.aliases}) - {name})
         supervised = {replica_id for unit in units for replica_id in unit.replica_ids}
         loose = len({_unit_of(endpoint) for endpoint in ready if endpoint.id not in supervised})
@@ -114,13 +113,13 @@ class DesiredModel:
 
     def _require_adapters(self, units: Sequence[Unit], endpoints: dict[str, Endpoint]) -> None:
         """A rollout's new unit has loaded only once it serves them all, and has failed if it cannot."""
-        datastore = self._core.datastore
+        datastore = self._datastore
         needed = {adapter for adapter, base in datastore.bases.items() if base == self.spec.name}
         for unit in units:
             if unit.revision == self.spec.revision.id and unit.state == READY:
                 for key in unit.replica_ids:
                     unit.failure = unit.failure or datastore.adapter_errors.get(key, "")
-                    if not needed.issubset(endpoints[key].models):
+                    if not needed.issubset(endpoints[key].names):
                         unit.state = LOADING
 
     def _scaling(self, parts: Sequence[Part], loose: int) -> Scaling:
@@ -141,17 +140,21 @@ class DesiredModel:
         for endpoint in endpoints:
             if endpoint.ready:
                 groups[_unit_of(endpoint)].append(endpoint)
-        own, bases = set(names), self._core.datastore.bases
-        queues = [queue for name, queue in self._core.queues.items() if bases.get(name, name) in own]
-        slots = sum(endpoint.max_sequences for group in groups.values() for endpoint in group)
-        served, self._served = self._served, sum(endpoint.reported.served for endpoint in endpoints)
+        own, bases = set(names), self._datastore.bases
+        queues = [queue for name, queue in self._queues.items() if bases.get(name, name) in own]
+        slots = sum(endpoint.load.max_sequences for group in groups.values() for endpoint in group)
+        served, self._served = self._served, sum(endpoint.load.reported.served for endpoint in endpoints)
         staying = [unit for unit in units if not unit.leaving and not unit.failure]
         return LoadReading(
             ready=len(groups),
-            busy=sum(fmean(max(endpoint.shares()) for endpoint in group) for group in groups.values()),
+            busy=sum(fmean(max(endpoint.load.shares()) for endpoint in group) for group in groups.values()),
             queued=sum(map(len, queues)) * len(groups) / max(1, slots),
-            delay_s=max((now - ticket.arrived_at for queue in queues for ticket in queue.front()), default=0),
-            active=bool(queues) or self._served > served or any(endpoint.sequences for endpoint in endpoints),
+            delay_s=max(
+                (now - entry.request.arrived_at for queue in queues for entry in queue.front()), default=0
+            ),
+            active=bool(queues)
+            or self._served > served
+            or any(endpoint.load.sequences for endpoint in endpoints),
             loading=any(unit.state in WARMING for unit in staying),
             drained=sum(unit.state in IN_DRAIN and not unit.leaving for unit in units),
             broken=sum(unit.state in CANNOT_START and not unit.leaving for unit in units),

@@ -4,6 +4,7 @@ from copy import copy
 from itertools import count
 
 from dpmesh.scheduler._core import Core
+from dpmesh.scheduler._monitoring.status import replica_statuses
 from dpmesh.scheduler._settings import SchedulerSettings
 from dpmesh.v1 import fleet_pb2 as pb
 from dpmesh.v1.lease_pb2 import Demand
@@ -101,11 +102,11 @@ class Fleet:
         return self.answers[request_id].error
 
     def load(self, name):
-        return next(status.load for status in self.core.datastore.statuses() if status.info.id == name)
+        return next(status.load for status in replica_statuses(self.core.datastore) if status.info.id == name)
 
     def nodes(self):
         """All of the prompts' tree but its root."""
-        found = [self.core._prompts]
+        found = [self.core.datastore.index._root]
         for node in found:
             found += (node.children or {}).values()
         return found[1:]

@@ -4,7 +4,7 @@ import pytest
 
 from dpmesh.scheduler._core import LEASE_LIFETIME_S
 from dpmesh.scheduler._fleet.datastore import REPORT_LIFETIME_S, SILENCE_LIMIT_S
-from dpmesh.scheduler._monitoring.status import mesh_status
+from dpmesh.scheduler._monitoring.status import model_statuses, replica_statuses
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as pb
 from dpmesh.v1.operations_pb2 import SupervisorReport
@@ -65,7 +65,7 @@ def test_a_lease_long_after_the_last_heartbeat_still_counts_as_a_wait_for_the_ne
     fleet.ask(tokens=4000, request_id="first")
     fleet.ask(request_id="second")
     first, second = (
-        fleet.core.record.explain(name, fleet.now).attempts[0].candidates[0] for name in ("first", "second")
+        fleet.core.log.explain(name, fleet.now).attempts[0].candidates[0] for name in ("first", "second")
     )
     assert first.wait_s == 0
     assert second.wait_s == pytest.approx(first.prefill_s, rel=0.05)
@@ -170,7 +170,7 @@ def test_requests_wait_for_a_replica_on_its_way_and_fail_when_it_is_given_up():
     report(pb.REPLICA_STATE_FAILED)
     assert fleet.refusal(request).reason == reasons.NO_REPLICA
     fleet.wait(REPORT_LIFETIME_S + 1)
-    assert fleet.core.datastore.statuses() == []
+    assert replica_statuses(fleet.core.datastore) == []
 
 
 def test_a_silent_replica_gets_nothing_until_it_is_heard_again():
@@ -187,11 +187,11 @@ def test_status_names_the_limiting_resource_and_says_when_it_is_full():
     fleet = Fleet()
     fleet.join("a", slots=4, running=1, free_blocks=2000)
     fleet.join("b", slots=4, running=2, free_blocks=4000, queued_tokens=100)
-    (status,) = mesh_status(fleet.core).models
+    (status,) = model_statuses(fleet.core.datastore, fleet.core.queues)
     assert (status.utilization, status.limiting_resource, status.full) == (70, pb.RESOURCE_KV_CACHE, False)
     for name in "ab":
         fleet.beat(name, running=4, queued_tokens=100)
     fleet.ask(tokens=50)
-    (status,) = mesh_status(fleet.core).models
+    (status,) = model_statuses(fleet.core.datastore, fleet.core.queues)
     assert (status.utilization, status.limiting_resource, status.full) == (100, pb.RESOURCE_SEQUENCES, True)
     assert (status.queued_requests, status.queued_tokens) == (1, 250)

@@ -101,29 +101,32 @@ class RandomEvents(RuleBasedStateMachine):
     def the_books_agree(self):
         self.settle()
         core = self.fleet.core
-        waiting = [ticket for queue in core.queues.values() for ticket in queue]
-        assert sorted(ticket.id for ticket in waiting) == sorted(self.queued)
-        assert all(sum(ticket.batch == batch for ticket in waiting) <= MAX_QUEUE for batch in (False, True))
+        lists = [entries for queue in core.queues.values() for entries in queue.by_weights().values()]
+        waiting = [entry.request for entries in lists for entry in entries]
+        assert sorted(request.id for request in waiting) == sorted(self.queued)
+        assert all(sum(request.batch == batch for request in waiting) <= MAX_QUEUE for batch in (False, True))
         assert all(deadline is None or deadline > self.fleet.now for deadline in self.queued.values())
         assert self.running or not self.queued
         for name, running in self.running.items():
             endpoint, load = core.datastore.endpoints[name], self.fleet.load(name)
-            assert sorted(endpoint.leased) == sorted(self.leases_on(name))
-            assert sorted(endpoint.decoding) == sorted(running)
-            assert load.waiting == len(endpoint.leased) <= SLOTS - len(running)
-            assert bool(load.queued_tokens) == bool(endpoint.leased)
+            assert sorted(endpoint.load.leased) == sorted(self.leases_on(name))
+            assert sorted(endpoint.load.decoding) == sorted(running)
+            assert load.waiting == len(endpoint.load.leased) <= SLOTS - len(running)
+            assert bool(load.queued_tokens) == bool(endpoint.load.leased)
 
     @invariant()
     def the_tree_holds_exactly_what_is_open_or_cached(self):
         core, nodes = self.fleet.core, self.fleet.nodes()
-        pins, counts = Counter(ticket.leaf for ticket in core._waiting.values()), Counter()
-        endpoints = {*core.datastore.endpoints.values(), *(endpoint for endpoint, _ in core._leases.values())}
-        for endpoint in endpoints:
-            tickets, cache = [*endpoint.leased.values(), *endpoint.decoding.values()], endpoint.cache
-            prompts = [(t.leaf, IN_USE) for t in tickets] + [(leaf, 1) for leaf, _, _ in cache._finished]
-            for node, count in prompts:
+        endpoints = {*core.datastore.endpoints.values(), *(lease[1] for lease in core._leases.values())}
+        placed = [each for e in endpoints for each in (*e.load.leased.values(), *e.load.decoding.values())]
+        in_use = [each.request.prompt for each in placed if each.request.prompt]
+        queued = [record.entry.request.prompt for record in core._waiting.values()]
+        pins, counts = Counter(prompt.leaf for prompt in queued if prompt), Counter()
+        for cache in {*core.datastore.index._caches.values(), *(prompt.cache for prompt in in_use)}:
+            prompts = [(prompt.leaf, IN_USE) for prompt in in_use if prompt.cache is cache]
+            for node, count in prompts + [(leaf, 1) for leaf, _, _ in cache._finished]:
                 pins[node] += 1
-                while node and node.parent:
+                while node.parent:
                     counts[node, cache] += count
                     node = node.parent
             unused = sum(node.end - node.parent.end for node in nodes if 0 < counts[node, cache] < IN_USE)
@@ -134,8 +137,8 @@ class RandomEvents(RuleBasedStateMachine):
     @invariant()
     def nothing_waits_that_the_policy_would_admit(self):
         if queue := self.fleet.core.queues.get("m"):
-            pool = self.fleet.core.datastore.pool("m")
-            assert not self.policy(queue.front()[0], RoutingContext(pool, self.fleet.now, claims={})).go
+            served = self.fleet.core.datastore.served("m")
+            assert not self.policy(RoutingContext(queue.front()[0], served, self.fleet.now, claims={})).go
             assert copy.deepcopy(self.fleet.core)._dispatch(["m"], self.fleet.now, thorough=True) == []
 
 

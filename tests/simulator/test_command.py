@@ -7,8 +7,8 @@ import pytest
 
 from dpmesh._simulator.peers import RULES, View
 from dpmesh._simulator.replay import Scenario, replay
-from dpmesh._simulator.target import Target
 from dpmesh._simulator.trace import read_trace
+from dpmesh._slo import Slo
 from dpmesh.replica._engines.sim.batcher import Hardware
 
 
@@ -70,14 +70,12 @@ def test_the_table_names_its_engine_and_bad_input_gets_one_line(trace, tmp_path)
 def test_slower_engines_with_a_target_to_match_give_the_same_result(trace):
     traffic = read_trace(trace, 10**6)
     usual = replay(traffic, Scenario([Hardware()] * 2), 20)
-    slow = replay(
-        traffic, Scenario([Hardware(speed=0.05)] * 2, target=Target(first_token_s=20, token_s=1)), 1
-    )
+    slow = replay(traffic, Scenario([Hardware(speed=0.05)] * 2, slo=Slo(ttft_s=20, tpot_s=1)), 1)
     assert slow.within_target == pytest.approx(usual.within_target, abs=0.06)
 
 
 def test_a_loop_shares_no_prefix_between_laps_and_fails_when_the_queue_grows(trace):
-    traffic, anything = read_trace(trace, 10**6), Target(first_token_s=1e6, token_s=1e6)
+    traffic, anything = read_trace(trace, 10**6), Slo(ttft_s=1e6, tpot_s=1e6)
     once = replay(traffic, Scenario([Hardware()], "round-robin", anything), 30)
     looped = replay(traffic, Scenario([Hardware()], "round-robin", anything, loop_s=20), 30)
     assert (looped.requests, looped.cached_share) == (600, pytest.approx(once.cached_share, abs=0.01))

@@ -152,7 +152,7 @@ async def test_a_host_that_joins_adds_its_own_replicas_or_takes_those_that_wait(
 
 def test_replicas_with_no_supervisor_get_advice_and_a_group_counts_as_one():
     mesh = Fleet()
-    wanted = DesiredModel("m", mesh.core)
+    wanted = DesiredModel("m", mesh.core.datastore, mesh.core.queues)
 
     def advice(seconds, running):
         for _ in range(seconds):

@@ -98,7 +98,7 @@ class World:
         self.random, self.names, self.hosts = random.Random(seed), map("r{}".format, count()), []
         self.jobs, self.cut = {}, []
         self.fleet, self.hanging = Fleet(), set()
-        self.wanted = DesiredModel("m", self.fleet.core)
+        self.wanted = DesiredModel("m", self.fleet.core.datastore, self.fleet.core.queues)
         self._stack, self._unheard = stack, set()
 
     async def add_host(self, replicas, gpus):
@@ -121,7 +121,10 @@ class World:
         return sorted(job.weights for job in self.jobs.values() if job.state == READY)
 
     def restart_scheduler(self):
-        self.wanted, self._unheard = DesiredModel("m", self.fleet.core), set(self.hosts)
+        self.wanted, self._unheard = (
+            DesiredModel("m", self.fleet.core.datastore, self.fleet.core.queues),
+            set(self.hosts),
+        )
         for host in self.hosts:
             host.plans.clear()
             host.reports.clear()

@@ -32,6 +32,12 @@ class Hardware:
     speed: float = 1.0  # divides every step's time
     step_time: StepTime = field(default_factory=StepTime)
 
+    def cold_prefill_s(self, tokens: int) -> float:
+        """How long a prompt takes on an idle replica with nothing cached."""
+        cost, steps = self.step_time, -(-tokens // self.max_num_batched_tokens)
+        prefill_us = tokens * (cost.prefill_token_us + cost.prefill_attention_us * tokens / 2)
+        return (steps * cost.base_us + prefill_us) / 1e6 / self.speed
+
     def capacity(self, max_model_len: int) -> Capacity:
         blocks = _blocks(self.kv_tokens)
         return Capacity(

@@ -1,4 +1,4 @@
-"""Replays traffic at one rate, and measures the result against the latency target."""
+"""Replays traffic at one rate, and measures the result against the SLO."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ from dpmesh._errors import UsageError
 from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
 from dpmesh._simulator.mesh import SimMesh
 from dpmesh._simulator.peers import RULES, Peer
-from dpmesh._simulator.target import SHORT_OUTPUT_TOKENS, Target, cold_prefill_s
 from dpmesh._simulator.traffic import MAX_REQUESTS, Traffic
+from dpmesh._slo import GRACE_TOKENS, Slo
 from dpmesh.replica._engines.sim.batcher import Hardware
 from dpmesh.scheduler._settings import SchedulerSettings
 
@@ -20,19 +20,19 @@ _LEAST_LAPS = 2
 
 @dataclass(frozen=True)
 class Scenario:
-    fleet: Sequence[Hardware]  # the first sets the cold prefill time in the target
+    fleet: Sequence[Hardware]  # the first sets the cold prefill time in the SLO
     policy: str = SchedulerSettings.policy
-    target: Target = field(default_factory=Target)
+    slo: Slo = field(default_factory=Slo)
     plans_ahead: bool = False
     loop_s: float = 0  # repeat the traffic for at least this long, and fail if the queue grows
 
-    def first_token_limit_s(self, job: SimRequest) -> float:
-        cold_s = cold_prefill_s(self.fleet[0], job.prompt_tokens)
-        return self.target.first_token_s + self.target.prefill_factor * cold_s
+    def ttft_limit_s(self, job: SimRequest) -> float:
+        cold_s = self.fleet[0].cold_prefill_s(job.prompt_tokens)
+        return self.slo.ttft_s + self.slo.prefill_factor * cold_s
 
     def met(self, job: SimRequest) -> bool:
-        first_in_time = job.first_token_at - job.arrived_at <= self.first_token_limit_s(job)
-        return first_in_time and _token_s(job) <= self.target.token_s
+        first_in_time = job.first_token_at - job.arrived_at <= self.ttft_limit_s(job)
+        return first_in_time and _tpot_s(job) <= self.slo.tpot_s
 
 
 @dataclass(frozen=True)
@@ -50,36 +50,36 @@ class Result:
     cached_share: float
 
 
-def replay(traffic: Traffic, setup: Scenario, rate_rps: float) -> Result:
-    return _measure(play(traffic, setup, rate_rps), traffic, setup, rate_rps)
+def replay(traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result:
+    return _measure(play(traffic, scenario, rate_rps), traffic, scenario, rate_rps)
 
 
-def trial(traffic: Traffic, setup: Scenario, rate_rps: float) -> Result | None:
+def trial(traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result | None:
     """A replay that passes, or None as soon as it cannot."""
-    jobs = play(traffic, setup, rate_rps, give_up=True)
-    result = _measure(jobs, traffic, setup, rate_rps) if jobs else None
+    jobs = play(traffic, scenario, rate_rps, give_up=True)
+    result = _measure(jobs, traffic, scenario, rate_rps) if jobs else None
     return result if result and result.passed else None
 
 
-def play(traffic: Traffic, setup: Scenario, rate_rps: float, *, give_up: bool = False) -> list[SimRequest]:
-    """The jobs, all ended or refused. With `give_up`, none once too many have missed the target."""
+def play(traffic: Traffic, scenario: Scenario, rate_rps: float, *, give_up: bool = False) -> list[SimRequest]:
+    """The jobs, all ended or refused. With `give_up`, none once too many have missed the SLO."""
     size = len(traffic.requests)
-    laps = max(_LEAST_LAPS, math.ceil(setup.loop_s * rate_rps / size)) if setup.loop_s else 1
+    laps = max(_LEAST_LAPS, math.ceil(scenario.loop_s * rate_rps / size)) if scenario.loop_s else 1
     if laps * size > MAX_REQUESTS:
         raise UsageError(f"--loop at {rate_rps:.4g} requests a second passes the limit of {MAX_REQUESTS}")
     clock = Clock()
-    engines = [ClockedEngine(clock, hardware, setup.plans_ahead) for hardware in setup.fleet]
-    router = Peer(setup.policy, engines) if setup.policy in RULES else SimMesh(clock, engines)
+    engines = [ClockedEngine(clock, hardware, scenario.plans_ahead) for hardware in scenario.fleet]
+    router = Peer(scenario.policy, engines) if scenario.policy in RULES else SimMesh(clock, engines)
     jobs: list[SimRequest] = []
     unsettled: list[SimRequest] = []
-    misses_left = (1 - setup.target.share) * laps * size + 1e-9
+    misses_left = (1 - scenario.slo.share) * laps * size + 1e-9
     for request in traffic.paced(rate_rps, laps):
         clock.run_until(request.at_s)
         jobs.append(job := SimRequest.of(request, len(jobs) + 1))
         unsettled.append(job)
         router.arrive(job)
         if give_up and len(jobs) % 256 == 0:
-            misses_left -= sum(not setup.met(job) for job in unsettled if job.settled)
+            misses_left -= sum(not scenario.met(job) for job in unsettled if job.settled)
             unsettled = [job for job in unsettled if not job.settled]
             if misses_left < 0:
                 return []
@@ -87,16 +87,16 @@ def play(traffic: Traffic, setup: Scenario, rate_rps: float, *, give_up: bool = 
     return jobs
 
 
-def _measure(jobs: Sequence[SimRequest], traffic: Traffic, setup: Scenario, rate_rps: float) -> Result:
+def _measure(jobs: Sequence[SimRequest], traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result:
     done = [job for job in jobs if not job.refused]
     first_token_s = sorted(job.first_token_at - job.arrived_at for job in done)
-    token_s = sorted(map(_token_s, done))
-    within_target = sum(map(setup.met, done)) / len(jobs)
+    token_s = sorted(map(_tpot_s, done))
+    within_target = sum(map(scenario.met, done)) / len(jobs)
     return Result(
-        replicas=len(setup.fleet),
+        replicas=len(scenario.fleet),
         rate_rps=rate_rps,
         requests=len(jobs),
-        passed=within_target >= setup.target.share and not _queue_grows(jobs, len(traffic.requests)),
+        passed=within_target >= scenario.slo.share and not _queue_grows(jobs, len(traffic.requests)),
         within_target=within_target,
         finished=len(done),
         first_token_p50_s=_percentile(first_token_s, 0.5),
@@ -121,8 +121,8 @@ def _queue_grows(jobs: Sequence[SimRequest], lap: int) -> bool:
     return gain > GROWTH_LIMIT * sum(job.prompt_tokens for job in jobs[middle:])
 
 
-def _token_s(job: SimRequest) -> float:
-    return (job.ended_at - job.first_token_at) / max(SHORT_OUTPUT_TOKENS, job.max_tokens)
+def _tpot_s(job: SimRequest) -> float:
+    return (job.ended_at - job.first_token_at) / max(GRACE_TOKENS, job.max_tokens)
 
 
 def _percentile(ordered: Sequence[float], share: float) -> float:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from statistics import fmean
 
 from dpmesh._simulator.replay import Result, Scenario, trial
-from dpmesh._simulator.target import cold_prefill_s
 from dpmesh._simulator.traffic import Traffic
 
 PRECISION = 1.02  # the capacity passed, and a rate at most this many times higher failed
@@ -13,9 +12,9 @@ _SHORTEST_REPLAY_S = 0.01
 _LOWEST_SHARE_OF_GUESS = 0.01
 
 
-def compute_bound_rps(traffic: Traffic, setup: Scenario) -> float:
+def compute_bound_rps(traffic: Traffic, scenario: Scenario) -> float:
     """Roughly what the fleet could do with no cache hits and no target."""
-    first = setup.fleet[0]
+    first = scenario.fleet[0]
     cost = first.step_time
 
     def decode_s(context: float) -> float:
@@ -23,11 +22,11 @@ def compute_bound_rps(traffic: Traffic, setup: Scenario) -> float:
         return (cost.base_us / batch + cost.decode_us + cost.decode_context_us * context) / 1e6 / first.speed
 
     each_s = fmean(
-        cold_prefill_s(first, request.prompt_tokens)
+        first.cold_prefill_s(request.prompt_tokens)
         + request.output_tokens * decode_s(request.prompt_tokens + request.output_tokens / 2)
         for request in traffic.requests
     )
-    return sum(hardware.speed for hardware in setup.fleet) / first.speed / each_s
+    return sum(hardware.speed for hardware in scenario.fleet) / first.speed / each_s
 
 
 def highest_rps(traffic: Traffic) -> float:
@@ -36,15 +35,19 @@ def highest_rps(traffic: Traffic) -> float:
 
 
 def capacity(
-    traffic: Traffic, setup: Scenario, guess_rps: float = 0, stride: float = 1.2, precision: float = PRECISION
+    traffic: Traffic,
+    scenario: Scenario,
+    guess_rps: float = 0,
+    stride: float = 1.2,
+    precision: float = PRECISION,
 ) -> Result | None:
     """The replay at the highest rate found to pass, if any. Strides grow until it is bracketed."""
-    rate_rps = min(guess_rps or compute_bound_rps(traffic, setup), highest_rps(traffic))
+    rate_rps = min(guess_rps or compute_bound_rps(traffic, scenario), highest_rps(traffic))
     lowest_rps = rate_rps * _LOWEST_SHARE_OF_GUESS
     passed: Result | None = None
     failed_rps = math.inf
     while True:
-        if result := trial(traffic, setup, rate_rps):
+        if result := trial(traffic, scenario, rate_rps):
             passed = result
         else:
             failed_rps = rate_rps

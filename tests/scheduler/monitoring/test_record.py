@@ -5,7 +5,7 @@ from tests.scheduler.fleet import Fleet
 
 
 def story(fleet, request_id):
-    return list(fleet.core.record.explain(request_id, fleet.now).attempts)
+    return list(fleet.core.log.explain(request_id, fleet.now).attempts)
 
 
 def test_it_tells_the_wait_the_choice_the_cache_hit_and_the_retry():

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from dpmesh.scheduler._prefix import cache
+from dpmesh.scheduler._prefix import index
 from dpmesh.scheduler._prefix.tree import Node
 from tests.scheduler.fleet import Fleet
 
@@ -51,7 +51,7 @@ def test_the_index_keeps_only_what_fits_in_the_replicas_free_blocks():
 
 
 def test_the_index_is_bounded_in_bytes_too_and_the_replicas_share_that(monkeypatch):
-    monkeypatch.setattr(cache, "INDEX_BYTES", 10_000)
+    monkeypatch.setattr(index, "INDEX_BYTES", 10_000)
     fleet = Fleet()
     for name in "ab":
         fleet.join(name)

@@ -61,7 +61,7 @@ def test_a_new_adapter_costs_its_model_nothing_that_was_learned():
     fleet.serve(fleet.ask(tokens=1000), 2000)
     info.models.append("x")
     fleet.beat("a", info=info)
-    assert fleet.core.datastore.pool("m").history.token_scale > 1.5
+    assert fleet.core.datastore.served("m").history.token_scale > 1.5
     assert fleet.where(fleet.ask("x")) == "a"
 
 

@@ -155,5 +155,6 @@ def test_every_request_finishes_after_an_overload_and_the_books_empty():
     assert all(job.ended_at < NEVER for job in jobs)
     assert not scene.core.queues
     assert not any(
-        each.leased or each.prefilling or each.decoding for each in scene.core.datastore.endpoints.values()
+        each.load.leased or each.load.prefilling or each.load.decoding
+        for each in scene.core.datastore.endpoints.values()
     )

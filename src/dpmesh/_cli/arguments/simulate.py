@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from dpmesh._cli.arguments.kinds import Commands, command, number
-from dpmesh._simulator.target import Target
 from dpmesh._simulator.traffic import BLOCK_TOKENS
+from dpmesh._slo import Slo
 from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
 from dpmesh.scheduler._settings import SchedulerSettings
 
@@ -89,17 +89,18 @@ def add(commands: Commands) -> None:
         "--async-scheduling", action="store_true", help="plan each step during the one before, as vLLM can"
     )
 
-    target = parser.add_argument_group("target")
-    for name, most, meaning in (
-        ("first_token_s", 1e6, "seconds allowed to the first token"),
-        ("prefill_factor", 1e6, "plus this many times the request's cold prefill"),
-        ("token_s", 1e6, "mean seconds allowed for each later token"),
-        ("share", 1, "of the requests that must meet both"),
+    slo = parser.add_argument_group("SLO")
+    for flag, name, most, meaning in (
+        ("--first-token-s", "ttft_s", 1e6, "TTFT: seconds allowed to the first token"),
+        ("--prefill-factor", "prefill_factor", 1e6, "plus this many times the request's cold prefill"),
+        ("--token-s", "tpot_s", 1e6, "TPOT: mean seconds allowed for each later token"),
+        ("--share", "share", 1, "of the requests that must meet both"),
     ):
-        target.add_argument(
-            _flag(name),
+        slo.add_argument(
+            flag,
+            dest=name,
             type=number(float, 0, most),
-            default=getattr(Target, name),
+            default=getattr(Slo, name),
             metavar="X",
             help=meaning + _DEFAULT,
         )

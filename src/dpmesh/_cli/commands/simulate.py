@@ -17,9 +17,9 @@ from dpmesh._cli.arguments.simulate import MAX_REPLICAS
 from dpmesh._errors import StartError, UsageError
 from dpmesh._simulator import search
 from dpmesh._simulator.replay import POLICY_NAMES, Result, Scenario, replay
-from dpmesh._simulator.target import Target
 from dpmesh._simulator.trace import read_trace
 from dpmesh._simulator.traffic import Traffic
+from dpmesh._slo import Slo
 from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
 
 _PLOTTED_SHARES = (0.25, 0.5, 0.7, 0.85, 1, 1.1)  # of the rate in the answer
@@ -47,7 +47,7 @@ async def simulate(args: Namespace) -> None:
     question = _at_rate if args.rate else _size if args.size_for else _capacity
     sentence, answer, results = question(traffic, args)
     if args.plot and answer["rate_rps"]:
-        results = _plot(traffic, _setup(args, answer["replicas"]), answer["rate_rps"], args)
+        results = _plot(traffic, _scenario(args, answer["replicas"]), answer["rate_rps"], args)
     if args.output == "json":
         replays = list(map(asdict, results))
         return print(
@@ -71,15 +71,15 @@ def _check(args: Namespace) -> None:
         raise UsageError("--plot needs matplotlib: install dpmesh with its [plot] extra")
 
 
-def _setup(args: Namespace, replicas: int) -> Scenario:
-    step_time, target = (
-        {field.name: getattr(args, field.name) for field in fields(kind)} for kind in (StepTime, Target)
+def _scenario(args: Namespace, replicas: int) -> Scenario:
+    step_time, slo = (
+        {field.name: getattr(args, field.name) for field in fields(kind)} for kind in (StepTime, Slo)
     )
     fleet = [
         Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.kv_tokens, speed, StepTime(**step_time))
         for speed in islice(cycle(args.speed), replicas)
     ]
-    return Scenario(fleet, args.policy, Target(**target), args.async_scheduling, args.loop or 0)
+    return Scenario(fleet, args.policy, Slo(**slo), args.async_scheduling, args.loop or 0)
 
 
 def _rate_rps(traffic: Traffic, given: float | str) -> float:
@@ -87,12 +87,12 @@ def _rate_rps(traffic: Traffic, given: float | str) -> float:
 
 
 def _at_rate(traffic: Traffic, args: Namespace) -> Answer:
-    result = replay(traffic, _setup(args, args.replicas), _rate_rps(traffic, args.rate))
+    result = replay(traffic, _scenario(args, args.replicas), _rate_rps(traffic, args.rate))
     return f"{result.within_target:.1%} of requests are within the target.", asdict(result), [result]
 
 
 def _capacity(traffic: Traffic, args: Namespace) -> Answer:
-    result = search.capacity(traffic, _setup(args, args.replicas))
+    result = search.capacity(traffic, _scenario(args, args.replicas))
     if result is None:
         sentence = "No rate meets the target: loosen it with --first-token-s and --token-s."
         return (
@@ -114,10 +114,10 @@ def _size(traffic: Traffic, args: Namespace) -> Answer:
     rate_rps, tried = _rate_rps(traffic, args.size_for), dict[int, Result]()
 
     def passes(replicas: int) -> bool:
-        tried[replicas] = replay(traffic, _setup(args, replicas), rate_rps)
+        tried[replicas] = replay(traffic, _scenario(args, replicas), rate_rps)
         return tried[replicas].passed
 
-    guess = math.ceil(rate_rps / search.compute_bound_rps(traffic, _setup(args, 1)))
+    guess = math.ceil(rate_rps / search.compute_bound_rps(traffic, _scenario(args, 1)))
     fewest = search.fewest_replicas(passes, guess, MAX_REPLICAS)
     if fewest is None:
         raise StartError(f"even {MAX_REPLICAS} replicas miss the target at {rate_rps:.4g} requests a second")
@@ -125,12 +125,12 @@ def _size(traffic: Traffic, args: Namespace) -> Answer:
     return sentence, asdict(tried[fewest]), [tried[replicas] for replicas in sorted(tried)]
 
 
-def _plot(traffic: Traffic, setup: Scenario, rate_rps: float, args: Namespace) -> list[Result]:
+def _plot(traffic: Traffic, scenario: Scenario, rate_rps: float, args: Namespace) -> list[Result]:
     from dpmesh._simulator.plot import draw
 
-    results = [replay(traffic, setup, share * rate_rps) for share in _PLOTTED_SHARES]
+    results = [replay(traffic, scenario, share * rate_rps) for share in _PLOTTED_SHARES]
     try:
-        draw({f"{len(setup.fleet)} replica(s)": {setup.policy: results}}, setup.target.share, args.plot)
+        draw({f"{len(scenario.fleet)} replica(s)": {scenario.policy: results}}, scenario.slo.share, args.plot)
     except OSError as error:
         raise StartError(f"cannot write {args.plot}: {error.strerror}") from None
     return results

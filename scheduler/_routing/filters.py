@@ -1,0 +1,53 @@
+"""Narrows the replicas that are scored for a request. A hard limit on where a request may go belongs here."""
+
+import math
+from collections.abc import Collection
+from itertools import islice
+
+from dpmesh.scheduler._fleet.endpoint import Endpoint
+from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
+
+MAX_CANDIDATES = 16  # so that an assignment costs the same in a fleet of any size
+_MAX_HOMES = 4
+_TOKENS_PER_HOME = 2048
+
+
+def allowed(context: RoutingContext, endpoints: Collection[Endpoint]) -> Collection[Endpoint]:
+    """Those with its weights that have not failed it, if there are any, here or else among the ready."""
+    request, ready = context.request, context.served.ready
+    if not (request.avoid or request.weights):
+        return endpoints
+    for avoid in (request.avoid, ()):
+        for choices in (endpoints, ready):
+            unfailed = (each for each in choices if each.info.incarnation not in avoid)
+            suitable = (each for each in unfailed if request.weights in (0, each.info.weights))
+            if found := list(islice(suitable, MAX_CANDIDATES)):
+                return found
+    return endpoints or [next(iter(ready))]
+
+
+def homes(context: RoutingContext) -> list[Endpoint]:
+    """In a large pool: the latest to be given its prefix or its adapter, and those that it waits on."""
+    served, match = context.served, context.match
+    ids = [context.news.id if context.news else "", context.entry.waits_for]
+    count = (match.longest_tokens > match.common_tokens) + match.longest_tokens // _TOKENS_PER_HOME
+    ids += match.latest_holders(min(_MAX_HOMES, count), len(served.ready) / 2)  # or any few will include one
+    if next(iter(served.ready)).adapters:
+        ids.append(served.last_leased)
+    return [each for key in dict.fromkeys(ids) if (each := served.endpoints.get(key)) and each.ready]
+
+
+def worth_scoring(context: RoutingContext, candidates: list[Candidate]) -> list[Candidate]:
+    """A reserved replica is out. So is one with no slot, unless it has the most of the prompt cached."""
+    if context.claims:
+        reserved = [each for each in candidates if context.claims.get(each.endpoint.id) == math.inf]
+        for each in reserved:
+            each.fits = False
+        candidates = [each for each in candidates if each not in reserved] or candidates[:1]
+    if not context.choosy:
+        return [each for each in candidates if each.fits] or candidates
+    most_cached = max([each.cached_tokens for each in candidates if not each.full_s], default=-1)
+    kept = [
+        each for each in candidates if each.fits or each.ahead.headroom or each.cached_tokens > most_cached
+    ]
+    return kept or candidates
