@@ -14,6 +14,7 @@ from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._monitoring.status import replica_statuses
 from dpmesh.scheduler._queueing.refusal import refusal
 from dpmesh.scheduler._scaling.catalog import Catalog
+from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import adapters_pb2 as pb
 from dpmesh.v1 import error_pb2 as reasons
 
@@ -32,9 +33,9 @@ class _Follower:
 
 
 class AdaptersService:
-    def __init__(self, datastore: Datastore) -> None:
+    def __init__(self, datastore: Datastore, store: SpecStore) -> None:
         self._datastore = datastore
-        self._catalog = Catalog(datastore)
+        self._catalog = Catalog(datastore, store)
         self._followers: dict[_Follower, None] = {}  # oldest first
 
     async def ListAdapters(
@@ -81,7 +82,7 @@ class AdaptersService:
                 self._wake(report.held.model)
 
         def order() -> pb.AdapterOrder:
-            return pb.AdapterOrder(wanted=self._catalog.wanted(model), trial=follower.trial)
+            return pb.AdapterOrder(wanted=self._catalog.desired(model), trial=follower.trial)
 
         self._followers[follower] = None
         follower.wake.set()
@@ -114,7 +115,7 @@ class AdaptersService:
             name in s.info.models for s in replica_statuses(self._datastore)
         ):
             raise invalid(f"{name!r} is the name of a model; choose another for the adapter")
-        elif len(self._catalog.wanted(model).adapters) >= MAX_ADAPTERS:
+        elif len(self._catalog.desired(model).adapters) >= MAX_ADAPTERS:
             raise invalid(f"{model!r} has {MAX_ADAPTERS} adapters, which is the limit")
 
     async def _try(self, model: str, adapter: pb.Adapter) -> pb.Adapter:

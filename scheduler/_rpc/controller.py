@@ -1,4 +1,4 @@
-"""Keeps each model's wanted state: it takes operators' changes, and sends supervisors their plans."""
+"""Keeps each model's desired state: it takes operators' changes, and sends supervisors their plans."""
 
 import asyncio
 import logging
@@ -9,9 +9,10 @@ from difflib import get_close_matches
 
 from dpmesh._errors import MeshError
 from dpmesh.scheduler._core import Core
-from dpmesh.scheduler._fleet.datastore import MAX_REMEMBERED_MODELS, REPORT_LIFETIME_S
-from dpmesh.scheduler._scaling.changes import draft, rolled, scaled
+from dpmesh.scheduler._fleet.datastore import REPORT_LIFETIME_S
+from dpmesh.scheduler._scaling.changes import check_changeable, rolled, scaled
 from dpmesh.scheduler._scaling.desired import DesiredModel
+from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
 from dpmesh.v1.spec_pb2 import ModelSpec
@@ -34,8 +35,10 @@ class _LastReport:
 
 
 class Controller:
-    def __init__(self, core: Core, start_drain: Callable[[str], None], settling_s: float) -> None:
-        self._core = core
+    def __init__(
+        self, core: Core, store: SpecStore, start_drain: Callable[[str], None], settling_s: float
+    ) -> None:
+        self._core, self._store = core, store
         self._start_drain = start_drain
         self._models: dict[str, DesiredModel] = {}
         self._links: dict[int, _LastReport] = {}
@@ -96,12 +99,11 @@ class Controller:
 
     async def _to_change(self, name: str) -> tuple[DesiredModel, ModelSpec]:
         model = await self._find(name)
-        return model, draft(
-            model.spec, model.progress, self._core.datastore.endpoints, time.time_ns() // 1000
-        )
+        check_changeable(model.progress, self._core.datastore.endpoints)
+        return model, self._store.draft(ModelSpec, name, time.time_ns())
 
     async def _change(self, model: DesiredModel, spec: ModelSpec) -> pb.ModelProgress:
-        model.spec = spec
+        self._store.offer(spec)
         self._review([spec.name])
         give_up_at = time.monotonic() + _HANDOVER_LIMIT_S
         while not model.is_held and time.monotonic() < give_up_at:  # noqa: ASYNC110
@@ -110,17 +112,16 @@ class Controller:
 
     def _model(self, name: str) -> DesiredModel:
         if name not in self._models:
-            self._models[name] = DesiredModel(name, self._core.datastore, self._core.queues)
+            self._models[name] = DesiredModel(name, self._store, self._core.datastore, self._core.queues)
         return self._models[name]
 
     def _review_all(self) -> None:
         datastore = self._core.datastore
         live = set(datastore.pools)
         live.update(name for link in self._links.values() for name in link.models)
-        for name in self._models.keys() - live:  # a changed spec waits for a host that is rebooting
+        for name in self._models.keys() - live:  # the store keeps its spec, for a host that is rebooting
             datastore.desired.pop(name, None)
-            if not self._models[name].spec.version or len(self._models) > MAX_REMEMBERED_MODELS:
-                del self._models[name]
+            del self._models[name]
         self._review(live)
 
     def _review(self, names: Iterable[str]) -> None:

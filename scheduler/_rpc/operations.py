@@ -20,6 +20,7 @@ from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._fleet.datastore import SILENCE_LIMIT_S
 from dpmesh.scheduler._rpc.controller import Controller
 from dpmesh.scheduler._rpc.service import SchedulerService
+from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
 
@@ -40,11 +41,11 @@ class _SupervisorStream:
 
 
 class OperationsService:
-    def __init__(self, core: Core, gate: Gate, service: SchedulerService) -> None:
+    def __init__(self, core: Core, store: SpecStore, gate: Gate, service: SchedulerService) -> None:
         self._datastore = core.datastore
         self._gate = gate
         self._on_report = service.take_report
-        self._controller = Controller(core, service.start_drain, SETTLING_S)
+        self._controller = Controller(core, store, service.start_drain, SETTLING_S)
         self._quarantined: dict[int, float] = {}  # when each ends, soonest first
         self._silent: dict[str, float] = {}  # by address: seconds since it became unresponsive
         self._published: object = None

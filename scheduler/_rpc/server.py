@@ -15,6 +15,7 @@ from dpmesh.scheduler._rpc.groups import GroupsService
 from dpmesh.scheduler._rpc.monitor import MonitorService
 from dpmesh.scheduler._rpc.operations import OperationsService
 from dpmesh.scheduler._rpc.service import SchedulerService
+from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.scheduler._settings import SchedulerSettings
 from dpmesh.v1.adapters_pb2_grpc import add_AdaptersServicer_to_server
 from dpmesh.v1.groups_pb2_grpc import add_GroupsServicer_to_server
@@ -27,16 +28,16 @@ from dpmesh.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 async def serve_scheduler(
     listen: Address, settings: SchedulerSettings, tracer: trace.Tracer, gate: Gate | None = None
 ) -> AsyncIterator[Address]:
-    core, gate = Core(settings), gate or Gate()
+    core, store, gate = Core(settings), SpecStore(), gate or Gate()
     service = SchedulerService(core, tracer, gate)
-    operations = OperationsService(core, gate, service)
+    operations = OperationsService(core, store, gate, service)
     monitor = MonitorService(core)
     services: dict[str, transport.Service] = {
         "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),
         "dpmesh.v1.Operations": (add_OperationsServicer_to_server, operations),
         "dpmesh.v1.Monitor": (add_MonitorServicer_to_server, monitor),
         "dpmesh.v1.Groups": (add_GroupsServicer_to_server, GroupsService()),
-        "dpmesh.v1.Adapters": (add_AdaptersServicer_to_server, AdaptersService(core.datastore)),
+        "dpmesh.v1.Adapters": (add_AdaptersServicer_to_server, AdaptersService(core.datastore, store)),
     }
     async with (
         transport.serve(listen, services, gate, grace_s=0.2) as server,

@@ -2,38 +2,36 @@
 
 from collections.abc import Iterator
 
-from dpmesh.scheduler._fleet.datastore import MAX_REMEMBERED_MODELS, Datastore
+from dpmesh.scheduler._fleet.datastore import Datastore
+from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import adapters_pb2 as pb
 
 
 class Catalog:
-    def __init__(self, datastore: Datastore) -> None:
-        self._datastore = datastore
-        self._sets: dict[str, pb.AdapterSet] = {}  # by model; kept when its replicas leave
+    """Compares each model's desired adapters with what its replicas report."""
+
+    def __init__(self, datastore: Datastore, store: SpecStore) -> None:
+        self._datastore, self._store = datastore, store
         self.reports: dict[str, dict[str, pb.AdapterReport]] = {}  # by model, then replica id
 
-    def wanted(self, model: str) -> pb.AdapterSet:
-        return self._sets.get(model) or pb.AdapterSet(model=model)
+    def desired(self, model: str) -> pb.AdapterSet:
+        return self._store.get(pb.AdapterSet, model)
 
     def take(self, offered: pb.AdapterSet) -> bool:
         """Returns whether it is news."""
-        before = self.wanted(offered.model)
-        if offered.serial <= before.serial:
+        before = self.desired(offered.model)
+        if not self._store.offer(offered):
             return False
-        self._sets.pop(offered.model, None)
-        self._sets[offered.model] = offered
-        if len(self._sets) > MAX_REMEMBERED_MODELS:
-            del self._sets[next(iter(self._sets))]
         self._datastore.forget({a.name for a in before.adapters} - {a.name for a in offered.adapters})
-        self._datastore.bases = {a.name: each.model for each in self._sets.values() for a in each.adapters}
+        self._datastore.bases = {a.name: s.model for s in self._store.all(pb.AdapterSet) for a in s.adapters}
         self._review(offered.model)
         return True
 
-    def change(self, model: str, name: str, adapter: pb.Adapter | None, serial: int) -> None:
-        """`serial` comes from a clock, so that it is above those of a set that has yet to be reported."""
-        before = self.wanted(model)
-        adapters = [other for other in before.adapters if other.name != name] + ([adapter] if adapter else [])
-        self.take(pb.AdapterSet(model=model, serial=max(serial, before.serial + 1), adapters=adapters))
+    def change(self, model: str, name: str, adapter: pb.Adapter | None, time_ns: int) -> None:
+        """Adds or replaces an adapter, or with None removes it."""
+        draft = self._store.draft(pb.AdapterSet, model, time_ns)
+        adapters = [other for other in draft.adapters if other.name != name] + ([adapter] if adapter else [])
+        self.take(pb.AdapterSet(model=model, serial=draft.serial, adapters=adapters))
 
     def hear(self, report: pb.AdapterReport) -> bool:
         """Returns whether its set is news."""
@@ -57,9 +55,9 @@ class Catalog:
 
     def _review(self, model: str) -> None:
         """Tells the datastore which of the model's adapters every replica has failed to load."""
-        wanted, failed = self.wanted(model), None
+        desired, failed = self.desired(model), None
         for report in self.reports.get(model, {}).values():
-            errors = set(report.errors) if report.held.serial == wanted.serial else set()
+            errors = set(report.errors) if report.held.serial == desired.serial else set()
             if not (failed := errors if failed is None else failed & errors):
                 break  # nearly always at the first
         datastore = self._datastore
@@ -74,11 +72,11 @@ class Catalog:
 
     def _statuses(self, name: str | None = None) -> Iterator[pb.AdapterStatus]:
         added = set()
-        for wanted in self._sets.values():
-            for adapter in wanted.adapters:
+        for desired in self._store.all(pb.AdapterSet):
+            for adapter in desired.adapters:
                 if name in (None, adapter.name):
                     added.add(adapter.name)
-                    yield self._status(wanted, adapter)
+                    yield self._status(desired, adapter)
         from_flags: dict[tuple[str, str], list[str]] = {}
         for replica_id, endpoint in sorted(self._datastore.endpoints.items()):
             for other in endpoint.info.adapters:
@@ -87,14 +85,14 @@ class Catalog:
         for (model, other), serving in from_flags.items():
             yield pb.AdapterStatus(adapter=pb.Adapter(name=other), model=model, serving=serving)
 
-    def _status(self, wanted: pb.AdapterSet, adapter: pb.Adapter) -> pb.AdapterStatus:
-        status = pb.AdapterStatus(adapter=adapter, model=wanted.model)
-        reports = self.reports.get(wanted.model, {})
-        for replica_id, endpoint in sorted(self._datastore.endpoints_of(wanted.model).items()):
+    def _status(self, desired: pb.AdapterSet, adapter: pb.Adapter) -> pb.AdapterStatus:
+        status = pb.AdapterStatus(adapter=adapter, model=desired.model)
+        reports = self.reports.get(desired.model, {})
+        for replica_id, endpoint in sorted(self._datastore.endpoints_of(desired.model).items()):
             report = reports.get(replica_id) or pb.AdapterReport()
             if adapter.version in report.serving and adapter.name in endpoint.info.adapters:
                 status.serving.append(replica_id)
-            elif report.held.serial == wanted.serial and adapter.name in report.errors:
+            elif report.held.serial == desired.serial and adapter.name in report.errors:
                 status.errors[replica_id] = report.errors[adapter.name]
             else:
                 status.loading.append(replica_id)

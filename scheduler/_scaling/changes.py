@@ -12,26 +12,17 @@ from dpmesh.v1.spec_pb2 import ModelSpec, Revision
 MAX_REVISION_BYTES = 64 << 10
 
 
-def draft(
-    old: ModelSpec, progress: pb.ModelProgress, endpoints: Mapping[str, Endpoint], clock_us: int
-) -> ModelSpec:
-    """The spec to change. The clock puts it ahead of a change that only an absent supervisor remembers."""
-    name, spec = old.name, ModelSpec()
+def check_changeable(progress: pb.ModelProgress, endpoints: Mapping[str, Endpoint]) -> None:
+    name = progress.spec.name
     if not progress.supervisors:
         raise invalid(
             f"the replicas of {name!r} have no supervisor: change them where they were started, "
             "or run them with `dpctl up --join`"
         )
     for unit in progress.units:
-        if any(
-            endpoints[key].info.rank.size > len(unit.replica_ids)
-            for key in unit.replica_ids
-            if key in endpoints
-        ):
+        ids = unit.replica_ids
+        if any(endpoints[key].info.rank.size > len(ids) for key in ids if key in endpoints):
             raise invalid(f"a group of {name!r} spans hosts: change it by restarting `dpctl up` on each")
-    spec.CopyFrom(old)
-    spec.version = max(old.version + 1, clock_us)
-    return spec
 
 
 def scaled(spec: ModelSpec, progress: pb.ModelProgress, request: pb.ScaleRequest) -> ModelSpec:

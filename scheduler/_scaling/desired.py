@@ -1,4 +1,4 @@
-"""One model's wanted state: supervisors' reports and the time go in, a plan for each supervisor comes out."""
+"""Plans how one model reaches its desired state: reports go in, and a plan for each supervisor comes out."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,7 @@ from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._scaling.autoscale import Autoscaler, LoadReading
 from dpmesh.scheduler._scaling.rollout import Part, Rollout, is_rolling
 from dpmesh.scheduler._scaling.split import Host, split
+from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ModelPlan, ModelProgress, ModelReport, Unit
 from dpmesh.v1.spec_pb2 import ModelSpec, Scaling
@@ -38,8 +39,10 @@ class _SupervisorState:
 
 
 class DesiredModel:
-    def __init__(self, name: str, datastore: Datastore, queues: Mapping[str, ModelQueue]) -> None:
-        self.spec = ModelSpec(name=name)
+    def __init__(
+        self, name: str, store: SpecStore, datastore: Datastore, queues: Mapping[str, ModelQueue]
+    ) -> None:
+        self._name, self._store = name, store
         self.progress = ModelProgress(spec=self.spec)  # as of the last review, like the next four
         self.status = fleet.ModelStatus(model=name)
         self.holds_requests = False
@@ -52,6 +55,10 @@ class DesiredModel:
         self._served = 0
 
     @property
+    def spec(self) -> ModelSpec:
+        return self._store.get(ModelSpec, self._name)
+
+    @property
     def is_held(self) -> bool:
         """Whether each supervisor has the spec."""
         return all(each.report.plan.spec.version >= self.spec.version for each in self._supervisors.values())
@@ -60,8 +67,7 @@ class DesiredModel:
         if reconnected or supervisor_id not in self._supervisors:
             self._supervisors[supervisor_id] = _SupervisorState(report)
         self._supervisors[supervisor_id].report = report
-        if report.plan.spec.version > self.spec.version:
-            self.spec = report.plan.spec
+        self._store.offer(report.plan.spec)
 
     def forget(self, supervisor_id: int) -> None:
         if self._supervisors.pop(supervisor_id, None):
@@ -176,7 +182,7 @@ class DesiredModel:
             part.plan.retire.extend(unit.id for unit in staying[:surplus] if unit.state != READY)
         heard = all(part.report.plan.spec.version == self.spec.version for part in parts)
         if heard and shares == [host.share for host in hosts]:
-            self.spec = self._rollout.step(self.spec, parts, now) or self.spec
+            self._store.offer(self._rollout.step(self.spec, parts, now) or self.spec)
 
     def _conclude(
         self, parts: Sequence[Part], wanted: int, loose: int, scaling: Scaling, aliases: Sequence[str]

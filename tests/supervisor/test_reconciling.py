@@ -5,6 +5,7 @@ import random
 import pytest
 
 from dpmesh.scheduler._scaling.desired import DesiredModel
+from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import fleet_pb2 as fleet
 from tests.scheduler.fleet import Fleet
 from tests.supervisor.world import DRAINED, DRAINING, world_of
@@ -152,7 +153,7 @@ async def test_a_host_that_joins_adds_its_own_replicas_or_takes_those_that_wait(
 
 def test_replicas_with_no_supervisor_get_advice_and_a_group_counts_as_one():
     mesh = Fleet()
-    wanted = DesiredModel("m", mesh.core.datastore, mesh.core.queues)
+    wanted = DesiredModel("m", SpecStore(), mesh.core.datastore, mesh.core.queues)
 
     def advice(seconds, running):
         for _ in range(seconds):

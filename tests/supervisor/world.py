@@ -15,6 +15,7 @@ from dpmesh._supervisor.report import _model_report
 from dpmesh._tasks import background, cancel_and_wait
 from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.scheduler._scaling.desired import DesiredModel
+from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.spec_pb2 import ModelSpec, Revision, Scaling
 from tests.scheduler.fleet import Fleet
@@ -98,7 +99,7 @@ class World:
         self.random, self.names, self.hosts = random.Random(seed), map("r{}".format, count()), []
         self.jobs, self.cut = {}, []
         self.fleet, self.hanging = Fleet(), set()
-        self.wanted = DesiredModel("m", self.fleet.core.datastore, self.fleet.core.queues)
+        self.wanted = DesiredModel("m", SpecStore(), self.fleet.core.datastore, self.fleet.core.queues)
         self._stack, self._unheard = stack, set()
 
     async def add_host(self, replicas, gpus):
@@ -122,7 +123,7 @@ class World:
 
     def restart_scheduler(self):
         self.wanted, self._unheard = (
-            DesiredModel("m", self.fleet.core.datastore, self.fleet.core.queues),
+            DesiredModel("m", SpecStore(), self.fleet.core.datastore, self.fleet.core.queues),
             set(self.hosts),
         )
         for host in self.hosts:
@@ -130,9 +131,8 @@ class World:
             host.reports.clear()
 
     def _next_spec(self):
-        old, self.wanted.spec = self.wanted.spec, ModelSpec()
-        self.wanted.spec.CopyFrom(old)
-        self.wanted.spec.version += 100
+        store, version = self.wanted._store, self.wanted.spec.version + 100
+        store.offer(store.draft(ModelSpec, "m", 1000 * version))
         return self.wanted.spec
 
     def scale(self, replicas):

@@ -1,0 +1,48 @@
+"""Holds the desired state that operators have set: each model's spec, and its LoRA adapters.
+
+It is kept in memory only. Supervisors and replicas report their copies, so a new scheduler learns it again.
+"""
+
+from copy import copy
+from typing import Any, TypeVar
+
+from dpmesh.scheduler._fleet.datastore import MAX_REMEMBERED_MODELS
+from dpmesh.v1.adapters_pb2 import AdapterSet
+from dpmesh.v1.spec_pb2 import ModelSpec
+
+Spec = TypeVar("Spec", ModelSpec, AdapterSet)
+# For each kind: the field that names its model, the field with its version, and that version's unit in ns.
+_FIELDS = {ModelSpec: ("name", "version", 1000), AdapterSet: ("model", "serial", 1)}
+
+
+class SpecStore:
+    """Keeps the highest version of each spec that it is offered, even while the model has no replica."""
+
+    def __init__(self) -> None:
+        self._specs: dict[type, dict[str, Any]] = {kind: {} for kind in _FIELDS}
+
+    def get(self, kind: type[Spec], model: str) -> Spec:
+        """A model that has never been changed has an empty spec, at version zero."""
+        empty: dict[str, Any] = {_FIELDS[kind][0]: model}
+        return self._specs[kind].get(model) or kind(**empty)
+
+    def all(self, kind: type[Spec]) -> list[Spec]:
+        return list(self._specs[kind].values())
+
+    def offer(self, spec: Spec) -> bool:
+        """Returns whether it is newer than the one held, and so has replaced it."""
+        (name, version, _), held = _FIELDS[type(spec)], self._specs[type(spec)]
+        model = getattr(spec, name)
+        if getattr(spec, version) <= getattr(held.get(model), version, 0):
+            return False
+        held.pop(model, None)
+        held[model] = spec
+        if len(held) > MAX_REMEMBERED_MODELS:
+            del held[next(iter(held))]
+        return True
+
+    def draft(self, kind: type[Spec], model: str, time_ns: int) -> Spec:
+        """A copy to change and offer. The time puts it ahead of a change that only an absent host has."""
+        spec, (_, version, unit_ns) = copy(self.get(kind, model)), _FIELDS[kind]
+        setattr(spec, version, max(getattr(spec, version) + 1, time_ns // unit_ns))
+        return spec
