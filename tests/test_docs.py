@@ -9,21 +9,28 @@ from pathlib import Path
 
 import pytest
 
+from docs import generate
 from dpmesh._errors import UsageError
+from dpmesh.v1.error_pb2 import ErrorReason
+from dpmesh.v1.fleet_pb2 import ReplicaState
 from tests import manual
 from tests.cli.commands import calls, check, parsers
 from tests.support.processes import ROOT, THIS_BIN, running, starting_up
 from tests.support.waiting import LIMIT_S
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = parsers()
 MODEL = "Qwen/Qwen3-8B"
 CHANGES_THE_MESH = re.compile(r"\b(drain|restart|scale|rollout|lora|add_adapter)\b")
 HOST = re.compile(r"(?:\b\d{1,3}(?:\.\d{1,3}){3}|\blocalhost|(?<=://)[\w.-]+)(?::\d+)?")
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def each(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=name_of)
 
 
 def shell_lines(page):
@@ -46,7 +53,20 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [name for name in map(name_of, PAGES[1:]) if f"]({name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_generated_tables_are_current():
+    stale = [name_of(page) for page, text in generate.pages() if page.read_text() != text]
+    assert not stale, f"run `make docs`, and commit {' and '.join(stale)}"
+
+
+def test_every_error_and_replica_state_is_listed():
+    errors = (ROOT / "docs/reference/http.md").read_text()
+    assert [name for name in ErrorReason.keys()[1:] if f"`{name.lower()}`" not in errors] == []
+    concepts = (ROOT / "docs/concepts.md").read_text()
+    states = [name.removeprefix("REPLICA_STATE_").lower() for name in ReplicaState.keys()[1:]]
+    assert [state for state in states if f"`{state}`" not in concepts] == []
 
 
 @each(PAGES)
@@ -125,8 +145,15 @@ def for_the_mesh(block, up):
     return block._replace(text=text)
 
 
+def changes_the_mesh(page):
+    return any(block.runs and CHANGES_THE_MESH.search(block.text) for block in manual.blocks(page))
+
+
+WITH_EXAMPLES = [page for page in PAGES if any(block.runs for block in manual.blocks(page))]
+
+
 @pytest.mark.slow
-@each([page for page in PAGES if any(block.runs for block in manual.blocks(page))])
+@each(sorted(WITH_EXAMPLES, key=changes_the_mesh))  # those go last, so that fewer meshes are started
 def test_examples_run(page, shared, tmp_path):
     up, blocks = shared.get(), list(manual.blocks(page))
     for block in blocks:
@@ -143,5 +170,5 @@ def test_examples_run(page, shared, tmp_path):
         with running(*command, env=env) as process:
             assert process.popen.wait(5 * LIMIT_S) == 0
     finally:
-        if any(CHANGES_THE_MESH.search(block.text) for block in runnable):
+        if changes_the_mesh(page):
             shared.discard()
