@@ -9,7 +9,7 @@ from typing import NamedTuple
 from opentelemetry.metrics import NoOpMeter
 from opentelemetry.trace import NoOpTracer
 
-from dpmesh.client._dpctl.arguments import build
+from dpmesh._cli.arguments import build
 from dpmesh.client._shim.observer import Observer
 
 REFERENCE = Path(__file__).parent / "reference"
