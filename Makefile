@@ -18,7 +18,7 @@ DEMO_ENV = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo vllm || echo 
 # Without cached bytecode, each start of vLLM takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-with-vllm test-without-vllm test-extra quick chaos lint stubs pins record-release clean
+.PHONY: demo test test-with-vllm test-without-vllm test-extra quick chaos lint docs stubs pins record-release clean
 .PHONY: bench-routing bench-batch bench-live bench-failover bench-overhead bench-scale bench-start soak interop
 .SECONDARY:
 
@@ -77,6 +77,9 @@ lint: .venv/dev/installed
 	$(DEV)/ruff format --check .
 	$(DEV)/mypy
 	$(DEV)/lint-imports
+
+docs: .venv/dev/installed
+	$(DEV)/python docs/generate.py
 
 stubs: .venv/oldest/installed
 	PATH="$(CURDIR)/$(OLDEST):$$PATH" $(OLDEST)/python -m grpc_tools.protoc -I protos protos/dpmesh/v1/*.proto \

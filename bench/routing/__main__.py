@@ -1,4 +1,4 @@
-"""Prints the tables in docs/routing-figures.md, a row at a time."""
+"""Prints the tables in docs/benchmarks.md, a row at a time."""
 
 import argparse
 import time

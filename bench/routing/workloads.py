@@ -18,7 +18,7 @@ TRACES = {
 }
 ORIGINS = (
     "The Mooncake traces are in FAST25-release/traces of github.com/kvcache-ai/Mooncake, and the Azure ones "
-    "in data/ of github.com/Azure/AzurePublicDataset. docs/routing-figures.md says how to prepare them."
+    "in data/ of github.com/Azure/AzurePublicDataset. docs/benchmarks.md says how to prepare them."
 )
 EIGHT = Scenario([Hardware()] * 8)
 

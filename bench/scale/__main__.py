@@ -1,4 +1,4 @@
-"""Prints the scheduler's table in docs/performance.md: its CPU time beside a bare gRPC echo's."""
+"""Prints the scheduler's table in docs/benchmarks.md: its CPU time beside a bare gRPC echo's."""
 
 import argparse
 import asyncio

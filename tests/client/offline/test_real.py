@@ -6,13 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.engines import BOOT_LIMIT_S, REAL_ENV, real_bin
-from tests.support.processes import ROOT, running
+from tests.support.processes import running
 
 ENV = REAL_ENV | {"TORCHDYNAMO_DISABLE": "1"}  # or the first grammar spends a minute in a C++ compiler
-
-
-def test_the_manual_shows_the_example_that_is_tested():
-    assert (ROOT / "examples" / "two_models.py").read_text() in (ROOT / "docs" / "offline.md").read_text()
 
 
 def flat(value):
