@@ -1,1 +1,1 @@
-"""Everything that calls the mesh: the Python client, the shim, `LLM` and batches."""
+"""This package holds everything that calls the mesh: the Python client, the shim, `LLM` and batches."""

@@ -1,4 +1,4 @@
-"""The async Python client."""
+"""Defines `connect` and `Client`, the async Python API."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -35,7 +35,7 @@ def connect(scheduler: str | None = None, *, token: str | None = None, tls: Tls 
 
 
 class Client(Control):
-    """Any number of tasks on one event loop may share it. Its calls fail with `MeshError`."""
+    """An async client of one mesh. Tasks on one event loop may share it. Its calls fail with `MeshError`."""
 
     def __init__(
         self, scheduler: str | None = None, *, token: str | None = None, tls: Tls | None = None

@@ -1,4 +1,4 @@
-"""The calls that ask the scheduler about the mesh, or act on it. They need no connection to a replica."""
+"""Makes the calls that ask the scheduler about the mesh, or act on it. They need no replica."""
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -159,7 +159,7 @@ class Control:
             return await OperationsStub(channel).Rollout(request, timeout=_TIMEOUT_S)
 
     async def progress(self, model: str) -> ModelProgress:
-        """The model's wanted state, and how far scaling or a rollout has got."""
+        """The model's desired state, and how far scaling or a rollout has got."""
         request = ModelRequest(model=model)
         with self._calling() as channel:
             return await OperationsStub(channel).GetModel(request, timeout=_TIMEOUT_S)
@@ -174,7 +174,7 @@ class Control:
             return await AdaptersStub(channel).AddAdapter(request)
 
     async def remove_adapter(self, name: str) -> AdapterStatus:
-        """Requests that are open finish with it."""
+        """Removes a LoRA adapter from every replica. Requests that are open finish with it."""
         with self._calling() as channel:
             return await AdaptersStub(channel).RemoveAdapter(RemoveAdapterRequest(name=name))
 

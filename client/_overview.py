@@ -1,4 +1,4 @@
-"""The scheduler's overview in words and plain values: what `dpctl top` and the dashboard both show."""
+"""Puts the scheduler's overview in words and plain values, which `dpctl top` and the dashboard both show."""
 
 from collections import Counter
 from typing import Any

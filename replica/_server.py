@@ -1,4 +1,4 @@
-"""Runs one replica: listen, join the scheduler, load the model, serve, drain."""
+"""Runs one replica: it listens, joins the scheduler, loads the model, serves and drains."""
 
 import asyncio
 import os
@@ -36,6 +36,8 @@ OpenEngine = Callable[[EngineSpec, Callable[[], None]], AbstractAsyncContextMana
 
 @dataclass(frozen=True)
 class ReplicaSettings:
+    """What `dpctl replica` was told: the model, the addresses and the credentials."""
+
     spec: EngineSpec
     scheduler: Address
     listen: Address
@@ -47,6 +49,8 @@ class ReplicaSettings:
 
 @dataclass(frozen=True)
 class RunningReplica:
+    """A replica that has loaded its model and serves."""
+
     admission: Admission
     engine: Engine
     _watching: asyncio.Task[str]

@@ -1,4 +1,4 @@
-"""The path of a request: find a replica, start there, and move to another whenever that one fails."""
+"""Carries one request: it finds a replica, starts there, and moves to another whenever that one fails."""
 
 import asyncio
 import time

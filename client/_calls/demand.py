@@ -1,4 +1,4 @@
-"""What the scheduler learns of a request: its size, and hashes of its prompt's prefixes."""
+"""Works out all that the scheduler learns of a prompt: its size, and hashes of its prefixes."""
 
 from array import array
 from bisect import bisect_left, bisect_right
@@ -49,7 +49,7 @@ class _Prefix:
         self._size = 0
 
     def add(self, part: bytes, media: Iterable[bytes] = ()) -> None:
-        """Media changes the hashes, and not the size."""
+        """Adds the next part of the prompt. Media changes the hashes, and not the size."""
         for item in media:
             self._digest.update(item)
         demand, digest, view, start = self._demand, self._digest, memoryview(part), self._size
@@ -106,7 +106,7 @@ def demand_of_generate(request: GenerateRequest) -> Demand:
 
 
 def demand_of_http(path: str, body: bytes) -> tuple[str, Demand]:
-    """With the model that the request names."""
+    """Returns the model that the body names, and the request's demand."""
     fields = _bodies.parse(body)
     model = fields.get("model")
     if not isinstance(model, str | None):

@@ -1,4 +1,4 @@
-"""Whether a request is tried again, how soon, and when it is blamed for killing engines."""
+"""Decides whether a request is tried again, how soon, and when it is blamed for killing engines."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,6 +12,8 @@ _LONGEST_PAUSE_S = 0.5
 
 
 class Setback(Enum):
+    """The ways in which an attempt can fail and still be worth another."""
+
     NOT_STARTED = auto()  # refused, or the replica could not be reached
     LOST = auto()
     FAULT = auto()
@@ -21,6 +23,8 @@ class Setback(Enum):
 
 @dataclass(slots=True)
 class Retries:
+    """One request's count of setbacks. A request that keeps killing engines ends up `convicted`."""
+
     convicted: bool = False
     _strikes: int = 0
     _losses: int = 0

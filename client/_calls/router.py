@@ -1,4 +1,4 @@
-"""A client's connections to the mesh, and the choice of a replica with or without the scheduler."""
+"""Chooses a replica for each attempt, with or without the scheduler."""
 
 import asyncio
 import os
@@ -28,6 +28,8 @@ _MAYBE_AMNESIA = (reasons.NO_SCHEDULER, reasons.NO_REPLICA, reasons.MODEL_NOT_FO
 
 
 class Router:
+    """One client's connections to the mesh, and what it remembers of failed replicas and requests."""
+
     def __init__(
         self,
         scheduler: str,

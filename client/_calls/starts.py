@@ -29,7 +29,7 @@ def http_start(
     content_type: str = "application/json",
     request_id: str = "",
 ) -> tuple[str, Start]:
-    """With the model that the body names."""
+    """Returns the model that the body names, and the Start."""
     if len(body) > MAX_REQUEST_BYTES:
         raise too_large(MAX_REQUEST_BYTES)
     model, demand = demand_of_http(path, body)

@@ -1,1 +1,1 @@
-"""The sidecar that gives the mesh an OpenAI-compatible port and a routed gRPC port."""
+"""The shim gives the mesh an OpenAI-compatible port and a routed gRPC port."""

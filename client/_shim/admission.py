@@ -1,4 +1,4 @@
-"""What a request goes through on either port: the key, the limits, the drain and the measurements."""
+"""Takes a request on either port through the key's limits, the size limits and the drain."""
 
 import asyncio
 import math
@@ -23,6 +23,8 @@ _MAX_TIMEOUT_S = 7 * 24 * 3600
 
 @dataclass(slots=True)
 class AdmittedRequest:
+    """A request that the shim has let in, with its priority, its tenant and the memory that it holds."""
+
     observed: Observed
     _admission: "ShimAdmission"
     _priority: str
@@ -58,6 +60,8 @@ class AdmittedRequest:
 
 
 class ShimAdmission:
+    """Admits or refuses requests for both of a shim's ports, and counts them while they are open."""
+
     def __init__(
         self, router: Router, gate: Gate, observer: Observer, counters: Counters, max_request_bytes: int
     ) -> None:

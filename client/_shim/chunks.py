@@ -8,10 +8,10 @@ UNSENT_LIMIT_BYTES = 64 << 10  # on a connection; past it, parts wait in the att
 
 
 class Chunks:
-    """Waking a task for each token, to write it through aiohttp, would cost over half as much again.
+    """Gathers the parts that one frame brings, and writes them together once the frame has been read.
 
-    A frame's parts are written together once it has been read, which is a tenth cheaper than one at a time.
-    That is still before any reader that a later part wakes, so each stream stays in order.
+    Waking a task for each token, to write it through aiohttp, would cost over half as much again. The parts
+    still go out before any reader that a later part wakes, so each stream stays in order.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The fleet's metrics, which every shim reads from the scheduler and reports alike."""
+"""Defines the fleet's metrics, which every shim reads from the scheduler and reports alike."""
 
 import asyncio
 import time
@@ -40,6 +40,8 @@ _REPLICA_COUNTERS: dict[str, tuple[str, Callable[[ReplicaStatus], float]]] = {
 
 
 class Gauges:
+    """The scheduler's last answer about models and replicas, offered as metrics."""
+
     def __init__(self, control: Control, metrics: Metrics) -> None:
         self._control = control
         self._models: list[ModelStatus] = []
@@ -59,7 +61,7 @@ class Gauges:
         metrics.add(Reading("dpmesh.replica.state", description, labels, self._states))
 
     async def refresh(self) -> None:
-        """Callers that wait together share one answer."""
+        """Asks the scheduler again. Callers that wait together share one answer."""
         called_at = time.monotonic()
         async with self._asking:
             if self._asked_at > called_at:

@@ -1,4 +1,4 @@
-"""The HTTP routes. Inference bodies and replies pass through as bytes."""
+"""Serves the shim's HTTP routes. Inference bodies and replies pass through as bytes."""
 
 import asyncio
 import json
@@ -34,10 +34,14 @@ _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class _EventStream(web.StreamResponse):
+    """A streamed response that holds its headers back, to save a write."""
+
     _send_headers_immediately = False  # but with the first part, which is already here
 
 
 class Routes:
+    """The handlers of the inference, model and health routes, behind the check of the caller's key."""
+
     def __init__(self, client: Control, admission: ShimAdmission) -> None:
         self._client = client
         self._admission = admission

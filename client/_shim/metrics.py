@@ -1,4 +1,4 @@
-"""Instruments that Prometheus scrapes and OTLP pushes, under one name each.
+"""Makes the instruments that Prometheus scrapes and OTLP pushes, under one name each.
 
 prometheus_client keeps the counts, since it can sum a shim's workers and takes a tenth of the time that
 OpenTelemetry's SDK does. The meter does nothing unless an exporter is configured.
@@ -32,6 +32,8 @@ class Reading(NamedTuple):
 
 
 class Metrics(Collector):
+    """All the metrics of one shim, whichever way they are exported."""
+
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._counts = prometheus_client.CollectorRegistry()

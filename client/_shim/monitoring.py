@@ -1,4 +1,4 @@
-"""The routes for watching the mesh: the dashboard, the metrics, and each engine's own."""
+"""Serves the routes for watching the mesh: the dashboard, the mesh's metrics, and each engine's own."""
 
 import asyncio
 import json
@@ -30,6 +30,8 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Monitoring:
+    """The handlers of the monitoring routes. Those who watch the dashboard share one cached view."""
+
     def __init__(self, control: Control, admission: "ShimAdmission") -> None:
         self._control = control
         self._admission = admission
@@ -76,7 +78,7 @@ class Monitoring:
         return web.Response(body=body, headers={"content-type": _METRICS_TYPE})
 
     async def _targets(self, request: web.Request) -> web.Response:
-        """For Prometheus's http_sd_configs. Each engine is scraped through this shim, by the same name."""
+        """Lists targets for Prometheus's http_sd_configs. Each engine is scraped through this shim."""
         infos = (replica.info for replica in await self._control.replicas())
         return web.json_response(
             [

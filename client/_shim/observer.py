@@ -1,10 +1,10 @@
-"""The shim's span, measurements and log line for each request, by OpenTelemetry's conventions."""
+"""Gives each request its span, its measurements and its log line, by OpenTelemetry's conventions."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Mapping
-from typing import Protocol, Self
+from typing import Self
 
 from aiohttp import web
 from opentelemetry import trace
@@ -12,6 +12,7 @@ from opentelemetry.metrics import Meter, NoOpMeter
 
 from dpmesh import _errors, _logs, _telemetry
 from dpmesh._errors import MeshError
+from dpmesh.client._calls.call import Call
 from dpmesh.client._control import Control
 from dpmesh.client._shim.gauges import Gauges
 from dpmesh.client._shim.metrics import Metrics
@@ -42,14 +43,8 @@ _FIRST_TOKENS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.7
 _CALLS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 30, 90, 300)
 
 
-class Answer(Protocol):
-    replica_id: str
-    status: int
-    content_type: str
-
-
 class Observed:
-    """One request. Use it in `with`, or call `close`."""
+    """What the shim has seen of one request so far. Leaving its `with` block reports it."""
 
     model = request_id = replica_id = ""
     first_output_s: float | None = None
@@ -69,7 +64,15 @@ class Observed:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self.close(error)
+        if isinstance(error, MeshError):
+            self.failed(error)
+        elif isinstance(error, asyncio.CancelledError | ConnectionError):
+            self.outcome, self.grpc_code = "cancelled", "CANCELLED"
+        elif isinstance(error, web.HTTPClientError):
+            self.outcome, self.http_status = "invalid_request", error.status
+        elif error:
+            self.outcome, self.grpc_code, self.http_status = "internal", "UNKNOWN", 500
+        self._observer.finish(self)
 
     def asked(self, model: str, request_id: str, *, chat: bool = False) -> None:
         """`request_id` is the one that the caller sees. `chat` tells the two kinds of Generate apart."""
@@ -77,7 +80,7 @@ class Observed:
         if chat:
             self.operation = "chat"
 
-    def began(self, call: Answer) -> None:
+    def began(self, call: Call) -> None:
         self.first_output_s = time.monotonic() - self.started_at
         self.replica_id = call.replica_id
         self.streamed = self.route == _RPC_ROUTE or call.content_type.startswith("text/event-stream")
@@ -90,19 +93,10 @@ class Observed:
         if not self.streamed:
             self.http_status = _errors.http_status(error)
 
-    def close(self, error: BaseException | None = None) -> None:
-        if isinstance(error, MeshError):
-            self.failed(error)
-        elif isinstance(error, asyncio.CancelledError | ConnectionError):
-            self.outcome, self.grpc_code = "cancelled", "CANCELLED"
-        elif isinstance(error, web.HTTPClientError):
-            self.outcome, self.http_status = "invalid_request", error.status
-        elif error:
-            self.outcome, self.grpc_code, self.http_status = "internal", "UNKNOWN", 500
-        self._observer.finish(self)
-
 
 class Observer:
+    """The shim's instruments, which turn each observed request into metrics, a span and a log line."""
+
     def __init__(self, control: Control, tracer: trace.Tracer, meter: Meter) -> None:
         self._tracer = tracer
         self._pushes = not isinstance(meter, NoOpMeter)
@@ -192,7 +186,7 @@ class Observer:
         return model
 
     async def keep_fresh(self) -> None:
-        """For an exporter that pushes. A scrape refreshes the gauges for itself."""
+        """Refreshes the gauges for an exporter that pushes. A scrape refreshes them for itself."""
         while self._pushes:
             await self.gauges.refresh()
             await asyncio.sleep(_REFRESH_INTERVAL_S)

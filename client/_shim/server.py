@@ -40,11 +40,15 @@ _FAREWELL_LIMIT_S = 2.0  # for callers to be told that their requests were cut
 
 @dataclass(frozen=True)
 class Addresses:
+    """The two addresses that a shim listens on."""
+
     http: Address
     grpc: Address
 
 
 class _Service:
+    """The `dpmesh.v1.Inference` and `dpmesh.v1.Shim` services on the shim's gRPC port."""
+
     server: transport.Server
 
     def __init__(self, admission: ShimAdmission) -> None:

@@ -16,6 +16,8 @@ from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
 
 class LeaseStream(SharedStream[AssignFrame, AssignmentFrame]):
+    """A client's one AssignStream call, on which all of its requests ask for replicas."""
+
     def __init__(self, scheduler: SchedulerConnection) -> None:
         super().__init__(nullcontext(scheduler.channel), AssignFrame)
         self._scheduler = scheduler

@@ -1,4 +1,4 @@
-"""The shared stream to one replica, and a bounded buffer for each attempt on it."""
+"""Carries requests to one replica on a shared stream, and buffers each answer apart."""
 
 import asyncio
 from collections import deque
@@ -25,6 +25,8 @@ Sink = Callable[[bytes], bool]
 
 
 class _Unread:
+    """A count of the answers' bytes that have arrived in this process and are still unread."""
+
     size_bytes = 0
 
 
@@ -122,6 +124,8 @@ class Attempt:
 
 
 class Link(SharedStream[ClientFrame, ReplicaFrame]):
+    """A client's Exchange call to one replica, on a connection of its own."""
+
     def __init__(self, address: str, credentials: Credentials) -> None:
         super().__init__(transport.channel(address, credentials), ClientFrame)
         self.address = address

@@ -1,4 +1,4 @@
-"""A bidirectional gRPC stream that many requests share."""
+"""Runs a bidirectional gRPC stream that many requests share."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ In = TypeVar("In", bound=Counting)
 
 
 class SharedStream(ABC, Generic[Out, In]):
-    """It is used until it breaks, and then replaced. Its owner cancels and awaits `task`."""
+    """A stream that is used until it breaks, and is then replaced. Its owner cancels and awaits `task`."""
 
     def __init__(
         self, dial: AbstractAsyncContextManager[grpc.aio.Channel], new_frame: Callable[[], Out]

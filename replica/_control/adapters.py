@@ -19,7 +19,7 @@ _SWEEP_INTERVAL_S = 1.0
 
 
 class AdapterMemory:
-    """Only remembers the set. A supervisor runs one, for the times when the model has no replica."""
+    """Remembers a model's set of adapters. A supervisor runs one, for when the model has no replica."""
 
     def __init__(self, model: str, replica_id: str = "") -> None:
         self._report = pb.AdapterReport(held=pb.AdapterSet(model=model), replica_id=replica_id)
@@ -40,6 +40,8 @@ class AdapterMemory:
 
 
 class AdapterReconciler(AdapterMemory):
+    """Loads and unloads one engine's adapters until they match the set that it remembers."""
+
     def __init__(self, admission: Admission, engine: Engine) -> None:
         super().__init__(engine.models[0], admission.info.id)
         self._admission, self._engine = admission, engine
@@ -61,7 +63,7 @@ class AdapterReconciler(AdapterMemory):
         self._ordered.set()
 
     async def _keep(self) -> None:
-        """One load at a time, since each holds up the engine's steps."""
+        """Loads one adapter at a time, since each load holds up the engine's steps."""
         report, loop = self._report, asyncio.get_running_loop()
         retry_at, failed = 0.0, set[tuple[int, str]]()
         while True:

@@ -1,4 +1,4 @@
-"""What one rank concludes from the states of its group. It has no network and no clock."""
+"""Works out what one rank should conclude from its group's states. It has no network and no clock."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ RETURN_LIMIT_S = 15.0  # for one that has yet to find a new scheduler
 
 
 class Formation:
-    """A rank waits until all are there, and from then on shares the fate of exactly those processes."""
+    """One rank's view of its group. It waits for all, and then shares the fate of exactly those processes."""
 
     def __init__(self, own: RankState) -> None:
         self.own = own

@@ -31,6 +31,8 @@ def rank_of(ranks: Ranks, model: str) -> Rank:
 
 
 class Group:
+    """This rank's membership of its expert-parallel group, kept through the scheduler."""
+
     def __init__(self, admission: Admission, ranks: Ranks) -> None:
         info = admission.info
         self._admission, self._ranks = admission, ranks
@@ -120,7 +122,7 @@ class Group:
 
 @contextmanager
 def _reserved_port(host: str) -> Iterator[int]:
-    """New at each start, so that no process of an earlier one can take part. vLLM can bind it as well."""
+    """Holds a new port at each start, so that no process of an earlier one can join. vLLM binds it too."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

@@ -66,7 +66,7 @@ class _Status:
 
 
 async def probe(engine: Engine) -> None:
-    """A short real request, of whichever kind the model takes."""
+    """Sends the engine a short real request, of whichever kind the model takes."""
     sampling = SamplingParams(max_tokens=2, temperature=0)
     request = GenerateRequest(token_ids=TokenIds(ids=[0]), sampling=sampling)
     try:

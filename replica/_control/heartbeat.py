@@ -21,6 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 class Heartbeat:
+    """A replica's stream to the scheduler, which it opens again whenever it breaks."""
+
     def __init__(
         self,
         admission: Admission,

@@ -1,4 +1,4 @@
-"""The contract between the replica server and an engine."""
+"""States the contract between the replica server and an engine."""
 
 import re
 import secrets
@@ -21,6 +21,8 @@ STALL_TIMEOUT_S = 25.0
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """Which engine to start, on which model, with which flags."""
+
     engine: str  # "vllm" or "sim"
     model: str
     name: str | None = None  # serve the model under this name instead
@@ -44,7 +46,7 @@ class Footprint:
 
 @dataclass(eq=False, slots=True)
 class Work:
-    """One admitted request."""
+    """One admitted request as the engine gets it, with the callbacks that report its progress."""
 
     request_id: str
     trace_context: Mapping[str, str]
@@ -57,6 +59,8 @@ class Work:
 
 
 class HttpReply(Protocol):
+    """Where an engine writes an HTTP answer: first its head, and then the pieces of its body."""
+
     def start(self, status: int, content_type: str) -> None: ...
 
     def write(self, body: bytes, *, last: bool) -> None: ...
@@ -67,6 +71,8 @@ class AdapterError(Exception):
 
 
 class LoadedAdapter(Protocol):
+    """A LoRA adapter that the engine has loaded. Requests can name it only after `serve`."""
+
     version: int  # Adapter.version
 
     def serve(self) -> None:
@@ -102,14 +108,14 @@ class Engine(Protocol):
         """Answers as `vllm serve` would, and writes nothing once the engine is dead."""
 
     async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
-        """From an absolute path or a name on the Hub. Raises AdapterError."""
+        """Loads from an absolute path or a name on the Hub, or raises AdapterError."""
 
     async def wait_dead(self) -> str:
         """Returns the cause when the engine dies."""
 
 
 class EngineModule(Protocol):
-    """Both functions raise UsageError for bad flags, and StartError for a model that does not load."""
+    """An engine's `launch` module. It raises UsageError for bad flags, and StartError for a bad model."""
 
     def footprint(self, spec: EngineSpec) -> Footprint: ...
 
@@ -119,7 +125,7 @@ class EngineModule(Protocol):
 
 
 def engine_module(engine: str) -> EngineModule:
-    """Quick for both engines: vLLM itself is imported only when a function is called."""
+    """Finds an engine by name. vLLM itself is imported only when one of the module's functions is called."""
     if engine == "vllm" and find_spec("vllm") is None:
         raise UsageError(
             "vLLM is not installed: install dpmesh with its [vllm] extra, or try the mesh with --engine sim"

@@ -18,7 +18,7 @@ _SAMPLES, _SAMPLE_BYTES = 256, 4096  # of a larger file
 
 
 def fingerprint(*parts: object) -> int:
-    """64 bits, and never zero."""
+    """Hashes the parts to 64 bits. The result is never zero, which stands for unknown."""
     text = json.dumps(parts, sort_keys=True, default=str)
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest()) or 1
 
@@ -38,7 +38,7 @@ def adapter_version(name: str, folder: Path) -> int:
 
 
 def adapter_files(folder: Path) -> list[Path]:
-    """Those that vLLM reads, without the rest of a training checkpoint."""
+    """Lists the files that vLLM reads, without the rest of a training checkpoint."""
     if not folder.is_dir():
         raise AdapterError(f"there is no folder {folder}")
     if not (folder / "adapter_config.json").is_file():

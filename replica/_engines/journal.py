@@ -1,4 +1,4 @@
-"""One stream's journal: what an earlier replica generated, and what is new since the last event."""
+"""Records a stream's tokens as they go out, so that another replica can continue the stream."""
 
 from collections.abc import Container, Iterator, Sequence
 from itertools import islice
@@ -9,6 +9,8 @@ from dpmesh.v1.error_pb2 import INTERNAL, NO_REPLICA, REPLICA_REFUSED
 
 
 class Journal:
+    """One stream's record: what an earlier replica generated, and what is new since the last event."""
+
     def __init__(self, earlier: pb.Journal | None = None, *, continuable: bool = False) -> None:
         """`continuable` says whether the route and the number of sequences allow it at all."""
         self.earlier = earlier or pb.Journal()
@@ -57,7 +59,7 @@ class Journal:
         self._news.update(fields)
 
     def count_event(self) -> bool:
-        """Returns whether the caller has yet to see it."""
+        """Counts one event of the answer, and returns whether the caller has yet to see it."""
         self._events += 1
         return self._events > self.earlier.delivered
 

@@ -1,4 +1,4 @@
-"""A temporary folder that the next replica removes, if its own is killed."""
+"""Makes a temporary folder, which the next replica removes if this one is killed."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""A replica's admission control: which requests it takes, and the load that they add up to."""
+"""Decides which requests a replica takes, and adds up their load for its heartbeats."""
 
 import asyncio
 import math
@@ -74,7 +74,7 @@ class Admission:
             self.lifecycle.hold("death", RESTARTING)
 
     def suspects_with(self, entry: OpenRequest) -> int:
-        """Error.suspects. A request in isolation takes the whole blame."""
+        """Returns the `Error.suspects` for this request. One that ran in isolation takes the whole blame."""
         return int(entry is self._culprit) if self._culprit else self.suspects or 0
 
     def _in_isolation(self) -> OpenRequest | None:
@@ -83,7 +83,7 @@ class Admission:
         return self._isolated
 
     def failed(self, request_hash: int) -> None:
-        """For a fault of the engine's, never for a bad request."""
+        """Counts a fault of the engine's. A bad request is never one."""
         self._failures.add(request_hash)
         if len(self._failures) >= FAILURE_LIMIT and not self.failing.is_set():
             self.ejections += 1
@@ -99,7 +99,7 @@ class Admission:
         self.lifecycle.hold("failures", None)
 
     def admit(self, lease: Lease, demand: Demand, *, isolate: bool = False) -> OpenRequest:
-        """The caller must `close` the entry."""
+        """Admits the request or raises. The caller must `close` the entry."""
         entry = OpenRequest(
             lease.id, demand.prompt_tokens, demand.sequences if demand.HasField("sequences") else 1
         )

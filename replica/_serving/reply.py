@@ -1,4 +1,4 @@
-"""One call's view of the shared stream. It leaves out the events that another replica has delivered."""
+"""Writes one call's answer to the stream that it shares with the client's other calls."""
 
 import re
 
@@ -17,6 +17,8 @@ _FAULT = re.compile(rb'"code": ?500\b')  # vLLM reports one within a stream as a
 
 
 class Reply:
+    """One call's answer. It leaves out the events that another replica has already delivered."""
+
     def __init__(self, outbox: Outbox[ReplicaFrame], call_id: int, journal: Journal) -> None:
         self.journal = journal
         self.status = 0

@@ -1,4 +1,4 @@
-"""The replica's RPCs: each request is admitted, run on the engine, and struck from the admission."""
+"""Serves the replica's RPCs: each request is admitted, run on the engine, and then closed."""
 
 import asyncio
 import logging
@@ -31,6 +31,8 @@ _ABORT_LIMIT_S = 2.0
 
 @dataclass(slots=True)
 class _Running:
+    """An admitted request while the engine runs it."""
+
     engine: Engine
     work: Work
     entry: OpenRequest
@@ -38,6 +40,8 @@ class _Running:
 
 
 class ReplicaService:
+    """The `dpmesh.v1.Inference` and `dpmesh.v1.Replica` services of one replica."""
+
     def __init__(self, admission: Admission, gate: Gate, tracer: trace.Tracer) -> None:
         self._admission = admission
         self._gate = gate
@@ -181,7 +185,7 @@ class ReplicaService:
             span.end()
 
     def _judge(self, error: Exception, start: Start, span: trace.Span) -> MeshError:
-        """Tells the admission what a failure says about the engine."""
+        """Turns a failure into a MeshError, and notes what it says about the engine's health."""
         if not isinstance(error, MeshError):
             # The exception's own text stays out of the log, since it can quote the prompt.
             stack = "".join(traceback.format_tb(error.__traceback__))

@@ -36,11 +36,11 @@ class Datastore:
 
     @property
     def heartbeat_interval_s(self) -> float:
-        """Near every step in a small fleet. A larger one sends 1,000 a second, up to 600 replicas."""
+        """A small fleet reports nearly every step. A larger one sends 1,000 a second, up to 600 replicas."""
         return min(0.6, 0.01 * (1 + len(self.endpoints) // 10))
 
     def served(self, name: str) -> ServedName:
-        """It is empty while no replica answers to the name."""
+        """Returns what answers to this name, which is empty while no replica does."""
         return self._names.get(name) or ServedName(self.index)
 
     def endpoints_of(self, model: str) -> dict[str, Endpoint]:
@@ -51,7 +51,7 @@ class Datastore:
         self._enter(endpoint, endpoint.names)
 
     def describe(self, endpoint: Endpoint, info: fleet.ReplicaInfo) -> None:
-        """The same start of it has loaded, or has gained or lost a name. Its other names are left alone."""
+        """Takes in that a replica has loaded, or has gained or lost a name. Its other names are left alone."""
         kept = endpoint.names.keys() & info.models if info.models[0] == endpoint.model else set()
         self._leave(endpoint, endpoint.names.keys() - kept)
         self.forget(set(endpoint.info.adapters) - set(info.adapters))
@@ -116,12 +116,12 @@ class Datastore:
                 rank.other_ranks = ranks[index + 1 :] + ranks[:index]
 
     def forget(self, adapters: Collection[str]) -> None:
-        """They have been removed, rather than lost."""
+        """Forgets adapters that an operator has removed, so that they are unknown rather than down."""
         for name in adapters:
             self.once_served.pop(name, None)
 
     def report(self, report: SupervisorReport, now: float) -> bool:
-        """Returns whether it says anything new."""
+        """Takes in a supervisor's report, and returns whether it says anything new."""
         _, before = self._reports.get(report.supervisor_id, (0, None))
         self._reports[report.supervisor_id] = (now, report)
         if news := report != before:
@@ -141,7 +141,7 @@ class Datastore:
         return found
 
     def names(self) -> set[str]:
-        """All that has a replica in any state, or will be given one."""
+        """Returns every name that has a replica in any state, or will be given one."""
         return self._names.keys() | self.supervised.keys() | self.awaited
 
     def expire(self, now: float) -> None:

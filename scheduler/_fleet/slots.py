@@ -1,9 +1,11 @@
-"""Which LoRA adapters one replica probably has on its GPU, judged by the requests that it was given."""
+"""Guesses which LoRA adapters one replica has on its GPU, from the requests that it was given."""
 
 from collections.abc import Iterable
 
 
 class AdapterSlots:
+    """One replica's `max_loras` slots, which the adapter used longest ago gives up first."""
+
     def __init__(self, names: Iterable[str], slots: int, earlier: "AdapterSlots | None") -> None:
         self._names = frozenset(names)
         self._slots = max(1, slots)

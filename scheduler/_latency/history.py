@@ -1,4 +1,4 @@
-"""What a model's recent requests turned out to be: their true sizes and the lengths of their outputs."""
+"""Remembers what recent requests turned out to be: their true sizes and the lengths of their outputs."""
 
 from bisect import bisect_left, insort
 from collections import deque
@@ -10,6 +10,8 @@ _SIZE_MEMORY = 0.95
 
 
 class History:
+    """One served name's ratio of true to estimated tokens, and its output lengths by size of prompt."""
+
     def __init__(self) -> None:
         self.token_scale = 1.0  # the engine's tokens for each estimated one
         self._true = self._estimated = 100.0

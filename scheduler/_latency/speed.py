@@ -19,7 +19,7 @@ _EAGER_SAMPLES = 32  # the first ones are not pooled
 
 
 class Speed:
-    """A Kalman filter on the logarithms of the five costs, which keeps them positive and has no scale."""
+    """One replica's five step costs, kept positive by a Kalman filter on their logarithms."""
 
     def __init__(self, like: "Speed | None" = None) -> None:
         self._costs: tuple[float, ...] = like._costs if like else _FIRST_GUESS
@@ -30,7 +30,7 @@ class Speed:
         self._busy_s, self._heartbeats = 0.0, 0
 
     def prefill_s(self, start: float, end: float) -> float:
-        """For these positions of a prompt, without the steps' own cost."""
+        """Returns the time to compute these positions of a prompt, without the steps' own cost."""
         return (end - start) * (self._token_s + self._pair_s * (start + end) / 2)
 
     def decode_s(self, sequences: int, context_tokens: float) -> float:

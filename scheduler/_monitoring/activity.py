@@ -1,4 +1,4 @@
-"""Rates for each replica and a bounded history for the fleet, from the counters in heartbeats."""
+"""Works out each replica's rates and the fleet's recent history, from the counters in heartbeats."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ class _Interval(NamedTuple):
 
 @dataclass(slots=True)
 class _Track:
+    """One replica's counters at the last look, and its recent output and cache hits."""
+
     incarnation: int
     counters: tuple[int, int, int, int]  # as in _Interval
     decoded: deque[int] = field(default_factory=lambda: deque(maxlen=WINDOW_LOOKS))
@@ -33,6 +35,8 @@ class _Track:
 
 
 class Activity:
+    """The rates that `dpctl top` and the dashboard show, each averaged over the last few looks."""
+
     def __init__(self, now: float) -> None:
         self.samples = deque[pb.FleetSample](maxlen=MAX_SAMPLES)
         self._looked_at = now

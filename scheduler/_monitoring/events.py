@@ -1,4 +1,4 @@
-"""A bounded history of changes in the fleet, found by comparing one look at it with the next."""
+"""Finds changes in the fleet by comparing one look at it with the next."""
 
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -17,6 +17,8 @@ _MERGE_DEPTH = 8
 
 
 class EventLog:
+    """The latest changes in the fleet. Replicas that change alike and together share one event."""
+
     def __init__(self, time_s: float) -> None:
         started = pb.FleetEvent(time_s=time_s, kind=pb.FLEET_EVENT_KIND_SCHEDULER_STARTED)
         self.recent = deque([started], MAX_EVENTS)

@@ -1,4 +1,4 @@
-"""The requests that wait for one served name: two priorities, and in each a flow for each tenant."""
+"""Orders the requests that wait for one served name: two priorities, each with a flow for each tenant."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
@@ -20,7 +20,7 @@ def _key(entry: QueueEntry) -> tuple[str, int]:
 
 
 def _charge(entry: QueueEntry) -> int:
-    """Its prompt, and the output that is usual for it."""
+    """Counts a request as its prompt plus the output that is usual for it."""
     return entry.request.prompt_tokens + entry.request.sequences * entry.request.usual_output_tokens
 
 
@@ -117,7 +117,7 @@ class ModelQueue:
         self._priorities[entry.request.batch].remove(entry, _charge(entry) if served else 0)
 
     def note_served(self, entry: QueueEntry) -> None:
-        """It has taken room that this queue could have used, under any of the model's names."""
+        """Notes a request that took room which this queue could have used, under any of the model's names."""
         owed = _charge(entry) * (-1 if entry.request.batch else BATCH_SHARE / (1 - BATCH_SHARE))
         self._owed_tokens = max(0, self._owed_tokens + owed) if self._batch.requests else 0
 

@@ -13,7 +13,7 @@ _TOKENS_PER_HOME = 2048
 
 
 def allowed(context: RoutingContext, endpoints: Collection[Endpoint]) -> Collection[Endpoint]:
-    """Those with its weights that have not failed it, if there are any, here or else among the ready."""
+    """Keeps the replicas that have the request's weights and have not failed it. It never returns none."""
     request, ready = context.request, context.served.ready
     if not (request.avoid or request.weights):
         return endpoints
@@ -27,7 +27,7 @@ def allowed(context: RoutingContext, endpoints: Collection[Endpoint]) -> Collect
 
 
 def homes(context: RoutingContext) -> list[Endpoint]:
-    """In a large pool: the latest to be given its prefix or its adapter, and those that it waits on."""
+    """Finds, in a large pool, the replicas last given this prefix or adapter, and those that it waits on."""
     served, match = context.served, context.match
     ids = [context.news.id if context.news else "", context.entry.waits_for]
     count = (match.longest_tokens > match.common_tokens) + match.longest_tokens // _TOKENS_PER_HOME

@@ -1,4 +1,4 @@
-"""The Adapters service: operators' changes go out to the replicas, and their outcomes come back."""
+"""Sends operators' changes of LoRA adapters out to the replicas, and gathers the outcomes."""
 
 import asyncio
 import time
@@ -26,6 +26,8 @@ _POLL_INTERVAL_S = 0.02
 
 @dataclass(eq=False)
 class _Follower:
+    """One FollowAdapters call: the latest report of a replica or supervisor, and any trial load for it."""
+
     report: pb.AdapterReport
     trial: pb.AdapterTrial | None = None
     wake: asyncio.Event = field(default_factory=asyncio.Event)
@@ -33,6 +35,8 @@ class _Follower:
 
 
 class AdaptersService:
+    """The `dpmesh.v1.Adapters` service. One replica tries a new adapter before the others are told."""
+
     def __init__(self, datastore: Datastore, store: SpecStore) -> None:
         self._datastore = datastore
         self._catalog = Catalog(datastore, store)
@@ -119,7 +123,7 @@ class AdaptersService:
             raise invalid(f"{model!r} has {MAX_ADAPTERS} adapters, which is the limit")
 
     async def _try(self, model: str, adapter: pb.Adapter) -> pb.Adapter:
-        """Returns it with its version."""
+        """Has one replica load the adapter, and returns the adapter with its version."""
         loaded = [m for m in self._datastore.endpoints_of(model).values() if m.info.HasField("capacity")]
         able = {endpoint.id: endpoint for endpoint in loaded if endpoint.info.capacity.max_loras}
         if loaded and not able:
@@ -170,7 +174,7 @@ class AdaptersService:
                 follower.wake.set()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        """Or until the limit. A condition may look at every replica."""
+        """Polls until the condition holds or time runs out. A condition may look at every replica."""
         deadline = time.monotonic() + LOAD_LIMIT_S
         while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_INTERVAL_S * (1 + len(self._datastore.endpoints) / 50))

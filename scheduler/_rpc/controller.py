@@ -29,12 +29,16 @@ Send = Callable[[pb.ModelPlan], None]
 
 @dataclass
 class _LastReport:
+    """What one supervisor last said of its models, and how to send it a plan."""
+
     send: Send
     models: dict[str, pb.ModelReport]
     silent_s: float = 0.0  # counted in turns of the loop, so that a pause of the scheduler loses nobody
 
 
 class Controller:
+    """Reviews each model a few times a second, and at once when a supervisor or an operator speaks."""
+
     def __init__(
         self, core: Core, store: SpecStore, start_drain: Callable[[str], None], settling_s: float
     ) -> None:
@@ -59,7 +63,7 @@ class Controller:
             await asyncio.sleep(_REVIEW_INTERVAL_S)
 
     def hear(self, report: pb.SupervisorReport, send: Send) -> None:
-        """`send` is the same for each report of one stream."""
+        """Takes in a supervisor's report. `send` is the same for each report of one stream."""
         key, models = report.supervisor_id, {model.plan.spec.name: model for model in report.models}
         old = self._links.get(key, _LastReport(send, {}))
         self._links[key] = _LastReport(send, models)
@@ -87,7 +91,7 @@ class Controller:
         return await self._change(model, rolled(spec, request))
 
     async def _find(self, name: str) -> DesiredModel:
-        """It first lets the supervisors reconnect, since one of them may hold a later spec."""
+        """Finds a model once the supervisors have had time to reconnect, since one may hold a later spec."""
         await asyncio.sleep(self._settled_at - time.monotonic())
         self._review_all()
         if name not in (known := self._core.datastore.desired):

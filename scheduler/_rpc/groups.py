@@ -1,4 +1,4 @@
-"""The Groups service: it tells the ranks of each group what the others say."""
+"""Tells the ranks of each expert-parallel group what the others say."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,6 +12,8 @@ _PAUSE_PER_RANK_S = 0.002  # between views, since each change goes to every rank
 
 
 class GroupsService:
+    """The `dpmesh.v1.Groups` service. It only passes states on, and the ranks draw the conclusions."""
+
     def __init__(self) -> None:
         self._groups: dict[str, dict[asyncio.Event, RankState]] = {}  # by what wakes each rank's call
 

@@ -1,4 +1,4 @@
-"""The Monitor service: it looks at the fleet once a second, off the path of any assignment."""
+"""Looks at the fleet once a second, off the path of any assignment."""
 
 import asyncio
 import time
@@ -15,6 +15,8 @@ _REPLICAS_PER_INTERVAL = 250  # a look holds up assignments, so a larger fleet g
 
 
 class MonitorService:
+    """The `dpmesh.v1.Monitor` service, which `dpctl top` and the dashboard read."""
+
     def __init__(self, core: Core) -> None:
         self._core = core
         self._activity = Activity(time.monotonic())

@@ -1,4 +1,4 @@
-"""The Operations service: it publishes the directory, and relays operators' orders to supervisors."""
+"""Publishes the directory of ready replicas, and relays operators' orders to supervisors."""
 
 import asyncio
 import time
@@ -33,6 +33,8 @@ _ANSWER_LIMIT_S = 5.0
 
 @dataclass(eq=False)
 class _SupervisorStream:
+    """One Supervise call: the orders that wait to go out on it, and the replicas that it covers."""
+
     orders: Outbox[pb.SupervisorOrder] = field(default_factory=lambda: Outbox(pb.SupervisorOrder))
     replica_ids: frozenset[str] = frozenset()
 
@@ -41,6 +43,8 @@ class _SupervisorStream:
 
 
 class OperationsService:
+    """The `dpmesh.v1.Operations` service. It leaves scaling and rollouts to the controller."""
+
     def __init__(self, core: Core, store: SpecStore, gate: Gate, service: SchedulerService) -> None:
         self._datastore = core.datastore
         self._gate = gate

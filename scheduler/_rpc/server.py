@@ -1,4 +1,4 @@
-"""Runs the scheduler."""
+"""Runs the scheduler: one core, and the five gRPC services around it."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

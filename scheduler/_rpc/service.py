@@ -1,4 +1,4 @@
-"""The gRPC shell around the core: it turns calls into events, and assignments into replies."""
+"""Turns gRPC calls into the core's events, and its assignments into replies."""
 
 import asyncio
 import logging
@@ -60,6 +60,8 @@ class _ReplicaStream:
 
 
 class SchedulerService:
+    """The `dpmesh.v1.Scheduler` service, through which every lease and heartbeat passes."""
+
     def __init__(self, core: Core, tracer: trace.Tracer, gate: Gate) -> None:
         self._gate = gate
         self._core = core

@@ -1,4 +1,4 @@
-"""How many replicas a model's load calls for: more after seconds of pressure, fewer after a long calm."""
+"""Decides how many replicas a model needs: more after seconds of pressure, and fewer after a long calm."""
 
 import math
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ _LOWEST_FULL = 0.05
 
 @dataclass(frozen=True)
 class LoadReading:
+    """One model's load at one moment, counted in whole replicas or expert-parallel groups."""
+
     ready: int = 0
     busy: float = 0.0  # the sum of their utilizations, each from 0 to 1
     queued: float = 0.0  # how many replicas the waiting requests would fill
@@ -26,6 +28,8 @@ class LoadReading:
 
 
 class Autoscaler:
+    """Turns one model's load readings into a count of replicas, within its bounds."""
+
     def __init__(self) -> None:
         self._busy = 0.0
         self._full = 1.0  # the utilization at which requests began to wait, which can be well short of 1

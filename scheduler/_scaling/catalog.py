@@ -1,4 +1,4 @@
-"""Which LoRA adapters each model should have, and which replicas have them. It has no network or clock."""
+"""Knows which LoRA adapters each model should have, and which replicas have them."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ class Catalog:
         return self._store.get(pb.AdapterSet, model)
 
     def take(self, offered: pb.AdapterSet) -> bool:
-        """Returns whether it is news."""
+        """Stores a set of adapters if it is newer than the one held, and returns whether it was."""
         before = self.desired(offered.model)
         if not self._store.offer(offered):
             return False
@@ -34,7 +34,7 @@ class Catalog:
         self.take(pb.AdapterSet(model=model, serial=draft.serial, adapters=adapters))
 
     def hear(self, report: pb.AdapterReport) -> bool:
-        """Returns whether its set is news."""
+        """Takes in a report, and returns whether the set of adapters that it holds is news."""
         is_news = self.take(report.held)
         if report.replica_id:
             self.reports.setdefault(report.held.model, {})[report.replica_id] = report

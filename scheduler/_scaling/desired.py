@@ -34,11 +34,15 @@ _ADVICE = Scaling(min_replicas=1, max_replicas=MAX_REPLICAS, scale_down_after_s=
 
 @dataclass
 class _SupervisorState:
+    """One supervisor's latest report on the model, and the last plan that it was sent."""
+
     report: ModelReport
     sent: ModelPlan | None = None
 
 
 class DesiredModel:
+    """Compares one model's spec with what runs. It autoscales, splits the count and steps the rollout."""
+
     def __init__(
         self, name: str, store: SpecStore, datastore: Datastore, queues: Mapping[str, ModelQueue]
     ) -> None:

@@ -12,7 +12,7 @@ from dpmesh.v1.spec_pb2 import ModelSpec, Revision
 
 @dataclass(frozen=True)
 class Part:
-    """One supervisor's, with each unit in the state that its heartbeats show."""
+    """One supervisor's part of a model, with each unit in the state that its heartbeats show."""
 
     report: ModelReport
     units: Sequence[Unit]
@@ -47,7 +47,7 @@ def is_rolling(spec: ModelSpec, units: Sequence[Unit]) -> bool:
 
 
 class Rollout:
-    """It works from what the supervisors report, so a new scheduler carries on where the last stopped."""
+    """One model's rollout. It works from supervisors' reports, so a new scheduler can carry it on."""
 
     def __init__(self) -> None:
         self._loaded = 0  # so many must have their model loaded before the next one goes

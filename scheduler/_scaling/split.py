@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Host(NamedTuple):
+    """One supervisor's share of a model's replicas, and the limits on that share."""
+
     share: int  # now
     room: int  # how many it can run
     low: int
@@ -29,7 +31,7 @@ def split(total: int, hosts: Sequence[Host]) -> list[int]:
             shares[index] -= 1
 
     def hand_out(count: int) -> None:
-        """To the smallest shares, among those with room first."""
+        """Gives replicas to the smallest shares, among the hosts with room first."""
         offers = (_offers(index, shares[index], host) for index, host in enumerate(hosts))
         for *_, index in list(islice(merge(*offers), count)):
             shares[index] += 1

@@ -1,4 +1,4 @@
-"""The checks on a caller's JSON body, made by whichever of shim and replica gets it from the caller."""
+"""Checks a caller's JSON body, in whichever of the shim and the replica gets it from the caller."""
 
 import json
 from typing import Any

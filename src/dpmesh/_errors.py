@@ -1,4 +1,4 @@
-"""The errors that dpmesh raises, and what each one is in gRPC and in HTTP."""
+"""Defines the errors that dpmesh raises, and what each one is in gRPC and in HTTP."""
 
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,6 +13,8 @@ _DOMAIN = "dpmesh"
 
 
 class _Kind(NamedTuple):
+    """How one reason for an error appears to a gRPC or an HTTP caller."""
+
     code: grpc.StatusCode
     http_status: int
     retryable: bool

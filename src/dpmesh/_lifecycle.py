@@ -1,4 +1,4 @@
-"""The lifecycle of a replica: one row for each state, with its properties and the states that may follow it.
+"""Lists each state of a replica once, with its properties and the states that may follow it.
 
 fleet.proto says what each state means. Other modules ask for a property, and never list states themselves.
 """

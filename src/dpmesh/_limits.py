@@ -1,4 +1,4 @@
-"""The limits on a request, on which client, scheduler and replica agree."""
+"""Sets the limits on a request, on which client, scheduler and replica agree."""
 
 MAX_SEQUENCES = 16_384
 MAX_PREFIX_HASHES = 2048

@@ -1,4 +1,4 @@
-"""The servers' logs, as text or as JSON, set up by DPCTL_LOG_FORMAT and DPCTL_LOG_LEVEL."""
+"""Writes the servers' logs as text or as JSON, as DPCTL_LOG_FORMAT and DPCTL_LOG_LEVEL say."""
 
 import json
 import logging
@@ -24,12 +24,16 @@ def about(request_id: str, span: "Span", **more: object) -> dict[str, object]:
 
 
 class _Text(logging.Formatter):
+    """Formats a record as text that a terminal will not act on."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {name}={value!r}" for name, value in getattr(record, _FIELDS, {}).items())
         return printable(f"{self.formatTime(record)} {record.levelname} {record.message}{fields}")
 
 
 class _Json(logging.Formatter):
+    """Formats a record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -1,4 +1,4 @@
-"""What client and replica must agree on about a request: its route, its size and its id."""
+"""Holds what client and replica must agree on about a request: its route, its size and its id."""
 
 import random
 
@@ -38,7 +38,7 @@ def estimate_tokens(text_bytes: int) -> int:
 
 
 def generate_demand(request: GenerateRequest) -> Demand:
-    """Without the prefix, which only the scheduler needs."""
+    """Checks and sizes a typed request. It leaves out the prefix hashes, which only the scheduler needs."""
     if not (request.text or request.token_ids.ids or request.chat.messages):
         raise MeshError(INVALID_REQUEST, "the prompt is empty: give text, token_ids or chat")
     if request.sampling.HasField("n") and request.sampling.n == 0:

@@ -1,4 +1,4 @@
-"""The latency objective (SLO) that the scheduler defends and the simulator grades by."""
+"""Defines the latency objective (SLO) that the scheduler defends and the simulator grades by."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Ownership of asyncio tasks: whoever starts one also waits for it."""
+"""Gives each asyncio task an owner: whoever starts one also waits for it."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""OpenTelemetry for the servers, set up by the standard OTEL_* variables."""
+"""Sets up OpenTelemetry for the servers, from the standard OTEL_* variables."""
 
 import os
 import socket
@@ -41,7 +41,7 @@ def start_rpc_span(
     parent: Mapping[str, str],
     attributes: Mapping[str, str | int] | None = None,
 ) -> trace.Span:
-    """For one request to `method`, its full name. Its status is OK unless another is recorded."""
+    """Starts the span of one request to `method`. Its status is OK unless another is recorded."""
     span = start_span(tracer, method, parent, attributes)
     if span.is_recording():
         span.set_attributes({"rpc.system.name": "grpc", "rpc.method": method, "rpc.status_code": "OK"})
@@ -57,7 +57,7 @@ def trace_context(span: trace.Span | None = None) -> dict[str, str]:
 
 
 def record_error(span: trace.Span, error: MeshError) -> None:
-    """For an RPC's span. Leaves out the message, which can quote the prompt."""
+    """Marks an RPC's span as failed. It leaves out the message, which can quote the prompt."""
     span.set_attributes({"error.type": reason_name(error), "rpc.status_code": grpc_status(error)})
     span.set_status(trace.StatusCode.ERROR)
 

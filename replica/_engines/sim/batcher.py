@@ -1,4 +1,4 @@
-"""A light model of vLLM's scheduler: chunked prefill, prefix caching and preemption. It has no clock.
+"""Models vLLM's scheduler lightly: chunked prefill, prefix caching and preemption. It has no clock.
 
 A step costs the same however many sequences decode in it, since they all advance with the step counter.
 """
@@ -26,6 +26,8 @@ class StepTime:
 
 @dataclass(frozen=True)
 class Hardware:
+    """The limits and the speed of one modelled engine."""
+
     max_num_seqs: int = 1024
     max_num_batched_tokens: int = 8192
     kv_tokens: int = 467_280
@@ -51,7 +53,7 @@ class Hardware:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Prompt and output together must fit in the KV cache."""
+    """One prompt and its output in the batcher. Together they must fit in the KV cache."""
 
     prompt_tokens: int
     max_tokens: int
@@ -63,7 +65,7 @@ class Sequence:
 
 
 class Batcher:
-    """Call `plan`, let the time that it returns pass, then call `finish`."""
+    """Runs sequences in steps. Call `plan`, let the time that it returns pass, and then call `finish`."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware

@@ -23,6 +23,8 @@ _MAX_LOGPROBS = 20
 
 @dataclass(frozen=True)
 class SimSettings:
+    """What the sim engine's flags have set."""
+
     model: str
     weights: int = 1
     max_loras: int = 1
@@ -47,6 +49,8 @@ class _Generation:
 
 @dataclass(eq=False, slots=True)
 class _Choice:
+    """One of a request's `n` outputs, while it is being generated."""
+
     stream: _Generation
     index: int
     sampler: text.Sampler
@@ -57,6 +61,8 @@ class _Choice:
 
 @dataclass
 class _Adapter:
+    """A LoRA adapter on the sim engine, where it only changes which tokens are made up."""
+
     offered: dict[str, int]
     name: str
     version: int
@@ -72,6 +78,8 @@ class _Adapter:
 
 
 class SimEngine:
+    """The `Engine` behind `--engine sim`. It can also crash or freeze on a marked prompt."""
+
     def __init__(self, settings: SimSettings, on_step: Callable[[], None]) -> None:
         self.capacity = settings.hardware.capacity(settings.max_model_len)
         self.capacity.max_loras = settings.max_loras

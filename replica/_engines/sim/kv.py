@@ -1,4 +1,4 @@
-"""The sim's KV cache. Sequences share the pieces of a common prefix, which stay until room is needed."""
+"""Models the KV cache of the sim engine."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ Piece = tuple[int, int]  # a key that covers the whole prefix, and the piece's o
 
 
 class KvCache:
+    """The KV room. Sequences share the pieces of a common prefix, which stay until room is needed."""
+
     def __init__(self, tokens: int) -> None:
         self.free_tokens = tokens  # includes the spare pieces
         self._holders: dict[object, int] = {}

@@ -1,4 +1,4 @@
-"""The sim's chat and completions routes, in the shapes that vLLM gives them."""
+"""Answers the sim engine's chat and completions routes, in the shapes that vLLM gives them."""
 
 import json
 import time

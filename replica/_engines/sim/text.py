@@ -1,4 +1,4 @@
-"""The sim's tokenizer and sampler. Output tokenizes back to the same ids, so a prompt can be continued."""
+"""Tokenizes and samples for the sim engine. Its output tokenizes back to the same ids, so it can continue."""
 
 import random
 import re
@@ -49,6 +49,8 @@ def blocks(prompt: Sequence[int], size: int, weights: int) -> list[tuple[int, in
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """A sampled token, from which made-up logprobs follow."""
+
     id: int
     text: str
     rank: int
@@ -63,7 +65,7 @@ class Token:
 
 
 class Sampler:
-    """Greedy without `rng`: each token is then a hash of the weights and the tokens before it."""
+    """Makes up tokens. Without `rng` it is greedy: each is a hash of the weights and the tokens before it."""
 
     def __init__(self, prompt: Sequence[int], weights: int, rng: random.Random | None) -> None:
         self._rng = rng

@@ -1,1 +1,1 @@
-"""The real engine. Nothing else in dpmesh imports vLLM."""
+"""This is the real engine. Nothing else in dpmesh imports vLLM."""

@@ -27,6 +27,8 @@ _HIDDEN_AXES = {".q_proj.lora_A.weight": 1, ".o_proj.lora_B.weight": 0, ".down_p
 
 
 class Library:
+    """The adapters of one vLLM engine, by callers' names and by vLLM's own ids."""
+
     def __init__(self, llm: Any, served: Any, versions: dict[int, int], scratch: Path) -> None:
         """`served` is vLLM's registry of model names. `versions` is kept up to date, by vLLM's id."""
         self.llm, self.served, self.versions = llm, served, versions
@@ -61,6 +63,8 @@ class Library:
 
 @dataclass
 class _Loaded:
+    """One load of an adapter, with its private copy of the files."""
+
     library: Library
     name: str
     request: Any

@@ -1,4 +1,4 @@
-"""Every difference between the supported vLLM versions, found by feature."""
+"""Holds every difference between the supported vLLM versions, each found by feature."""
 
 from argparse import Namespace
 

@@ -1,4 +1,4 @@
-"""vLLM's AsyncLLMEngine and its OpenAI app, behind the Engine contract."""
+"""Puts vLLM's AsyncLLMEngine and its OpenAI app behind the Engine contract."""
 
 import asyncio
 import secrets
@@ -64,6 +64,8 @@ class _StepListener(StatLoggerBase):
 
 
 class VllmEngine:
+    """The default `Engine`. Making one loads the model, and `serving` starts its app."""
+
     def __init__(self, spec: EngineSpec, on_step: Callable[[], None]) -> None:
         """Blocks until the model is loaded."""
         self._args = args = flags.parse(spec)

@@ -32,6 +32,8 @@ _ANY_RENDEZVOUS = Address("127.0.0.1", 29550)
 
 
 class _VllmParser(FlexibleArgumentParser):
+    """vLLM's own parser, made to raise where it would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"vLLM: {message}")
 
@@ -79,7 +81,7 @@ def _without_idle_negations(flags: Sequence[str], parser: _VllmParser) -> list[s
 
 
 def check_experts(args: Namespace) -> None:
-    """For one rank of a group. vLLM has the same check, in words that are about its own servers."""
+    """Refuses a rank of a dense model. vLLM has the same check, in words that are about its own servers."""
     is_a_rank = args.data_parallel_size > 1 and args.data_parallel_rank is not None
     if is_a_rank and not AsyncEngineArgs.from_cli_args(args).create_model_config().is_moe:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Subclasses of vLLM's scheduler that report what its front end cannot see. They run in the engine's process.
+"""Extends vLLM's scheduler to report what its front end cannot see. This runs in the engine's process.
 
 The front end counts a prompt whole until its first token, however much is cached or done, and does not know
 when steps began. The figures travel in two fields that vLLM leaves at zero in the stats that it sends there.
@@ -12,6 +12,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 
 
 class PrefillProgress(NamedTuple):
+    """How far prefill has got after one step, and how long the step took."""
+
     done_tokens: int  # of the prompts that have no output yet, cached or computed
     prefill_tokens: int  # computed in this step
     step_us: int  # zero for a step with nothing to compute
@@ -26,6 +28,8 @@ class PrefillProgress(NamedTuple):
 
 
 class ProgressScheduler(Scheduler):
+    """vLLM's scheduler, which also puts a `PrefillProgress` in each step's stats."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._planned: dict[int, tuple[float, int]] = {}  # by plan: when it was made, and its prefill
@@ -64,4 +68,4 @@ class ProgressScheduler(Scheduler):
 
 
 class AsyncProgressScheduler(ProgressScheduler, AsyncScheduler):
-    pass
+    """The same addition, for vLLM's scheduler that plans a step ahead."""

@@ -16,6 +16,8 @@ current_work: ContextVar[Work] = ContextVar("current_work")
 
 
 class EngineProxy:
+    """What vLLM's app takes for its engine. All but `generate` and `encode` passes straight through."""
+
     def __init__(self, llm: Any) -> None:
         self._llm = llm
         self._attempts = count()

@@ -1,4 +1,4 @@
-"""HOST:PORT addresses, and the rule that servers stay on loopback unless told otherwise."""
+"""Parses HOST:PORT addresses, and keeps servers on loopback unless they are told otherwise."""
 
 import ipaddress
 import os
@@ -12,6 +12,8 @@ DEFAULT_SCHEDULER = "127.0.0.1:7070"
 
 
 class Address(NamedTuple):
+    """A host, by name or IP address, and a port."""
+
     host: str
     port: int
 

@@ -1,4 +1,4 @@
-"""The way to the scheduler. Every client, replica and supervisor dials it and reconnects through this."""
+"""Dials the scheduler and reconnects to it, for every client, replica and supervisor."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator

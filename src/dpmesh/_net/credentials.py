@@ -1,4 +1,4 @@
-"""What a process shows to the rest of the mesh: a token, and its TLS files."""
+"""Finds what a process shows to the rest of the mesh: a token, and its TLS files."""
 
 import os
 import re
@@ -51,6 +51,8 @@ def _server_context(tls: Tls) -> ssl.SSLContext:
 
 @dataclass(frozen=True)
 class Credentials:
+    """The token that a process sends with each call, and the TLS files that it connects with."""
+
     token: str | None = field(default=None, repr=False)  # the mesh token, or a caller's key
     tls: Tls | None = None
 

@@ -13,6 +13,8 @@ from dpmesh.v1.operations_pb2_grpc import OperationsStub
 
 
 class Directory:
+    """A local copy of the scheduler's list of ready replicas and quarantined requests."""
+
     def __init__(
         self,
         scheduler: SchedulerConnection,

@@ -15,6 +15,8 @@ from dpmesh.v1.operations_pb2 import ApiKey
 
 
 class Role(Enum):
+    """Who may use an RPC or a route: anyone, a caller with a key, or the holder of the mesh token."""
+
     ANYONE = auto()
     CALLER = auto()
     ADMIN = auto()
@@ -45,7 +47,7 @@ def text_metadata(metadata: Iterable[tuple[str, str | bytes]] | None) -> dict[st
 
 
 class Gate(grpc.aio.ServerInterceptor):
-    """With neither a token nor keys, it is open."""
+    """Checks each call's token or key against its role. With neither a token nor keys, it is open."""
 
     def __init__(self, credentials: Credentials | None = None, keys: Iterable[ApiKey] = ()) -> None:
         self.credentials = credentials or Credentials()

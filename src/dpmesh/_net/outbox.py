@@ -11,6 +11,8 @@ WINDOW_FRAMES = 32
 
 
 class Counting(Protocol):
+    """A frame that tells the other side how many of its frames have been read."""
+
     frames_read: int
 
 

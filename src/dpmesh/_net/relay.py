@@ -1,4 +1,4 @@
-"""Both ends of a stream to the scheduler on which each message, either way, replaces the one before."""
+"""Runs either end of a stream to the scheduler on which each message replaces the one before."""
 
 import asyncio
 import copy

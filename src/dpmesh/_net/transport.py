@@ -69,7 +69,7 @@ def _read(path: str | None) -> bytes | None:
 
 
 def channel(address: str, credentials: Credentials, *, unused: bool = False) -> grpc.aio.Channel:
-    """An `unused` one is kept only to see whether it stays connected."""
+    """Opens a channel. An `unused` one is kept only to see whether it stays connected."""
     options: list[tuple[str, int | str]] = [
         *_keepalive(_UNUSED_KEEPALIVE_S if unused else KEEPALIVE_S),
         ("grpc.keepalive_permit_without_calls", 1),
@@ -101,6 +101,8 @@ def _bind(server: grpc.aio.Server, address: Address, tls: Tls | None) -> int:
 
 @dataclass(frozen=True)
 class Server:
+    """A gRPC server that is listening, and the health that it reports."""
+
     address: Address
     _health: "health_aio.HealthServicer"
     _services: tuple[str, ...]

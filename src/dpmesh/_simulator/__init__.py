@@ -1,1 +1,1 @@
-"""`dpctl simulate`: the scheduler's core against sim engines, in virtual time."""
+"""The simulator runs the scheduler's core against sim engines in virtual time, for `dpctl simulate`."""

@@ -1,4 +1,4 @@
-"""Sim engines on a virtual clock."""
+"""Runs sim engines on a virtual clock."""
 
 import heapq
 from collections.abc import Callable
@@ -14,6 +14,8 @@ NEVER = float("inf")
 
 
 class Clock:
+    """Virtual time, which jumps from one scheduled action to the next."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
@@ -32,7 +34,7 @@ class Clock:
 
 @dataclass(eq=False, slots=True)
 class SimRequest(Sequence):
-    """One request's life. A refused one never gets its times."""
+    """One simulated request and the times in its life. A refused one never gets them."""
 
     id: int = 0
     arrived_at: float = 0.0
@@ -42,9 +44,13 @@ class SimRequest(Sequence):
     lease: Lease | None = None
 
     @classmethod
-    def of(cls, request: Arrival, job_id: int) -> "SimRequest":
+    def of(cls, arrival: Arrival, request_id: int) -> "SimRequest":
         return cls(
-            request.prompt_tokens, request.output_tokens, request.pieces, id=job_id, arrived_at=request.at_s
+            arrival.prompt_tokens,
+            arrival.output_tokens,
+            arrival.pieces,
+            id=request_id,
+            arrived_at=arrival.at_s,
         )
 
     @property
@@ -53,7 +59,7 @@ class SimRequest(Sequence):
 
 
 class ClockedEngine:
-    """With `plans_ahead`, as in vLLM's async scheduling, a job must arrive a step early to join one."""
+    """A batcher that steps in virtual time. If it `plans_ahead`, a request must come a step early to join."""
 
     def __init__(self, clock: Clock, hardware: Hardware, plans_ahead: bool) -> None:
         self.batcher = Batcher(hardware)
@@ -65,8 +71,8 @@ class ClockedEngine:
         self._stepping = False
         self._unplanned = 0
 
-    def submit(self, job: SimRequest) -> None:
-        self.batcher.add(job)
+    def submit(self, request: SimRequest) -> None:
+        self.batcher.add(request)
         if self._stepping:
             self._unplanned += self._plans_ahead
         else:
@@ -80,10 +86,10 @@ class ClockedEngine:
 
     def _end_step(self) -> None:
         begun, ended = cast("tuple[list[SimRequest], list[SimRequest]]", self.batcher.finish())
-        for job in begun:
-            job.first_token_at = self._clock.now
-        for job in ended:
-            job.ended_at = self._clock.now
+        for request in begun:
+            request.first_token_at = self._clock.now
+        for request in ended:
+            request.ended_at = self._clock.now
         if self.on_step:
             self.on_step(begun, ended)
         if self.batcher.decoding or self.batcher:

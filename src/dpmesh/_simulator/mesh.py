@@ -1,4 +1,4 @@
-"""The production scheduler's core, joined to sim engines by messages that take time."""
+"""Joins the production scheduler's core to sim engines, by messages that take time."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -16,10 +16,12 @@ _MODEL = "model"
 
 
 class SimMesh:
+    """Plays the clients and the scheduler's service, around a real core."""
+
     def __init__(self, clock: Clock, engines: Sequence[ClockedEngine]) -> None:
         self.clock = clock
         self.core = Core()
-        self._jobs: dict[int, SimRequest] = {}
+        self._requests: dict[int, SimRequest] = {}
         self._alarm_at = NEVER
         self._replicas: dict[str, SimReplica] = {}
         self._ticking = False  # only while there is work, so that a quiet spell costs nothing
@@ -34,35 +36,35 @@ class SimMesh:
         name = str(len(self._replicas))
         self._replicas[name] = SimReplica(self, name, engine)
 
-    def arrive(self, job: SimRequest) -> None:
-        self._jobs[job.id] = job
-        self.clock.after(HOP_S, self._ask, job)
+    def arrive(self, request: SimRequest) -> None:
+        self._requests[request.id] = request
+        self.clock.after(HOP_S, self._ask, request)
         if not self._ticking:
             self._keep_alive()
 
     def hear(self, replica_id: str, heartbeat: HeartbeatRequest) -> None:
         self._deliver(self.core.heartbeat(replica_id, heartbeat, self.clock.now))
 
-    def request_for(self, job: SimRequest) -> AssignRequest:
-        """It tells nothing of the output."""
+    def request_for(self, request: SimRequest) -> AssignRequest:
+        """Describes the request to the scheduler, and tells it nothing of the output."""
         demand = Demand(
-            prompt_tokens=job.prompt_tokens,
-            prefix_hashes=[key for key, _ in job.pieces],
-            prefix_ends=accumulate(tokens for _, tokens in job.pieces),
+            prompt_tokens=request.prompt_tokens,
+            prefix_hashes=[key for key, _ in request.pieces],
+            prefix_ends=accumulate(tokens for _, tokens in request.pieces),
         )
-        return AssignRequest(id=job.id, model=_MODEL, demand=demand)
+        return AssignRequest(id=request.id, model=_MODEL, demand=demand)
 
-    def _ask(self, job: SimRequest) -> None:
-        self._deliver(self.core.request(self.request_for(job), self.clock.now))
+    def _ask(self, request: SimRequest) -> None:
+        self._deliver(self.core.request(self.request_for(request), self.clock.now))
 
     def _deliver(self, assignments: Iterable[Assignment]) -> None:
         for assignment in assignments:
-            job = self._jobs.pop(assignment.id)
+            request = self._requests.pop(assignment.id)
             if assignment.HasField("lease"):
-                job.lease = assignment.lease
-                self.clock.after(2 * HOP_S, self._replicas[assignment.lease.replica_id].admit, job)
+                request.lease = assignment.lease
+                self.clock.after(2 * HOP_S, self._replicas[assignment.lease.replica_id].admit, request)
             else:
-                job.refused = True
+                request.refused = True
         if (wake_at := self.core.wake_at) < self._alarm_at:
             self._alarm_at = wake_at
             self.clock.after(max(0, wake_at - self.clock.now), self._wake, wake_at)
@@ -75,7 +77,7 @@ class SimMesh:
     def _each_second(self) -> None:
         self._deliver(self.core.tick(self.clock.now))
         self._ticking = False
-        if self._jobs or any(replica.busy for replica in self._replicas.values()):
+        if self._requests or any(replica.busy for replica in self._replicas.values()):
             self._keep_alive()
 
     def _keep_alive(self) -> None:
@@ -86,7 +88,7 @@ class SimMesh:
 
 
 class SimReplica:
-    """Reports as a real one does: on a change, but no sooner than the scheduler's interval allows."""
+    """A replica that reports as a real one does: on a change, and no sooner than its interval allows."""
 
     def __init__(self, mesh: SimMesh, replica_id: str, engine: ClockedEngine) -> None:
         self._mesh, self._clock, self._id, self._engine = mesh, mesh.clock, replica_id, engine
@@ -104,9 +106,9 @@ class SimReplica:
     def busy(self) -> bool:
         return bool(self._engine.batcher)
 
-    def admit(self, job: SimRequest) -> None:
-        self._engine.submit(job)
-        self._next.draft.acknowledged.append(job.id)
+    def admit(self, request: SimRequest) -> None:
+        self._engine.submit(request)
+        self._next.draft.acknowledged.append(request.id)
         self._next.report_steps(1)
 
     def keep_alive(self) -> None:
@@ -114,12 +116,12 @@ class SimReplica:
             self._changed()
 
     def _stepped(self, begun: Sequence[SimRequest], ended: Sequence[SimRequest]) -> None:
-        for job in begun:
+        for request in begun:
             self._next.draft.first_tokens.add(
-                lease_id=job.id, prompt_tokens=job.prompt_tokens, cached_tokens=job.cached_tokens
+                lease_id=request.id, prompt_tokens=request.prompt_tokens, cached_tokens=request.cached_tokens
             )
-        for job in ended:
-            self._next.draft.ended.append(job.id)
+        for request in ended:
+            self._next.draft.ended.append(request.id)
         if self._next.step_is_news(self._clock.now) or begun or ended:
             self._changed()
 

@@ -1,4 +1,4 @@
-"""Other routers' rules, re-implemented as baselines. Each binds at arrival, and sees the engines exactly."""
+"""Implements other routers' rules as baselines. Each binds at arrival, and sees the engines exactly."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ RULES = {
 
 
 class _Backend:
-    """An engine, and the prefixes of the jobs that wait in it, which count as cached."""
+    """An engine, and the prefixes of the requests that wait in it, which count as cached."""
 
     def __init__(self, engine: ClockedEngine) -> None:
         self._engine = engine
@@ -61,7 +61,7 @@ class _Backend:
         self._waiting_tokens = 0
         self._coming: Counter[object] = Counter()
 
-    def view(self, job: SimRequest) -> View:
+    def view(self, request: SimRequest) -> View:
         batcher = self._engine.batcher
         while self._waiting and self._waiting[0][0].cached_tokens is not None:
             admitted, tokens = self._waiting.popleft()
@@ -70,11 +70,11 @@ class _Backend:
         if not self._waiting:
             self._coming.clear()
         coming = 0
-        for key, tokens in job.pieces:
+        for key, tokens in request.pieces:
             if not self._coming.get(key):
                 break
             coming += tokens
-        cached = min(job.prompt_tokens - 1, max(coming, batcher.kv.lookup(job.pieces)[0]))
+        cached = min(request.prompt_tokens - 1, max(coming, batcher.kv.lookup(request.pieces)[0]))
         used = batcher.hardware.kv_tokens - batcher.kv.free_tokens
         return View(
             len(batcher),
@@ -82,25 +82,27 @@ class _Backend:
             used / batcher.hardware.kv_tokens,
             used + self._waiting_tokens,
             self._waiting_tokens + sum([seq.uncomputed for seq in batcher.prefilling]),
-            job.prompt_tokens - cached,
-            cached / job.prompt_tokens,
+            request.prompt_tokens - cached,
+            cached / request.prompt_tokens,
         )
 
-    def submit(self, job: SimRequest, new_tokens: int) -> None:
-        self._waiting.append((job, new_tokens))
+    def submit(self, request: SimRequest, new_tokens: int) -> None:
+        self._waiting.append((request, new_tokens))
         self._waiting_tokens += new_tokens
-        self._coming.update(key for key, _ in job.pieces)
-        self._engine.submit(job)
+        self._coming.update(key for key, _ in request.pieces)
+        self._engine.submit(request)
 
 
 class Peer:
+    """A router that follows one of `RULES`."""
+
     def __init__(self, rule: str, engines: Sequence[ClockedEngine]) -> None:
         self._rule = RULES[rule]
         self._backends = deque(map(_Backend, engines))  # the next in turn is first
 
-    def arrive(self, job: SimRequest) -> None:
-        views = [backend.view(job) for backend in self._backends]
+    def arrive(self, request: SimRequest) -> None:
+        views = [backend.view(request) for backend in self._backends]
         scores = self._rule(views)
         chosen = scores.index(min(scores))
-        self._backends[chosen].submit(job, views[chosen].new_tokens)
+        self._backends[chosen].submit(request, views[chosen].new_tokens)
         self._backends.rotate(-chosen - 1)

@@ -20,23 +20,27 @@ _LEAST_LAPS = 2
 
 @dataclass(frozen=True)
 class Scenario:
+    """The fleet, the routing rule and the SLO that traffic is replayed against."""
+
     fleet: Sequence[Hardware]  # the first sets the cold prefill time in the SLO
     policy: str = SchedulerSettings.policy
     slo: Slo = field(default_factory=Slo)
     plans_ahead: bool = False
     loop_s: float = 0  # repeat the traffic for at least this long, and fail if the queue grows
 
-    def ttft_limit_s(self, job: SimRequest) -> float:
-        cold_s = self.fleet[0].cold_prefill_s(job.prompt_tokens)
+    def ttft_limit_s(self, request: SimRequest) -> float:
+        cold_s = self.fleet[0].cold_prefill_s(request.prompt_tokens)
         return self.slo.ttft_s + self.slo.prefill_factor * cold_s
 
-    def met(self, job: SimRequest) -> bool:
-        first_in_time = job.first_token_at - job.arrived_at <= self.ttft_limit_s(job)
-        return first_in_time and _tpot_s(job) <= self.slo.tpot_s
+    def met(self, request: SimRequest) -> bool:
+        first_in_time = request.first_token_at - request.arrived_at <= self.ttft_limit_s(request)
+        return first_in_time and _tpot_s(request) <= self.slo.tpot_s
 
 
 @dataclass(frozen=True)
 class Result:
+    """The figures of one replay. Its fields are the JSON of `dpctl simulate`."""
+
     replicas: int
     rate_rps: float
     requests: int
@@ -56,13 +60,13 @@ def replay(traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result:
 
 def trial(traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result | None:
     """A replay that passes, or None as soon as it cannot."""
-    jobs = play(traffic, scenario, rate_rps, give_up=True)
-    result = _measure(jobs, traffic, scenario, rate_rps) if jobs else None
+    requests = play(traffic, scenario, rate_rps, give_up=True)
+    result = _measure(requests, traffic, scenario, rate_rps) if requests else None
     return result if result and result.passed else None
 
 
 def play(traffic: Traffic, scenario: Scenario, rate_rps: float, *, give_up: bool = False) -> list[SimRequest]:
-    """The jobs, all ended or refused. With `give_up`, none once too many have missed the SLO."""
+    """The requests, all ended or refused. With `give_up`, none once too many have missed the SLO."""
     size = len(traffic.requests)
     laps = max(_LEAST_LAPS, math.ceil(scenario.loop_s * rate_rps / size)) if scenario.loop_s else 1
     if laps * size > MAX_REQUESTS:
@@ -70,59 +74,60 @@ def play(traffic: Traffic, scenario: Scenario, rate_rps: float, *, give_up: bool
     clock = Clock()
     engines = [ClockedEngine(clock, hardware, scenario.plans_ahead) for hardware in scenario.fleet]
     router = Peer(scenario.policy, engines) if scenario.policy in RULES else SimMesh(clock, engines)
-    jobs: list[SimRequest] = []
+    requests: list[SimRequest] = []
     unsettled: list[SimRequest] = []
     misses_left = (1 - scenario.slo.share) * laps * size + 1e-9
-    for request in traffic.paced(rate_rps, laps):
-        clock.run_until(request.at_s)
-        jobs.append(job := SimRequest.of(request, len(jobs) + 1))
-        unsettled.append(job)
-        router.arrive(job)
-        if give_up and len(jobs) % 256 == 0:
-            misses_left -= sum(not scenario.met(job) for job in unsettled if job.settled)
-            unsettled = [job for job in unsettled if not job.settled]
+    for arrival in traffic.paced(rate_rps, laps):
+        clock.run_until(arrival.at_s)
+        requests.append(request := SimRequest.of(arrival, len(requests) + 1))
+        unsettled.append(request)
+        router.arrive(request)
+        if give_up and len(requests) % 256 == 0:
+            misses_left -= sum(not scenario.met(request) for request in unsettled if request.settled)
+            unsettled = [request for request in unsettled if not request.settled]
             if misses_left < 0:
                 return []
     clock.run_until(NEVER)
-    return jobs
+    return requests
 
 
-def _measure(jobs: Sequence[SimRequest], traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result:
-    done = [job for job in jobs if not job.refused]
-    first_token_s = sorted(job.first_token_at - job.arrived_at for job in done)
+def _measure(requests: Sequence[SimRequest], traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result:
+    done = [request for request in requests if not request.refused]
+    first_token_s = sorted(request.first_token_at - request.arrived_at for request in done)
     token_s = sorted(map(_tpot_s, done))
-    within_target = sum(map(scenario.met, done)) / len(jobs)
+    within_target = sum(map(scenario.met, done)) / len(requests)
     return Result(
         replicas=len(scenario.fleet),
         rate_rps=rate_rps,
-        requests=len(jobs),
-        passed=within_target >= scenario.slo.share and not _queue_grows(jobs, len(traffic.requests)),
+        requests=len(requests),
+        passed=within_target >= scenario.slo.share and not _queue_grows(requests, len(traffic.requests)),
         within_target=within_target,
         finished=len(done),
         first_token_p50_s=_percentile(first_token_s, 0.5),
         first_token_p99_s=_percentile(first_token_s, 0.99),
         token_p50_s=_percentile(token_s, 0.5),
         token_p99_s=_percentile(token_s, 0.99),
-        cached_share=sum(job.cached_tokens or 0 for job in done) / sum(job.prompt_tokens for job in done),
+        cached_share=sum(request.cached_tokens or 0 for request in done)
+        / sum(request.prompt_tokens for request in done),
     )
 
 
-def _queue_grows(jobs: Sequence[SimRequest], lap: int) -> bool:
+def _queue_grows(requests: Sequence[SimRequest], lap: int) -> bool:
     """Compares the prompts that await a first token after the middle lap and after the last."""
-    middle = len(jobs) // lap // 2 * lap
+    middle = len(requests) // lap // 2 * lap
     if not middle:
         return False
 
     def queued_tokens(arrived: int) -> int:
-        now = jobs[arrived - 1].arrived_at
-        return sum(job.prompt_tokens for job in jobs[:arrived] if job.first_token_at > now)
+        now = requests[arrived - 1].arrived_at
+        return sum(request.prompt_tokens for request in requests[:arrived] if request.first_token_at > now)
 
-    gain = queued_tokens(len(jobs)) - queued_tokens(middle)
-    return gain > GROWTH_LIMIT * sum(job.prompt_tokens for job in jobs[middle:])
+    gain = queued_tokens(len(requests)) - queued_tokens(middle)
+    return gain > GROWTH_LIMIT * sum(request.prompt_tokens for request in requests[middle:])
 
 
-def _tpot_s(job: SimRequest) -> float:
-    return (job.ended_at - job.first_token_at) / max(GRACE_TOKENS, job.max_tokens)
+def _tpot_s(request: SimRequest) -> float:
+    return (request.ended_at - request.first_token_at) / max(GRACE_TOKENS, request.max_tokens)
 
 
 def _percentile(ordered: Sequence[float], share: float) -> float:

@@ -1,4 +1,4 @@
-"""Finds the highest rate that a fleet carries within the target, or the fewest replicas for a rate."""
+"""Finds the highest rate that a fleet carries within the SLO, or the fewest replicas for a rate."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _LOWEST_SHARE_OF_GUESS = 0.01
 
 
 def compute_bound_rps(traffic: Traffic, scenario: Scenario) -> float:
-    """Roughly what the fleet could do with no cache hits and no target."""
+    """Estimates what the fleet could do with no cache hits and no SLO."""
     first = scenario.fleet[0]
     cost = first.step_time
 
@@ -69,7 +69,7 @@ def capacity(
 
 
 def fewest_replicas(passes: Callable[[int], bool], guess: int, most: int) -> int | None:
-    """None if even `most` are too few."""
+    """Finds the smallest count that passes, or None if even `most` are too few."""
     failed, passed = 0, most + 1
     count = max(1, min(guess, most))
     while passed - failed > 1:

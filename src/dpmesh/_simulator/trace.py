@@ -20,7 +20,7 @@ _FORMATS = "JSON lines as in Mooncake's traces, or CSV with TIMESTAMP, ContextTo
 
 
 class _BadLine(Exception):
-    pass
+    """A line of the trace cannot be read, and the message says why."""
 
 
 def read_trace(path: Path, kv_tokens: int, block_tokens: int = BLOCK_TOKENS) -> Traffic:

@@ -1,4 +1,4 @@
-"""Requests to replay, at any pace."""
+"""Holds the requests to replay, and spaces them out at any rate."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ BLOCK_TOKENS = 512  # what one of a Mooncake trace's hash ids stands for
 
 @dataclass(frozen=True, slots=True)
 class Arrival:
+    """One request of a trace: when it comes, its sizes, and the pieces of its prefix."""
+
     at_s: float
     prompt_tokens: int
     output_tokens: int
@@ -27,7 +29,7 @@ def pieces(block_ids: Sequence[int], prompt_tokens: int, block_tokens: int) -> l
 
 @dataclass(frozen=True)
 class Traffic:
-    """In order of arrival, from time zero."""
+    """The requests of a trace in order of arrival, from time zero."""
 
     requests: Sequence[Arrival]
 
@@ -38,7 +40,7 @@ class Traffic:
         return len(self.requests) / span_s if span_s else float("inf")
 
     def paced(self, rate_rps: float, laps: int = 1) -> Iterator[Arrival]:
-        """With every gap scaled alike. No lap shares a prefix with another."""
+        """Yields the requests with every gap scaled alike. No lap shares a prefix with another."""
         span_s = self.requests[-1].at_s
         stretch = self.rate_rps / rate_rps if span_s else 0
         period_s = (len(self.requests) + 1) / rate_rps
