@@ -9,6 +9,7 @@ import grpc
 from dpmesh import _errors
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
+from dpmesh.v1 import operations_pb2 as ops
 from dpmesh.v1 import scheduler_pb2 as pb
 from dpmesh.v1.adapters_pb2 import AdapterStatus, AddAdapterRequest, ListAdaptersRequest, RemoveAdapterRequest
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
@@ -16,15 +17,7 @@ from dpmesh.v1.explain_pb2 import Attempt, ExplainRequest
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from dpmesh.v1.monitor_pb2 import Overview, OverviewRequest
 from dpmesh.v1.monitor_pb2_grpc import MonitorStub
-from dpmesh.v1.operations_pb2 import (
-    LogRequest,
-    LogResponse,
-    ModelProgress,
-    ModelRequest,
-    RestartRequest,
-    RolloutRequest,
-    ScaleRequest,
-)
+from dpmesh.v1.operations_pb2 import LogResponse, ModelProgress
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 from dpmesh.v1.spec_pb2 import Revision
@@ -50,9 +43,8 @@ class Control:
     async def status(self) -> list[ModelStatus]:
         """How full each model is."""
         with self._calling() as channel:
-            return list(
-                (await SchedulerStub(channel).GetStatus(pb.StatusRequest(), timeout=_TIMEOUT_S)).models
-            )
+            response = await SchedulerStub(channel).GetStatus(pb.StatusRequest(), timeout=_TIMEOUT_S)
+            return list(response.models)
 
     async def watch_status(self) -> AsyncGenerator[list[ModelStatus], None]:
         """`status` now, and again after each change."""
@@ -86,20 +78,19 @@ class Control:
     async def drain(self, replica_id: str, *, undo: bool = False) -> ReplicaStatus:
         """Makes a replica finish its requests and take no more, or with `undo` take them again."""
         with self._calling() as channel:
-            return await SchedulerStub(channel).Drain(
-                pb.DrainRequest(replica_id=replica_id, undo=undo), timeout=_TIMEOUT_S
-            )
+            request = pb.DrainRequest(replica_id=replica_id, undo=undo)
+            return await SchedulerStub(channel).Drain(request, timeout=_TIMEOUT_S)
 
     async def restart(self, replica_id: str) -> None:
         """Has a replica's supervisor drain it and start it again. Returns when that has begun."""
         with self._calling() as channel:
-            request = RestartRequest(replica_id=replica_id)
+            request = ops.RestartRequest(replica_id=replica_id)
             await OperationsStub(channel).Restart(request, timeout=_TIMEOUT_S)
 
     async def read_log(self, replica_id: str, *, offset: int | None = None) -> LogResponse:
         """The end of a replica's log, or what follows an earlier reply's `next_offset`."""
         with self._calling() as channel:
-            request = LogRequest(replica_id=replica_id, offset=offset)
+            request = ops.LogRequest(replica_id=replica_id, offset=offset)
             return await OperationsStub(channel).ReadLog(request, timeout=_TIMEOUT_S)
 
     async def scale(
@@ -120,7 +111,7 @@ class Control:
             if (min_replicas, max_replicas) != (None, None):
                 raise ValueError("give either replicas, or min_replicas and max_replicas")
             min_replicas = max_replicas = replicas
-        request = ScaleRequest(
+        request = ops.ScaleRequest(
             model=model,
             min_replicas=min_replicas,
             max_replicas=max_replicas,
@@ -145,22 +136,21 @@ class Control:
         `flags` are words of the engine's command line, and `without` names flags to leave out. Both come on
         top of earlier rollouts, unless `reset` is given.
         """
-        changes = Revision(
-            weights=weights or "", flags=flags, without=without, ready_timeout_s=ready_timeout_s or 0
-        )
-        request = RolloutRequest(model=model, changes=changes, reset=reset)
+        changes = Revision(weights=weights or "", flags=flags, without=without)
+        changes.ready_timeout_s = ready_timeout_s or 0
+        request = ops.RolloutRequest(model=model, changes=changes, reset=reset)
         with self._calling() as channel:
             return await OperationsStub(channel).Rollout(request, timeout=_TIMEOUT_S)
 
     async def abort_rollout(self, model: str) -> ModelProgress:
         """Begins to roll back the rollout that is under way."""
-        request = RolloutRequest(model=model, abort=True)
+        request = ops.RolloutRequest(model=model, abort=True)
         with self._calling() as channel:
             return await OperationsStub(channel).Rollout(request, timeout=_TIMEOUT_S)
 
     async def progress(self, model: str) -> ModelProgress:
         """The model's desired state, and how far scaling or a rollout has got."""
-        request = ModelRequest(model=model)
+        request = ops.ModelRequest(model=model)
         with self._calling() as channel:
             return await OperationsStub(channel).GetModel(request, timeout=_TIMEOUT_S)
 

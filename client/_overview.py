@@ -70,9 +70,8 @@ def _verdict(models: list[Row], replicas: list[Row]) -> Row:
     if coming := [name for name in unserved if name not in ailing]:
         findings.append(("waiting", f"No replica is ready{of(coming)}"))
     if pending := [replica for replica in replicas if replica["state"] == "pending"]:
-        findings.append(
-            ("waiting", f"{_count(len(pending), 'replica')} pending: {pending[0]['waiting_for']}")
-        )
+        why = pending[0]["waiting_for"]
+        findings.append(("waiting", f"{_count(len(pending), 'replica')} pending: {why}"))
     if not replicas:
         findings.append(("waiting", "No replica is running"))
     findings = findings or [("ok", "Healthy, with room to spare")]

@@ -124,9 +124,8 @@ async def serve_replica(
                     yield RunningReplica(admission, engine, watching)
                 finally:
                     died = watching.done() and not watching.cancelled()
-                    await service.stop(
-                        f"lost its engine: {watching.result()}" if died else "is shutting down"
-                    )
+                    why = f"lost its engine: {watching.result()}" if died else "is shutting down"
+                    await service.stop(why)
 
 
 @asynccontextmanager

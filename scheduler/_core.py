@@ -118,10 +118,9 @@ class Core:
             datastore.offer(endpoint)
         if not self.queues:
             return []
-        names = [
-            n for n in self._queued_for(endpoint) if heard.gained_room or now >= self.queues[n].review_at
-        ]
-        return self._dispatch(names, now, endpoint if heard.gained_room else None, thorough=False)
+        news = endpoint if heard.gained_room else None
+        names = [name for name in self._queued_for(endpoint) if news or now >= self.queues[name].review_at]
+        return self._dispatch(names, now, news, thorough=False)
 
     def replica_left(self, replica_id: str, now: float) -> list[Assignment]:
         self._lose(replica_id, now)
@@ -166,10 +165,8 @@ class Core:
     ) -> list[Assignment]:
         """Places requests from these queues until the policy would place no more."""
         assignments, policy = [], POLICIES[self.settings.policy]
-        served = {name: self.datastore.served(name) for name in names if name in self.queues}
-        while queues := [
-            (self.queues[n], each) for n, each in served.items() if n in self.queues and each.ready
-        ]:
+        pairs = [(self.queues[name], self.datastore.served(name)) for name in set(names) & self.queues.keys()]
+        while queues := [(queue, served) for queue, served in pairs if queue and served.ready]:
             if not (found := next_placement(queues, policy, now, news, thorough=thorough)):
                 break
             context, best = found
@@ -245,7 +242,4 @@ class Core:
             served = self.datastore.served(request.model)
             served.history.note_output(request.prompt_tokens, output_tokens)
             if not request.batch:
-                pool, decode_s = served.pool, leased.ended_at - leased.first_token_at
-                pool.budget.note_end(
-                    pool.slo, decode_s, output_tokens, len(endpoint.load.decoding) * len(pool.ready)
-                )
+                served.pool.note_end(endpoint, leased.ended_at - leased.first_token_at, output_tokens)

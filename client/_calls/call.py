@@ -8,7 +8,7 @@ from copy import copy
 from hashlib import sha256
 from typing import Self
 
-from dpmesh._errors import MeshError
+from dpmesh._errors import MeshError, invalid
 from dpmesh._limits import MAX_MODEL_NAME_CHARS
 from dpmesh.client._calls.retries import Retries, Setback
 from dpmesh.client._calls.router import Router
@@ -36,7 +36,7 @@ async def calling(
     if len(model) > MAX_MODEL_NAME_CHARS:
         raise MeshError(reasons.MODEL_NOT_FOUND, f"model {model[:100]!r}… does not exist")
     if priority not in _PRIORITIES:
-        raise MeshError(reasons.INVALID_REQUEST, f"priority {priority!r} is not interactive or batch")
+        raise invalid(f"priority {priority!r} is not interactive or batch")
     ask = AssignRequest(
         model=model,
         demand=start.demand,
@@ -78,11 +78,8 @@ class Call:
 
     async def begin(self) -> None:
         attempt = await self._next_attempt(None)
-        self.replica_id, self.status, self.content_type = (
-            attempt.replica_id,
-            attempt.status,
-            attempt.content_type,
-        )
+        self.replica_id = attempt.replica_id
+        self.status, self.content_type = attempt.status, attempt.content_type
         self.expected_cached_tokens = self._start.lease.cached_tokens
 
     def __aiter__(self) -> Self:

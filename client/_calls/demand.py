@@ -7,37 +7,21 @@ from hashlib import sha256
 from typing import Any
 
 from dpmesh import _bodies, _requests
-from dpmesh._errors import MeshError
+from dpmesh._errors import invalid
 from dpmesh._limits import MAX_PREFIX_HASHES
-from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from dpmesh.v1.lease_pb2 import Demand
 
 _SHORTEST_PIECE_BYTES = 256
 _PIECES_PER_DOUBLING = 64  # pieces grow along the prompt, so that a long one costs few more hashes
-_CUTS = sorted(
-    {
-        _SHORTEST_PIECE_BYTES * n << doubling
-        for doubling in range(16)
-        for n in range(1, 2 * _PIECES_PER_DOUBLING)
-    }
-)
+_FIRST_CUTS = [_SHORTEST_PIECE_BYTES * n for n in range(1, 2 * _PIECES_PER_DOUBLING)]
+_CUTS = sorted({cut << doubling for cut in _FIRST_CUTS for doubling in range(16)})
 _TURN_MARKUP = bytes(8)  # stands for a chat template's tokens around a message
 _PREAMBLE_FIELDS = ("tools", "system", "instructions")  # templates put these first
 _OUTPUT_LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _PROMPT_LISTS = {"/v1/completions": "prompt", "/v1/embeddings": "input"}
-_MEDIA_FIELDS = frozenset(
-    {
-        "image_url",
-        "audio_url",
-        "video_url",
-        "input_audio",
-        "image_embeds",
-        "audio_embeds",
-        "file_data",
-        "source",
-    }
-)
+_MEDIA_FIELDS = {"image_url", "audio_url", "video_url", "input_audio", "image_embeds", "audio_embeds"}
+_MEDIA_FIELDS |= {"file_data", "source"}  # of the Responses and Messages APIs
 
 
 class _Prefix:
@@ -110,14 +94,12 @@ def demand_of_http(path: str, body: bytes) -> tuple[str, Demand]:
     fields = _bodies.parse(body)
     model = fields.get("model")
     if not isinstance(model, str | None):
-        raise MeshError(INVALID_REQUEST, "model must be a string")
+        raise invalid("model must be a string")
     try:
         model = (model or "").encode().decode()
         demand = _of_fields(path, model, fields)
     except UnicodeEncodeError:
-        raise MeshError(
-            INVALID_REQUEST, "the text holds a lone surrogate, which is not a character"
-        ) from None
+        raise invalid("the text holds a lone surrogate, which is not a character") from None
     return model, Demand(sequences=0) if path in _requests.TOKENIZER_ROUTES else demand
 
 

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
-from dpmesh._errors import MeshError
+from dpmesh._errors import MeshError, invalid
 from dpmesh._net.gate import Gate, too_many_requests
 from dpmesh.client._calls.call import Call, calling
 from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.starts import too_large
 from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters, cell_of
 from dpmesh.client._shim.observer import Observed, Observer
-from dpmesh.v1.error_pb2 import INVALID_REQUEST, QUEUE_FULL, SHUTTING_DOWN
+from dpmesh.v1.error_pb2 import QUEUE_FULL, SHUTTING_DOWN
 from dpmesh.v1.operations_pb2 import ApiKey
 from dpmesh.v1.replica_pb2 import Start
 
@@ -118,7 +118,5 @@ def _seconds(text: str) -> float:
     except ValueError:
         seconds = math.nan
     if not 0 < seconds <= _MAX_TIMEOUT_S:
-        raise MeshError(
-            INVALID_REQUEST, f"x-dpmesh-timeout must be seconds, above 0 and up to {_MAX_TIMEOUT_S}"
-        )
+        raise invalid(f"x-dpmesh-timeout must be seconds, above 0 and up to {_MAX_TIMEOUT_S}")
     return seconds

@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 
 from dpmesh import _errors, _requests, _telemetry
-from dpmesh._errors import MeshError
+from dpmesh._errors import MeshError, invalid
 from dpmesh._net.gate import Role
 from dpmesh.client._calls.call import Call
 from dpmesh.client._calls.starts import http_start, too_large
@@ -151,7 +151,7 @@ async def _read(request: web.Request, admitted: AdmittedRequest, limit_bytes: in
     except TimeoutError:
         raise web.HTTPRequestTimeout(reason="The body arrives too slowly") from None
     except web.RequestPayloadError:
-        raise MeshError(reasons.INVALID_REQUEST, "the body does not match its length or encoding") from None
+        raise invalid("the body does not match its length or encoding") from None
     return bytes(body)
 
 

@@ -7,7 +7,6 @@ from base64 import b64encode
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 
@@ -16,11 +15,9 @@ from dpmesh._net.gate import Role
 from dpmesh._requests import METRICS_ROUTE
 from dpmesh.client._control import Control
 from dpmesh.client._overview import describe
+from dpmesh.client._shim.admission import ShimAdmission
 from dpmesh.v1.error_pb2 import REPLICA_LOST, REPLICA_NOT_FOUND
 from dpmesh.v1.replica_pb2 import HttpRequest, Start
-
-if TYPE_CHECKING:
-    from dpmesh.client._shim.admission import ShimAdmission
 
 PAGE_ROUTE = "/dashboard"  # it checks the key itself
 SHARED_FOR_S = 1.0  # however many are watching, the scheduler is asked no more often
@@ -32,7 +29,7 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 class Monitoring:
     """The handlers of the monitoring routes. Those who watch the dashboard share one cached view."""
 
-    def __init__(self, control: Control, admission: "ShimAdmission") -> None:
+    def __init__(self, control: Control, admission: ShimAdmission) -> None:
         self._control = control
         self._admission = admission
         self._views: dict[bool, tuple[float, str]] = {}  # each with its time, by whether it shows errors
@@ -79,23 +76,13 @@ class Monitoring:
 
     async def _targets(self, request: web.Request) -> web.Response:
         """Lists targets for Prometheus's http_sd_configs. Each engine is scraped through this shim."""
-        infos = (replica.info for replica in await self._control.replicas())
-        return web.json_response(
-            [
-                {
-                    "targets": [request.host],
-                    "labels": {
-                        "__metrics_path__": f"/replicas/{info.id}/metrics",
-                        "instance": info.id,
-                        "replica": info.id,
-                        "model": info.models[0],
-                        "host": info.host,
-                    },
-                }
-                for info in infos
-                if info.HasField("capacity") and info.engine != "sim"  # which has no metrics of its own
-            ]
-        )
+        targets = []
+        for info in (replica.info for replica in await self._control.replicas()):
+            if info.HasField("capacity") and info.engine != "sim":  # which has no metrics of its own
+                labels = {"instance": info.id, "replica": info.id, "model": info.models[0], "host": info.host}
+                labels["__metrics_path__"] = f"/replicas/{info.id}/metrics"
+                targets.append({"targets": [request.host], "labels": labels})
+        return web.json_response(targets)
 
     async def _replica_metrics(self, request: web.Request) -> web.Response:
         wanted = request.match_info["id"]

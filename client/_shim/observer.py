@@ -166,14 +166,10 @@ class Observer:
             _end_span(seen, model, error_type)
         level = logging.WARNING if seen.outcome in _LOGGED_OUTCOMES else logging.DEBUG
         if _log.isEnabledFor(level):
-            fields = {
-                "route": seen.route,
-                "model": model,
-                "replica": seen.replica_id,
-                "outcome": seen.outcome,
-            }
+            fields = {"route": seen.route, "model": model, "replica": seen.replica_id}
             times = {"first_output_s": first_s and round(first_s, 4), "duration_s": round(duration_s, 4)}
-            _log.log(level, "request ended", extra=_logs.about(seen.request_id, seen.span, **fields, **times))
+            about = _logs.about(seen.request_id, seen.span, **fields, outcome=seen.outcome, **times)
+            _log.log(level, "request ended", extra=about)
 
     def _label(self, model: str, *, is_served: bool) -> str:
         """A name becomes a label only once a replica has shown that it is real."""
@@ -201,11 +197,8 @@ def _end_span(seen: Observed, model: str, error_type: str) -> None:
         "error.type": error_type,
     }
     if seen.route == _RPC_ROUTE:
-        attributes |= {
-            "rpc.system.name": "grpc",
-            "rpc.method": _RPC_METHOD,
-            "rpc.status_code": seen.grpc_code,
-        }
+        attributes |= {"rpc.system.name": "grpc", "rpc.method": _RPC_METHOD}
+        attributes["rpc.status_code"] = seen.grpc_code
     else:
         attributes |= {"http.request.method": "POST", "http.route": seen.route}
         attributes["http.response.status_code"] = seen.http_status

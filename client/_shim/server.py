@@ -12,8 +12,8 @@ from aiohttp.http import HttpProcessingError
 from opentelemetry import trace
 from opentelemetry.metrics import Meter
 
-from dpmesh import _errors, _telemetry
-from dpmesh._errors import MeshError, UsageError
+from dpmesh import _telemetry
+from dpmesh._errors import UsageError
 from dpmesh._net import transport
 from dpmesh._net.address import Address, listening_socket
 from dpmesh._net.gate import Gate, Role, text_metadata
@@ -56,16 +56,13 @@ class _Service:
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
         metadata = text_metadata(context.invocation_metadata())
-        try:
-            key = self._admission.gate.admit(metadata, Role.CALLER)
-            with self._admission.admit("Generate", metadata, key, context.time_remaining()) as admitted:
-                admitted.hold(request.ByteSize())
-                start = generate_start(request, _telemetry.trace_context(admitted.observed.span))
-                async with admitted.call(request.model, start) as call:
-                    async for part in call:
-                        await context.write(GenerateResponse.FromString(part))
-        except MeshError as error:
-            await _errors.abort(context, error)
+        key = self._admission.gate.admit(metadata, Role.CALLER)
+        with self._admission.admit("Generate", metadata, key, context.time_remaining()) as admitted:
+            admitted.hold(request.ByteSize())
+            start = generate_start(request, _telemetry.trace_context(admitted.observed.span))
+            async with admitted.call(request.model, start) as call:
+                async for part in call:
+                    await context.write(GenerateResponse.FromString(part))
 
     async def Drain(self, request: ShimDrainRequest, context: Context) -> ShimDrainResponse:
         self._admission.counters.set_draining(not request.undo)
@@ -107,11 +104,10 @@ async def serve_shim(
         await router.open()
         if (error := router.directory.error) and not error.retryable:
             raise UsageError(f"the scheduler at {scheduler} refuses this shim: {error}")
-        admission = ShimAdmission(
-            router, gate, Observer(client, tracer, meter), counters or Counters(), max_request_bytes
-        )
-        router.on_failed_attempt = admission.observer.attempt_failed
-        await stack.enter_async_context(background(admission.observer.keep_fresh()))
+        observer = Observer(client, tracer, meter)
+        admission = ShimAdmission(router, gate, observer, counters or Counters(), max_request_bytes)
+        router.on_failed_attempt = observer.attempt_failed
+        await stack.enter_async_context(background(observer.keep_fresh()))
 
         service = _Service(admission)
         services: dict[str, transport.Service] = {

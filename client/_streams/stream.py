@@ -15,14 +15,13 @@ from dpmesh._tasks import background
 
 Out = TypeVar("Out", bound=Counting)
 In = TypeVar("In", bound=Counting)
+_Dial = AbstractAsyncContextManager[grpc.aio.Channel]
 
 
 class SharedStream(ABC, Generic[Out, In]):
     """A stream that is used until it breaks, and is then replaced. Its owner cancels and awaits `task`."""
 
-    def __init__(
-        self, dial: AbstractAsyncContextManager[grpc.aio.Channel], new_frame: Callable[[], Out]
-    ) -> None:
+    def __init__(self, dial: _Dial, new_frame: Callable[[], Out]) -> None:
         self.was_connected = False
         self._outbox = PacedOutbox(new_frame, leads=True)
         self.task = asyncio.create_task(self._run(dial))
@@ -41,7 +40,7 @@ class SharedStream(ABC, Generic[Out, In]):
     def _ended(self, task: asyncio.Task[MeshError | None]) -> None:
         self._broken(None if task.cancelled() or task.exception() else task.result())
 
-    async def _run(self, dial: AbstractAsyncContextManager[grpc.aio.Channel]) -> MeshError | None:
+    async def _run(self, dial: _Dial) -> MeshError | None:
         async with dial as channel:
             call = self._open(channel)
             try:

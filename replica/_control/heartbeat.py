@@ -74,11 +74,8 @@ class Heartbeat:
             self._obeyed = command.number or self._obeyed
 
     def _note_connected(self, connected: bool) -> None:
-        if connected != self._connected:
-            self._connected = connected
-            if connected:
-                _log.info("joined the scheduler at %s", self._scheduler.address)
-            else:
-                _log.warning(
-                    "no scheduler answers at %s; trying again until one does", self._scheduler.address
-                )
+        if connected and not self._connected:
+            _log.info("joined the scheduler at %s", self._scheduler.address)
+        elif connected != self._connected:
+            _log.warning("no scheduler answers at %s; trying again until one does", self._scheduler.address)
+        self._connected = connected

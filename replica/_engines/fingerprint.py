@@ -51,15 +51,8 @@ def _is_commit(revision: str | None) -> bool:
 
 
 def _digests(files: Iterable[Path]) -> dict[str, str]:
-    return {
-        file.name: _digest(file)
-        for file in files
-        if file.suffix in _SUFFIXES and not file.name.startswith(".") and _is_readable(file)
-    }
-
-
-def _is_readable(file: Path) -> bool:
-    return file.is_file() and os.access(file, os.R_OK)
+    named = (file for file in files if file.suffix in _SUFFIXES and not file.name.startswith("."))
+    return {file.name: _digest(file) for file in named if file.is_file() and os.access(file, os.R_OK)}
 
 
 def _digest(path: Path) -> str:

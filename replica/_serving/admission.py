@@ -100,10 +100,8 @@ class Admission:
 
     def admit(self, lease: Lease, demand: Demand, *, isolate: bool = False) -> OpenRequest:
         """Admits the request or raises. The caller must `close` the entry."""
-        entry = OpenRequest(
-            lease.id, demand.prompt_tokens, demand.sequences if demand.HasField("sequences") else 1
-        )
-        check_sequences(entry.sequences)
+        sequences = check_sequences(demand.sequences if demand.HasField("sequences") else 1)
+        entry = OpenRequest(lease.id, demand.prompt_tokens, sequences)
         self._note_arrival(entry)
         if lease.id:
             self._next.draft.acknowledged.append(lease.id)

@@ -11,8 +11,8 @@ from typing import Any
 
 from opentelemetry import trace
 
-from dpmesh import _bodies, _errors, _logs, _requests, _telemetry
-from dpmesh._errors import MeshError
+from dpmesh import _bodies, _logs, _requests, _telemetry
+from dpmesh._errors import MeshError, invalid
 from dpmesh._net.gate import Gate, text_metadata
 from dpmesh._net.outbox import Outbox, PacedOutbox
 from dpmesh._net.transport import Context
@@ -61,20 +61,17 @@ class ReplicaService:
             outbox.close()
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
-        try:
-            start = Start(
-                request_id=_requests.new_request_id(),
-                lease=request.lease,
-                demand=_requests.generate_demand(request),
-                trace_context=text_metadata(context.invocation_metadata()),
-                generate=request,
-            )
-            with self._admitted("dpmesh.v1.Inference/Generate", start, Journal()) as running:
-                async with aclosing(self._generate(request, running)) as responses:
-                    async for response in responses:
-                        await context.write(response)
-        except MeshError as error:
-            await _errors.abort(context, error)
+        start = Start(
+            request_id=_requests.new_request_id(),
+            lease=request.lease,
+            demand=_requests.generate_demand(request),
+            trace_context=text_metadata(context.invocation_metadata()),
+            generate=request,
+        )
+        with self._admitted("dpmesh.v1.Inference/Generate", start, Journal()) as running:
+            async with aclosing(self._generate(request, running)) as responses:
+                async for response in responses:
+                    await context.write(response)
 
     async def Exchange(self, frames: AsyncIterator[ClientFrame], context: Context) -> None:
         outbox = PacedOutbox(ReplicaFrame)
@@ -129,7 +126,7 @@ class ReplicaService:
                     await running.engine.http(start.http, running.work, reply)
                     running.served = reply.status < 400
                 else:
-                    raise MeshError(reasons.INVALID_REQUEST, f"{path!r} is not an inference route")
+                    raise invalid(f"{path!r} is not an inference route")
         except MeshError as error:
             lost = running and error.reason == reasons.REPLICA_LOST
             reply.fail(error, self._admission.suspects_with(running.entry) if running and lost else 0)
@@ -144,10 +141,8 @@ class ReplicaService:
         async with aclosing(running.engine.generate(request, running.work)) as responses:
             async for response in responses:
                 if first:
-                    response.request_id, response.replica_id = (
-                        running.work.request_id,
-                        self._admission.info.id,
-                    )
+                    response.request_id = running.work.request_id
+                    response.replica_id = self._admission.info.id
                     first = False
                 running.served = response.HasField("usage")
                 yield response

@@ -36,7 +36,7 @@ class Datastore:
 
     @property
     def heartbeat_interval_s(self) -> float:
-        """A small fleet reports nearly every step. A larger one sends 1,000 a second, up to 600 replicas."""
+        """A small fleet reports nearly every step. One of up to 600 replicas sends 1,000 a second."""
         return min(0.6, 0.01 * (1 + len(self.endpoints) // 10))
 
     def served(self, name: str) -> ServedName:
@@ -51,7 +51,7 @@ class Datastore:
         self._enter(endpoint, endpoint.names)
 
     def describe(self, endpoint: Endpoint, info: fleet.ReplicaInfo) -> None:
-        """Takes in that a replica has loaded, or has gained or lost a name. Its other names are left alone."""
+        """A small fleet reports nearly every step. One of up to 600 replicas sends 1,000 a second."""
         kept = endpoint.names.keys() & info.models if info.models[0] == endpoint.model else set()
         self._leave(endpoint, endpoint.names.keys() - kept)
         self.forget(set(endpoint.info.adapters) - set(info.adapters))

@@ -64,9 +64,7 @@ class Pool:
                 # One that was slow while it warmed up would otherwise never get the work that shows it fast.
                 load, own = endpoint.load, endpoint.load.speed
                 shunned = not load.sequences and now - load.step_began_at > _SECOND_CHANCE_S
-                slow = (
-                    own.prefill_s(0, 1) > ALIKE * usual.prefill_s(0, 1) or own.base_s > ALIKE * usual.base_s
-                )
+                slow = max(own.prefill_s(0, 1) / usual.prefill_s(0, 1), own.base_s / usual.base_s) > ALIKE
                 if not own.samples or (shunned and slow):
                     load.speed, endpoint.predictor = Speed(like=usual), None
 
@@ -74,3 +72,6 @@ class Pool:
         if self._eager_reviews:  # so that replicas yet to be tried do not look slower than the first
             self._eager_reviews -= 1
             self.review(now)
+
+    def note_end(self, endpoint: Endpoint, decode_s: float, output_tokens: int) -> None:
+        self.budget.note_end(self.slo, decode_s, output_tokens, len(endpoint.load.decoding) * len(self.ready))

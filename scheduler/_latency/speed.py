@@ -1,6 +1,7 @@
 """Learns how long one replica's steps take, from the counters in its heartbeats."""
 
 import math
+from collections.abc import Sequence
 from operator import mul
 
 # Seconds for a step, a prompt token, a pair of prompt tokens, a decoded token and a token of its context.
@@ -22,7 +23,7 @@ class Speed:
     """One replica's five step costs, kept positive by a Kalman filter on their logarithms."""
 
     def __init__(self, like: "Speed | None" = None) -> None:
-        self._costs: tuple[float, ...] = like._costs if like else _FIRST_GUESS
+        self._costs: Sequence[float] = like._costs if like else _FIRST_GUESS
         self.base_s, self._token_s, self._pair_s, self._decode_s, self._context_s = self._costs
         self.samples = 0
         self._doubt = [[_DOUBT_SHARED + _DOUBT_OWN * (i == j) for j in _TERMS] for i in _TERMS]
@@ -63,9 +64,7 @@ class Speed:
         surprise = math.log(self._busy_s / expected_s)
         drift = _DRIFT_SHARED if abs(surprise) < limit else _NOISE
         surprise = max(-limit, min(limit, surprise)) / variance
-        self._costs = tuple(
-            [cost * math.exp(p * surprise) for cost, p in zip(self._costs, pull, strict=True)]
-        )
+        self._costs = [cost * math.exp(p * surprise) for cost, p in zip(self._costs, pull, strict=True)]
         self.base_s, self._token_s, self._pair_s, self._decode_s, self._context_s = self._costs
         for i, row in enumerate(self._doubt):
             gain = pull[i] / variance

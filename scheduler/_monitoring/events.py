@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Sequence
 from itertools import islice
+from operator import attrgetter
 
 from dpmesh._lifecycle import EXITED
 from dpmesh.v1 import fleet_pb2 as fleet
@@ -14,6 +15,7 @@ MAX_CAUSE_CHARS = 600
 QUEUE_LOOKS = 3  # in a row, so that a queue that comes and goes does not flood the history
 _MERGE_S = 5.0
 _MERGE_DEPTH = 8
+_what = attrgetter("kind", "model", "state", "cause")
 
 
 class EventLog:
@@ -60,12 +62,7 @@ class EventLog:
         for event in islice(reversed(self.recent), _MERGE_DEPTH):
             if new.time_s - event.time_s > _MERGE_S or replica_id in event.replica_ids:
                 break
-            if (event.kind, event.model, event.state, event.cause) == (
-                new.kind,
-                new.model,
-                new.state,
-                new.cause,
-            ):
+            if _what(event) == _what(new):
                 return event
         return None
 

@@ -74,7 +74,7 @@ class PrefixIndex:
     """Follows each prompt from `add`, through `record` and `confirm` if it is placed, to `release`."""
 
     def __init__(self) -> None:
-        self._root = Node.root()
+        self._root = Node(measured=True)
         self._caches: dict[str, Cache] = {}
 
     def add(self, hashes: Sequence[int], ends: Sequence[int], estimate: int) -> Prompt | None:

@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 
@@ -12,42 +13,28 @@ class Holder(Protocol):
     replica_id: str
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Node:
     """A run of a prompt's pieces with no branch in it.
 
     Sizes count from the prompt's start: `end` in the engine's tokens, the others as callers estimate them.
     """
 
-    __slots__ = (
-        "children",
-        "end",
-        "ends",
-        "estimate",
-        "forks",
-        "hashes",
-        "holders",
-        "measured",
-        "parent",
-        "pins",
-    )
+    parent: "Node | None" = None  # only the root has none
+    hashes: "array[int]" = field(default_factory=lambda: array("Q"))
+    ends: "array[int]" = field(default_factory=lambda: array("I"))
+    estimate: int = 0  # the last of `ends`
+    end: int = 0
+    measured: bool = False  # an engine has reported the size, so `end` will not change again
+    children: "dict[int, Node] | None" = None  # by first hash; most nodes have none
+    holders: dict[Holder, int] = field(default_factory=dict)
+    pins: int = 0  # prompts that end here
+    forks: int = 0  # prompts that their replica had up to here and no further
 
-    def __init__(self, parent: "Node | None", hashes: "array[int]", ends: "array[int]") -> None:
-        self.parent = parent
-        self.hashes, self.ends = hashes, ends
-        self.estimate = ends[-1] if parent else 0
-        self.end = 0
-        self.measured = not parent  # an engine has reported the size, so `end` will not change again
-        self.children: dict[int, Node] | None = None  # by first hash; most nodes have none
-        self.holders: dict[Holder, int] = {}
-        self.pins = 0  # prompts that end here
-        self.forks = 0  # prompts that their replica had up to here and no further
-        if parent:
-            parent.children = parent.children or {}
-            parent.children[hashes[0]] = self
-
-    @classmethod
-    def root(cls) -> "Node":
-        return cls(None, array("Q"), array("I"))
+    def _add_child(self, hashes: "array[int]", ends: "array[int]") -> "Node":
+        self.children = self.children or {}
+        child = self.children[hashes[0]] = Node(self, hashes, ends, ends[-1])
+        return child
 
     def pin(self, hashes: Sequence[int], ends: Sequence[int]) -> "Node":
         """Adds a prompt below this root, and returns where it ends. It stays until that is unpinned."""
@@ -55,13 +42,12 @@ class Node:
         while at < size:
             child = node.children.get(hashes[at]) if node.children else None
             if child is None:
-                node = Node(node, array("Q", hashes[at:size]), array("I", ends[at:]))
+                node = node._add_child(array("Q", hashes[at:size]), array("I", ends[at:]))
                 break
             # A hash covers all before it, so the last of a run vouches for the run.
             last = at + len(child.hashes) - 1
-            node = (
-                child if last < size and hashes[last] == child.hashes[-1] else child._split(hashes[at:size])
-            )
+            has_run = last < size and hashes[last] == child.hashes[-1]
+            node = child if has_run else child._split(hashes[at:size])
             at += len(node.hashes)
         node.pins += 1
         return node
@@ -96,15 +82,12 @@ class Node:
         assert parent
         most = min(len(run) - 1, len(other))
         shared = bisect_left(range(most), True, 1, key=lambda at: run[at] != other[at])
-        upper = Node(parent, run[:shared], self.ends[:shared])
+        upper = parent._add_child(run[:shared], self.ends[:shared])
         # Callers may give one hash different sizes, so these estimates need not rise.
         share = min(1, max(0, upper.estimate - parent.estimate) / max(1, self.estimate - parent.estimate))
         upper.end = parent.end + int(share * (self.end - parent.end))
-        upper.measured, upper.holders, upper.children = (
-            self.measured,
-            self.holders.copy(),
-            {run[shared]: self},
-        )
+        upper.measured, upper.holders = self.measured, self.holders.copy()
+        upper.children = {run[shared]: self}
         self.parent, self.hashes, self.ends = upper, run[shared:], self.ends[shared:]
         return upper
 
@@ -115,9 +98,6 @@ class Node:
         assert self.parent.children
         (child,) = self.children.values()
         if child.measured == self.measured:
-            child.parent, child.hashes, child.ends = (
-                self.parent,
-                self.hashes + child.hashes,
-                self.ends + child.ends,
-            )
+            child.parent = self.parent
+            child.hashes, child.ends = self.hashes + child.hashes, self.ends + child.ends
             self.parent.children[self.hashes[0]] = child

@@ -1,7 +1,7 @@
 """A candidate is one replica considered for one request: what it would take there, and whether it fits."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dpmesh.scheduler._fleet.endpoint import Endpoint
@@ -48,9 +48,8 @@ class Candidate:
             # part that runs beside a longer one.
             beside_s = max(0.0, max(each.free_at for each in ranks) - now - self.queued_s)
             stall_s, sample = max(0.0, stall_s - beside_s), ranks[:_SAMPLED_RANKS]
-            others = (
-                sum(each.harm(stall_s, tokens, now, enough) for each in sample) * len(ranks) / len(sample)
-            )
+            sampled = sum(each.harm(stall_s, tokens, now, enough) for each in sample)
+            others = sampled * len(ranks) / len(sample)
         self.harm = self.ahead.harm(stall_s, tokens, now, enough) + others
         return self.harm
 
@@ -58,9 +57,7 @@ class Candidate:
 class RoutingContext:
     """One attempt to place one request, with all that a policy may look at."""
 
-    def __init__(
-        self, entry: QueueEntry, served: ServedName, now: float, claims: Mapping[str, float]
-    ) -> None:
+    def __init__(self, entry: QueueEntry, served: ServedName, now: float, claims: dict[str, float]) -> None:
         self.entry, self.request, self.match = entry, entry.request, served.match(entry.request)
         self.served, self.pool, self.now = served, served.pool, now
         self.claims = claims  # by replica: seconds of prefill that wait for it ahead; infinity reserves it

@@ -47,7 +47,5 @@ def worth_scoring(context: RoutingContext, candidates: list[Candidate]) -> list[
     if not context.choosy:
         return [each for each in candidates if each.fits] or candidates
     most_cached = max([each.cached_tokens for each in candidates if not each.full_s], default=-1)
-    kept = [
-        each for each in candidates if each.fits or each.ahead.headroom or each.cached_tokens > most_cached
-    ]
+    kept = [c for c in candidates if c.fits or c.ahead.headroom or c.cached_tokens > most_cached]
     return kept or candidates

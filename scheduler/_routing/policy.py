@@ -41,11 +41,8 @@ def least_loaded(context: RoutingContext) -> Candidate:
         endpoints += more
         candidates += map(context.assess, more if endpoints else [next(iter(served.ready))])
         best = _pick(context, candidates)
-        if (
-            best.waits_by_choice
-            or not more
-            or (best.go and best.in_time and (best.harm or 0) <= _SLIGHT_HARM)
-        ):
+        is_good = best.go and best.in_time and (best.harm or 0) <= _SLIGHT_HARM
+        if is_good or best.waits_by_choice or not more:
             break
     return best
 
@@ -117,10 +114,8 @@ def could_take(entry: QueueEntry, endpoint: Endpoint, served: ServedName, now: f
         return False
     if not served.pool.predictor(endpoint).open:
         return False
-    candidate = RoutingContext(entry, served, now, {}).assess(endpoint)
-    return (
-        candidate.fits and candidate.weigh_harm(served.pool, now, entry.bearable_harm) <= entry.bearable_harm
-    )
+    candidate, bearable = RoutingContext(entry, served, now, {}).assess(endpoint), entry.bearable_harm
+    return candidate.fits and candidate.weigh_harm(served.pool, now, bearable) <= bearable
 
 
 Policy = Callable[[RoutingContext], Candidate]

@@ -45,9 +45,8 @@ def score(context: RoutingContext, candidates: list[Candidate]) -> None:
         delay_s = _WAIT_COST * (queued_s + each.full_s)
         delay_s += (_PREFILL_COST + _STALL_COST * ahead.sequences) * own_s
         if ahead.next_step_s:
-            delay_s += (
-                _SHARING_COST * min(ahead.next_step_s, each.queued_s) * min(1, own_s / (2 * slo.tpot_s))
-            )
+            shared_s = min(ahead.next_step_s, each.queued_s)
+            delay_s += _SHARING_COST * shared_s * min(1, own_s / (2 * slo.tpot_s))
         misses = delay_s / slo.ttft_s + (not each.in_time)
         if cached < most_cached:
             misses += moving_cost(context.match, most_cached, cached)

@@ -42,19 +42,14 @@ class AdaptersService:
         self._catalog = Catalog(datastore, store)
         self._followers: dict[_Follower, None] = {}  # oldest first
 
-    async def ListAdapters(
-        self, request: pb.ListAdaptersRequest, context: Context
-    ) -> pb.ListAdaptersResponse:
+    async def ListAdapters(self, request: object, context: Context) -> pb.ListAdaptersResponse:
         return pb.ListAdaptersResponse(adapters=self._catalog.statuses())
 
     async def AddAdapter(self, request: pb.AddAdapterRequest, context: Context) -> pb.AdapterStatus:
-        try:
-            model = self._base(request.model)
-            self._check(model, request)
-            adapter = await self._try(model, pb.Adapter(name=request.name, source=request.source))
-            self._check(model, request)  # again, since a trial takes time
-        except MeshError as error:
-            await _errors.abort(context, error)
+        model = self._base(request.model)
+        self._check(model, request)
+        adapter = await self._try(model, pb.Adapter(name=request.name, source=request.source))
+        self._check(model, request)  # again, since a trial takes time
         self._change(model, adapter.name, adapter)
 
         def status() -> pb.AdapterStatus:
@@ -67,9 +62,9 @@ class AdaptersService:
         name, status = request.name, self._catalog.find(request.name)
         if status is None:
             message = f"there is no adapter {name[:100]!r}; see `dpctl lora list`"
-            await _errors.abort(context, MeshError(reasons.MODEL_NOT_FOUND, message))
+            raise MeshError(reasons.MODEL_NOT_FOUND, message)
         if not status.adapter.source:
-            await _errors.abort(context, _from_a_flag(name))
+            raise _from_a_flag(name)
         self._change(status.model, name, None)
         await self._until(lambda: name in self._datastore.bases or not self._datastore.served(name).endpoints)
         return pb.AdapterStatus(adapter=status.adapter, model=status.model)
@@ -78,7 +73,7 @@ class AdaptersService:
         reports = aiter(reports)
         follower = _Follower(await anext(reports, pb.AdapterReport()))
         if not (model := follower.report.held.model):
-            await _errors.abort(context, invalid("a report must name its model"))
+            raise invalid("a report must name its model")
 
         def hear(report: pb.AdapterReport) -> None:
             follower.report = report
@@ -130,20 +125,13 @@ class AdaptersService:
             raise invalid(f"the replicas of {model!r} take no adapters: start them with --enable-lora")
 
         def unfitness(follower: _Follower) -> tuple[bool, bool, bool]:
-            return (
-                not able[follower.report.replica_id].ready,
-                not follower.report.settled,
-                follower.busy.locked(),
-            )
+            report = follower.report
+            return not able[report.replica_id].ready, not report.settled, follower.busy.locked()
 
-        follower = min(
-            (f for f in self._followers if f.report.replica_id in able), key=unfitness, default=None
-        )
-        if follower is None:
-            message = (
-                f"model {model!r} has no loaded replica to try the adapter on; see `dpctl replicas list`"
-            )
-            raise MeshError(reasons.NO_REPLICA, message)
+        if not (followers := [each for each in self._followers if each.report.replica_id in able]):
+            problem = f"model {model!r} has no loaded replica to try the adapter on"
+            raise MeshError(reasons.NO_REPLICA, f"{problem}; see `dpctl replicas list`")
+        follower = min(followers, key=unfitness)
         async with follower.busy:
             trial = follower.trial = pb.AdapterTrial(id=new_id(), adapter=adapter)
             follower.wake.set()

@@ -67,14 +67,11 @@ class Controller:
         key, models = report.supervisor_id, {model.plan.spec.name: model for model in report.models}
         old = self._links.get(key, _LastReport(send, {}))
         self._links[key] = _LastReport(send, models)
-        news = [
-            name
-            for name in old.models | models
-            if old.send != send or old.models.get(name) != models.get(name)
-        ]
+        reconnected = old.send != send
+        news = [n for n in old.models | models if reconnected or old.models.get(n) != models.get(n)]
         for name in news:
             if name in models:
-                self._model(name).hear(key, models[name], reconnected=old.send != send)
+                self._model(name).hear(key, models[name], reconnected=reconnected)
             else:
                 self._models[name].forget(key)
         self._review(news)

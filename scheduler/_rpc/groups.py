@@ -20,7 +20,7 @@ class GroupsService:
     async def Meet(self, states: AsyncIterator[RankState], context: Context) -> None:
         first = await anext(states := aiter(states), RankState())
         if not (group := first.rank.group):
-            await _errors.abort(context, _errors.invalid("a rank must name its group"))
+            raise _errors.invalid("a rank must name its group")
         ranks, wake = self._groups.setdefault(group, {}), asyncio.Event()
 
         def hear(state: RankState | None) -> None:

@@ -11,7 +11,7 @@ from dpmesh.scheduler._monitoring.status import model_statuses, replica_statuses
 from dpmesh.v1 import monitor_pb2 as pb
 
 LOOK_INTERVAL_S = 1.0
-_REPLICAS_PER_INTERVAL = 250  # a look holds up assignments, so a larger fleet gets them less often
+_REPLICAS_PER_LOOK = 250  # a look holds up assignments, so a larger fleet gets them less often
 
 
 class MonitorService:
@@ -25,9 +25,7 @@ class MonitorService:
     async def keep_looking(self) -> None:
         core = self._core
         while True:
-            await asyncio.sleep(
-                LOOK_INTERVAL_S * max(1, len(core.datastore.endpoints) / _REPLICAS_PER_INTERVAL)
-            )
+            await asyncio.sleep(LOOK_INTERVAL_S * max(1, len(core.datastore.endpoints) / _REPLICAS_PER_LOOK))
             replicas, time_s = replica_statuses(core.datastore), time.time()
             self._events.look(replicas, core.queues, time_s)
             sample = self._activity.look(replicas, list(core.ttfts_s), time.monotonic())

@@ -2,13 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 import grpc
 
-from dpmesh import _errors
-from dpmesh._errors import MeshError
+from dpmesh._errors import MeshError, invalid
 from dpmesh._net import transport
 from dpmesh._net.address import Address
 from dpmesh._net.gate import Gate
@@ -103,7 +102,7 @@ class OperationsService:
         try:
             address, keys = str(Address.parse(request.address)), list(self._gate.keys.values())
         except ValueError as error:
-            await _errors.abort(context, MeshError(reasons.INVALID_REQUEST, str(error)))
+            raise invalid(str(error)) from None
         verdicts = {grpc.ChannelConnectivity.READY: True, grpc.ChannelConnectivity.TRANSIENT_FAILURE: False}
         async with transport.channel(address, self._gate.credentials, unused=True) as channel:
             while True:
@@ -138,36 +137,32 @@ class OperationsService:
                 async for order in supervisor.orders:
                     await context.write(order)
                 await reading
-        except MeshError as error:
-            await _errors.abort(context, error)
         finally:
             self._supervisors.remove(supervisor)
 
     async def Restart(self, request: pb.RestartRequest, context: Context) -> pb.RestartResponse:
-        await self._order(request.replica_id, pb.SupervisorOrder(restart=request), context)
+        await self._order(request.replica_id, pb.SupervisorOrder(restart=request))
         return pb.RestartResponse()
 
     async def ReadLog(self, request: pb.LogRequest, context: Context) -> pb.LogResponse:
-        return (await self._order(request.replica_id, pb.SupervisorOrder(read_log=request), context)).log
+        return (await self._order(request.replica_id, pb.SupervisorOrder(read_log=request))).log
 
     async def GetModel(self, request: pb.ModelRequest, context: Context) -> pb.ModelProgress:
-        return await _answer(self._controller.progress(request.model), context)
+        return await self._controller.progress(request.model)
 
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.ModelProgress:
-        return await _answer(self._controller.scale(request), context)
+        return await self._controller.scale(request)
 
     async def Rollout(self, request: pb.RolloutRequest, context: Context) -> pb.ModelProgress:
-        return await _answer(self._controller.rollout(request), context)
+        return await self._controller.rollout(request)
 
-    async def _order(
-        self, replica_id: str, order: pb.SupervisorOrder, context: Context
-    ) -> pb.SupervisorAnswer:
+    async def _order(self, replica_id: str, order: pb.SupervisorOrder) -> pb.SupervisorAnswer:
         supervisor = next((known for known in self._supervisors if replica_id in known.replica_ids), None)
         if supervisor is None:
             message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
             if replica_id in self._datastore.endpoints:
                 message = f"replica {replica_id!r} has no supervisor in reach: only `dpctl up` provides one"
-            await _errors.abort(context, MeshError(reasons.REPLICA_NOT_FOUND, message))
+            raise MeshError(reasons.REPLICA_NOT_FOUND, message)
         order.id = new_id()
         self._answers[order.id] = asyncio.get_running_loop().create_future()
         supervisor.orders.alone().CopyFrom(order)
@@ -175,13 +170,6 @@ class OperationsService:
             return await asyncio.wait_for(self._answers[order.id], _ANSWER_LIMIT_S)
         except TimeoutError:
             message = f"the supervisor of replica {replica_id!r} does not answer"
-            await _errors.abort(context, MeshError(reasons.REPLICA_LOST, message))
+            raise MeshError(reasons.REPLICA_LOST, message) from None
         finally:
             del self._answers[order.id]
-
-
-async def _answer(progress: Awaitable[pb.ModelProgress], context: Context) -> pb.ModelProgress:
-    try:
-        return await progress
-    except MeshError as error:
-        await _errors.abort(context, error)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from opentelemetry import trace
 
 from dpmesh import _errors, _telemetry
-from dpmesh._errors import MeshError
+from dpmesh._errors import MeshError, invalid
 from dpmesh._lifecycle import IN_DRAIN
 from dpmesh._net.gate import Gate, text_metadata, too_many_requests
 from dpmesh._net.outbox import Outbox, PacedOutbox
@@ -99,7 +99,7 @@ class SchedulerService:
             self._release(request.id)
             raise
         if assignment.HasField("error"):
-            await _errors.abort(context, _errors.from_proto(assignment.error))
+            raise _errors.from_proto(assignment.error)
         return assignment.lease
 
     async def AssignStream(self, frames: AsyncIterator[pb.AssignFrame], context: Context) -> None:
@@ -112,7 +112,7 @@ class SchedulerService:
                     if caller.outbox.unsent_bytes > _UNREAD_LIMIT_BYTES:
                         return
                     for number, request in enumerate(frame.requests[:], 1):
-                        self._ask(caller, request)
+                        self._ask(caller, request, None)
                         if number % _REQUESTS_PER_TURN == 0:
                             await asyncio.sleep(0)
                     for request_id in frame.releases:
@@ -127,9 +127,7 @@ class SchedulerService:
             async for frame in caller.outbox:
                 await context.write(frame)
 
-    def _ask(
-        self, caller: _Caller, request: pb.AssignRequest, parent: Mapping[str, str] | None = None
-    ) -> None:
+    def _ask(self, caller: _Caller, request: pb.AssignRequest, parent: Mapping[str, str] | None) -> None:
         if (request_id := request.id) in self._callers:
             self._release(request_id)
         if caller.key:
@@ -173,10 +171,7 @@ class SchedulerService:
         async with background(self._hear(heartbeats, stream)) as hearing:
             async for command in stream.commands:
                 await context.write(command)
-            try:
-                await hearing
-            except MeshError as error:
-                await _errors.abort(context, error)
+            await hearing
 
     async def _hear(self, heartbeats: AsyncIterator[pb.HeartbeatRequest], stream: _ReplicaStream) -> None:
         replica_id, interval_s = "", None
@@ -250,13 +245,11 @@ class SchedulerService:
         replica_id = request.replica_id
 
         def look() -> list[fleet.ReplicaStatus]:
-            return [
-                status for status in replica_statuses(self._core.datastore) if status.info.id == replica_id
-            ]
+            return [each for each in replica_statuses(self._core.datastore) if each.info.id == replica_id]
 
         if not look():
             message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
-            await _errors.abort(context, MeshError(reasons.REPLICA_NOT_FOUND, message))
+            raise MeshError(reasons.REPLICA_NOT_FOUND, message)
         if stream := self._streams.get(replica_id):
             number = stream.order(pb.ReplicaCommand(drain=not request.undo))
             confirm_by = time.monotonic() + _DRAIN_CONFIRM_LIMIT_S
@@ -267,7 +260,7 @@ class SchedulerService:
                     break  # it heard, and something overrides the order
                 await asyncio.sleep(_WATCH_INTERVAL_S / 5)
         message = f"replica {replica_id!r} did not confirm: it is not running, not answering or shutting down"
-        await _errors.abort(context, MeshError(reasons.REPLICA_LOST, message))
+        raise MeshError(reasons.REPLICA_LOST, message)
 
 
 def _end_span(span: trace.Span, assignment: pb.Assignment) -> None:
@@ -280,6 +273,4 @@ def _end_span(span: trace.Span, assignment: pb.Assignment) -> None:
 
 def _check_info(info: fleet.ReplicaInfo, expected_id: str = "") -> None:
     if not info.id or not info.models or expected_id not in ("", info.id):
-        raise MeshError(
-            reasons.INVALID_REQUEST, "a replica's info needs a model, and an id that never changes"
-        )
+        raise invalid("a replica's info needs a model, and an id that never changes")

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from dpmesh._errors import MeshError
-from dpmesh.v1.error_pb2 import INVALID_REQUEST, TOO_LARGE
+from dpmesh._errors import MeshError, invalid
+from dpmesh.v1.error_pb2 import TOO_LARGE
 
 MAX_DEPTH = 128
 MAX_PARTS = 500_000  # strings, objects and arrays; each costs the event loop about 2 microseconds
@@ -25,17 +25,17 @@ def parse(body: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(body)
     except RecursionError:
-        raise MeshError(INVALID_REQUEST, _TOO_DEEP) from None
+        raise invalid(_TOO_DEEP) from None
     except ValueError as error:
-        raise MeshError(INVALID_REQUEST, f"the body is not valid JSON: {error}") from None
+        raise invalid(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise MeshError(INVALID_REQUEST, "the body must be a JSON object")
+        raise invalid("the body must be a JSON object")
     if brackets > MAX_DEPTH and _is_too_deep(fields):
-        raise MeshError(INVALID_REQUEST, _TOO_DEEP)
+        raise invalid(_TOO_DEEP)
     extra = fields.get("vllm_xargs")  # vLLM hands it to the engine in the same place
     for name in _REFUSED_FIELDS:
         if fields.get(name) or (isinstance(extra, dict) and name in extra):
-            raise MeshError(INVALID_REQUEST, f"{name} cannot be set by callers")
+            raise invalid(f"{name} cannot be set by callers")
     return fields
 
 

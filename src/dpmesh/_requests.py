@@ -2,9 +2,8 @@
 
 import random
 
-from dpmesh._errors import MeshError
+from dpmesh._errors import invalid
 from dpmesh._limits import MAX_SEQUENCES
-from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from dpmesh.v1.lease_pb2 import Demand
 
@@ -29,7 +28,7 @@ def new_request_id() -> str:
 
 def check_sequences(sequences: int) -> int:
     if sequences > MAX_SEQUENCES:
-        raise MeshError(INVALID_REQUEST, f"prompts times n is over the limit of {MAX_SEQUENCES} sequences")
+        raise invalid(f"prompts times n is over the limit of {MAX_SEQUENCES} sequences")
     return sequences
 
 
@@ -40,11 +39,11 @@ def estimate_tokens(text_bytes: int) -> int:
 def generate_demand(request: GenerateRequest) -> Demand:
     """Checks and sizes a typed request. It leaves out the prefix hashes, which only the scheduler needs."""
     if not (request.text or request.token_ids.ids or request.chat.messages):
-        raise MeshError(INVALID_REQUEST, "the prompt is empty: give text, token_ids or chat")
+        raise invalid("the prompt is empty: give text, token_ids or chat")
     if request.sampling.HasField("n") and request.sampling.n == 0:
-        raise MeshError(INVALID_REQUEST, "n must be at least 1")
+        raise invalid("n must be at least 1")
     if len(request.chat.messages) > MAX_MESSAGES:
-        raise MeshError(INVALID_REQUEST, f"the chat is over the limit of {MAX_MESSAGES} messages")
+        raise invalid(f"the chat is over the limit of {MAX_MESSAGES} messages")
     text_bytes = len(request.text.encode()) + request.chat.ByteSize()
     return Demand(
         prompt_tokens=len(request.token_ids.ids) + estimate_tokens(text_bytes),

@@ -114,9 +114,7 @@ def _resource(service: str) -> "Resource":
 
 
 def _otlp_setting(signal: str, name: str) -> str | None:
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or os.environ.get(
-        f"OTEL_EXPORTER_OTLP_{name}"
-    )
+    return os.getenv(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}")
 
 
 def _exporter(signal: str, module: str, suffix: str) -> Any:

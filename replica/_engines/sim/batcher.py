@@ -23,6 +23,9 @@ class StepTime:
     decode_us: float = 30
     decode_context_us: float = 0.045  # for each token in a decoding sequence's context
 
+    def prefill_us(self, before: int, tokens: int) -> float:
+        return tokens * (self.prefill_token_us + self.prefill_attention_us * (before + tokens / 2))
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -37,8 +40,7 @@ class Hardware:
     def cold_prefill_s(self, tokens: int) -> float:
         """How long a prompt takes on an idle replica with nothing cached."""
         cost, steps = self.step_time, -(-tokens // self.max_num_batched_tokens)
-        prefill_us = tokens * (cost.prefill_token_us + cost.prefill_attention_us * tokens / 2)
-        return (steps * cost.base_us + prefill_us) / 1e6 / self.speed
+        return (steps * cost.base_us + cost.prefill_us(0, tokens)) / 1e6 / self.speed
 
     def capacity(self, max_model_len: int) -> Capacity:
         blocks = _blocks(self.kv_tokens)
@@ -131,9 +133,7 @@ class Batcher:
                     break
                 tokens = self.prefilling[seq] = min(seq.uncomputed, budget)
                 before = seq.prompt_tokens + seq.generated - seq.uncomputed
-                step_us += tokens * (
-                    cost.prefill_token_us + cost.prefill_attention_us * (before + tokens / 2)
-                )
+                step_us += cost.prefill_us(before, tokens)
                 budget -= tokens
         self._step_s = step_us / 1e6 / self.hardware.speed
         return self._step_s

@@ -8,13 +8,13 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dpmesh._errors import MeshError
+from dpmesh._errors import MeshError, invalid
 from dpmesh.replica._engines.engine import HttpReply, LoadedAdapter, Work
 from dpmesh.replica._engines.fingerprint import adapter_version, fingerprint
 from dpmesh.replica._engines.sim import openai, text
 from dpmesh.replica._engines.sim.batcher import BLOCK_TOKENS, Batcher, Hardware, Sequence
 from dpmesh.v1 import inference_pb2 as pb
-from dpmesh.v1.error_pb2 import INVALID_REQUEST, MODEL_NOT_FOUND, REPLICA_LOST
+from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND, REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Load
 from dpmesh.v1.replica_pb2 import HttpRequest
 
@@ -143,17 +143,11 @@ class SimEngine:
         records = journal.begin(faithful=not stateful)
         known = [*prompt, *journal.earlier.token_ids]
         done, pieces = len(known) - len(prompt), text.blocks(known, BLOCK_TOKENS, weights)
-        choices = {
-            Sequence(len(known), max(1, max_tokens - done), pieces): _Choice(
-                stream,
-                index,
-                text.Sampler(known, weights, self._random_stream(params, index)),
-                text.StopFilter(list(params.stop)),
-                max_tokens,
-                done,
-            )
-            for index in range(stream.unfinished)
-        }
+        choices = {}
+        for index in range(stream.unfinished):
+            seq = Sequence(len(known), max(1, max_tokens - done), pieces)
+            sampler = text.Sampler(known, weights, self._random_stream(params, index))
+            choices[seq] = _Choice(stream, index, sampler, text.StopFilter(params.stop[:]), max_tokens, done)
         first, choice = next(iter(choices.items()))
         for (token_id,) in journal.replay():
             piece, _ = choice.stops.feed(text.TEXTS[token_id], last=False)
@@ -214,7 +208,7 @@ class SimEngine:
         }
         for problem, holds in rules.items():
             if not holds:
-                raise MeshError(INVALID_REQUEST, problem)
+                raise invalid(problem)
         return min(params.max_tokens or text.NATURAL_END_TOKENS, limit - prompt_tokens)
 
     def _random_stream(self, params: pb.SamplingParams, index: int) -> random.Random | None:

@@ -8,11 +8,10 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from dpmesh._errors import MeshError
+from dpmesh._errors import invalid
 from dpmesh.replica._engines.engine import Engine, HttpReply, Work
 from dpmesh.replica._engines.sim.text import TEXTS, prompt_ids
 from dpmesh.v1 import inference_pb2 as pb
-from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.replica_pb2 import HttpRequest
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -24,7 +23,7 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
     if request.path == "/detokenize":
         return _detokenize(request.body, reply)
     if request.path not in (_CHAT, _COMPLETIONS):
-        raise MeshError(INVALID_REQUEST, f"the sim engine answers only {_CHAT} and {_COMPLETIONS}")
+        raise invalid(f"the sim engine answers only {_CHAT} and {_COMPLETIONS}")
     chat = request.path == _CHAT
     try:
         body = json.loads(request.body)
@@ -33,7 +32,7 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
         wants_usage = (body.get("stream_options") or {}).get("include_usage")
     except (ValueError, TypeError, KeyError, AttributeError, json_format.ParseError) as error:
         problem = f"{error} is required" if isinstance(error, KeyError) else error
-        raise MeshError(INVALID_REQUEST, f"invalid request: {problem}") from error
+        raise invalid(f"invalid request: {problem}") from error
 
     envelope: Json = {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{work.request_id}",
@@ -75,9 +74,7 @@ def _detokenize(body: bytes, reply: HttpReply) -> None:
     try:
         text = "".join(map(TEXTS.__getitem__, json.loads(body)["tokens"]))
     except (KeyError, TypeError) as error:
-        raise MeshError(
-            INVALID_REQUEST, "the sim engine detokenizes only the tokens that it generates"
-        ) from error
+        raise invalid("the sim engine detokenizes only the tokens that it generates") from error
     reply.start(200, "application/json")
     reply.write(_json({"prompt": text}), last=True)
 

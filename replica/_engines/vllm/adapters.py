@@ -39,9 +39,7 @@ class Library:
         own_name = served.model_name
         served.model_name = lambda lora=None: (lora and self.names.get(lora.lora_int_id)) or own_name(lora)
         parallel = llm.vllm_config.parallel_config
-        self._scratch = (
-            None if parallel.nnodes > 1 or parallel.use_ray else scratch
-        )  # other hosts see no copy
+        self._scratch = None if parallel.nnodes > 1 or parallel.use_ray else scratch  # unseen by other hosts
 
     async def load(self, name: str, source: str) -> "_Loaded":
         number = self.served.lora_id_counter.inc(1)

@@ -21,7 +21,8 @@ from dpmesh._requests import ENGINE_ROUTES
 from dpmesh.replica._engines.engine import EngineSpec, HttpReply, LoadedAdapter, Work
 from dpmesh.replica._engines.fingerprint import fingerprint, identity
 from dpmesh.replica._engines.scratch import scratch_folder
-from dpmesh.replica._engines.vllm import adapters, asgi, compat, flags, progress, typed
+from dpmesh.replica._engines.vllm import adapters, asgi, compat, flags, typed
+from dpmesh.replica._engines.vllm.progress import AsyncProgressScheduler, PrefillProgress, ProgressScheduler
 from dpmesh.replica._engines.vllm.proxy import EngineProxy, current_work
 from dpmesh.v1.error_pb2 import REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Capacity, Load
@@ -29,7 +30,7 @@ from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import HttpRequest
 
 _DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
-_UNKNOWN_STEP = progress.PrefillProgress(0, 0, 0)  # under a --scheduler-cls of the user's own
+_UNKNOWN_STEP = PrefillProgress(0, 0, 0)  # under a --scheduler-cls of the user's own
 
 
 class _StepListener(StatLoggerBase):
@@ -51,9 +52,7 @@ class _StepListener(StatLoggerBase):
             counters.decoded_tokens += iteration_stats.num_generation_tokens
             counters.cached_tokens += iteration_stats.prompt_token_stats.cached_tokens
         if scheduler_stats is not None:
-            step = (
-                progress.PrefillProgress.taken_from(scheduler_stats) if self._has_progress else _UNKNOWN_STEP
-            )
+            step = PrefillProgress.taken_from(scheduler_stats) if self._has_progress else _UNKNOWN_STEP
             counters.steps += 1
             counters.busy_s += step.step_us / 1e6
             counters.prefilled_tokens += step.prefill_tokens
@@ -77,12 +76,10 @@ class VllmEngine:
         compat.cli_args.propagate_flash_late_interaction(args, engine_args)
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         self.weights = _weights(config, args.chat_template)
-        has_progress = config.scheduler_config.scheduler_cls is None
-        if has_progress:
-            name = (
-                "AsyncProgressScheduler" if config.scheduler_config.async_scheduling else "ProgressScheduler"
-            )
-            config.scheduler_config.scheduler_cls = f"{progress.__name__}.{name}"
+        scheduler = config.scheduler_config
+        if has_progress := scheduler.scheduler_cls is None:
+            cls = AsyncProgressScheduler if scheduler.async_scheduling else ProgressScheduler
+            scheduler.scheduler_cls = f"{cls.__module__}.{cls.__name__}"
 
         self._listeners: list[_StepListener] = []
 

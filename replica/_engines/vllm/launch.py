@@ -51,7 +51,6 @@ async def open_engine(spec: EngineSpec, on_step: Callable[[], None]) -> AsyncIte
         except StartError:
             raise
         except Exception as error:
-            raise StartError(
-                f"model {spec.model!r} failed to load: {type(error).__name__}: {error}"
-            ) from error
+            cause = f"{type(error).__name__}: {error}"
+            raise StartError(f"model {spec.model!r} failed to load: {cause}") from error
         yield engine

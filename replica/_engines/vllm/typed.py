@@ -12,7 +12,7 @@ from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.v1.engine.exceptions import EngineGenerateError
 
-from dpmesh._errors import MeshError
+from dpmesh._errors import MeshError, invalid
 from dpmesh.replica._engines.engine import Work
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import inference_pb2 as pb
@@ -74,21 +74,19 @@ async def _prepare(state: Any, request: pb.GenerateRequest) -> tuple[Any, Any]:
     }
     body = {"max_tokens": None, **given, "model": request.model or None, "stream": True}
     logprobs = request.sampling.logprobs if request.sampling.HasField("logprobs") else None
-    serving = getattr(
-        state, "openai_serving_chat" if request.HasField("chat") else "openai_serving_completion", None
-    )
+    is_chat = request.HasField("chat")
+    serving = getattr(state, "openai_serving_chat" if is_chat else "openai_serving_completion", None)
     if serving is None:
-        raise MeshError(reasons.INVALID_REQUEST, "this model does not generate text")
-    if request.HasField("chat"):
+        raise invalid("this model does not generate text")
+    if is_chat:
         messages = [{"role": turn.role, "content": turn.content} for turn in request.chat.messages]
         parsed = ChatCompletionRequest(
             messages=messages, logprobs=logprobs is not None, top_logprobs=logprobs or 0, **body
         )
         _, (prompt,) = _unless_error(await serving.render_chat_request(parsed))
     else:
-        parsed = CompletionRequest(
-            prompt=request.text or list(request.token_ids.ids), logprobs=logprobs, **body
-        )
+        text_or_ids = request.text or list(request.token_ids.ids)
+        parsed = CompletionRequest(prompt=text_or_ids, logprobs=logprobs, **body)
         (prompt,) = _unless_error(await serving.render_completion_request(parsed))
     max_tokens = get_max_tokens(
         serving.model_config.max_model_len,

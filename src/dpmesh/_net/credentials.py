@@ -85,11 +85,8 @@ def default_tls(**given: str | bool | None) -> Tls | None:
         for name in ("ca", "cert", "key", "name", "mutual")
     )
     is_mutual = (mutual or "0").lower() not in ("0", "false", "no")
-    return (
-        Tls(ca=ca, cert=cert, key=key, name=name, mutual=is_mutual)
-        if ca or cert or key or is_mutual
-        else None
-    )
+    is_wanted = ca or cert or key or is_mutual
+    return Tls(ca=ca, cert=cert, key=key, name=name, mutual=is_mutual) if is_wanted else None
 
 
 def saved_token_path(scheduler: str) -> Path:

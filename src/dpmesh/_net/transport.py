@@ -1,6 +1,6 @@
 """Makes every gRPC channel and server, so that all hops agree on limits and keepalive."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import grpc
 
-from dpmesh._errors import StartError, UsageError
+from dpmesh._errors import MeshError, StartError, UsageError, abort
 from dpmesh._net.address import Address, listening_socket
 from dpmesh._net.credentials import Credentials, Tls
 from dpmesh._net.gate import Gate
@@ -62,6 +62,24 @@ class _SigningChannel:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._channel.close()
+
+
+class _Aborting:
+    """Stands in for a service, so that its methods can end an RPC by raising a MeshError."""
+
+    def __init__(self, service: object) -> None:
+        self._service = service
+
+    def __getattr__(self, name: str) -> Callable[[object, Context], Awaitable[object]]:
+        method = getattr(self._service, name)
+
+        async def handle(request: object, context: Context) -> object:
+            try:
+                return await method(request, context)
+            except MeshError as error:
+                await abort(context, error)
+
+        return handle
 
 
 def _read(path: str | None) -> bytes | None:
@@ -135,7 +153,7 @@ async def serve(
     ]
     server = grpc.aio.server(interceptors=[gate], options=_keepalive(KEEPALIVE_S) + options)
     for add, servicer in services.values():
-        add(servicer, server)
+        add(_Aborting(servicer), server)
     health_servicer = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_servicer, server)
     reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

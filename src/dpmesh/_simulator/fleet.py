@@ -45,13 +45,8 @@ class SimRequest(Sequence):
 
     @classmethod
     def of(cls, arrival: Arrival, request_id: int) -> "SimRequest":
-        return cls(
-            arrival.prompt_tokens,
-            arrival.output_tokens,
-            arrival.pieces,
-            id=request_id,
-            arrived_at=arrival.at_s,
-        )
+        sizes = arrival.prompt_tokens, arrival.output_tokens
+        return cls(*sizes, arrival.pieces, id=request_id, arrived_at=arrival.at_s)
 
     @property
     def settled(self) -> bool:
@@ -63,9 +58,7 @@ class ClockedEngine:
 
     def __init__(self, clock: Clock, hardware: Hardware, plans_ahead: bool) -> None:
         self.batcher = Batcher(hardware)
-        self.on_step: Callable[[list[SimRequest], list[SimRequest]], None] | None = (
-            None  # first and last tokens
-        )
+        self.on_step: Callable[..., None] | None = None  # gets those with their first token, and their last
         self._clock = clock
         self._plans_ahead = plans_ahead
         self._stepping = False

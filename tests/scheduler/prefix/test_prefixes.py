@@ -89,7 +89,7 @@ def test_a_replica_that_never_hits_is_not_believed_until_it_does():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_tree_spells_each_prompt_and_keeps_its_sizes_sound_whatever_callers_claim(seed):
-    rng, root, pinned = random.Random(seed), Node.root(), []
+    rng, root, pinned = random.Random(seed), Node(measured=True), []
     for _ in range(300):
         if pinned and rng.random() < 0.5:
             pinned.pop(rng.randrange(len(pinned)))[0].unpin()
