@@ -51,7 +51,7 @@ class Datastore:
         self._enter(endpoint, endpoint.names)
 
     def describe(self, endpoint: Endpoint, info: fleet.ReplicaInfo) -> None:
-        """A small fleet reports nearly every step. One of up to 600 replicas sends 1,000 a second."""
+        """Takes in that a replica has loaded, or has gained or lost a name. Its other names stay."""
         kept = endpoint.names.keys() & info.models if info.models[0] == endpoint.model else set()
         self._leave(endpoint, endpoint.names.keys() - kept)
         self.forget(set(endpoint.info.adapters) - set(info.adapters))
