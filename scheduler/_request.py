@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from dpmesh._limits import MAX_MODEL_NAME_CHARS, MAX_PREFIX_HASHES, MAX_SEQUENCES
-from dpmesh.scheduler._prefix.cache import Prompt
+from dpmesh.scheduler._prefix.cache import IndexedPrompt
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
 MAX_TENANT_CHARS = 256
@@ -33,7 +33,7 @@ class Request:
     retry: bool = False
     deadline: float = math.inf
     like_outputs: Sequence[int] = ()  # the sorted output lengths of recent requests like it
-    prompt: Prompt | None = None  # its entry in the prefix index
+    prompt: IndexedPrompt | None = None  # its entry in the prefix index
 
     @classmethod
     def of(cls, ask: AssignRequest, model: str, now: float) -> "Request":

@@ -1,3 +1,5 @@
+"""Settings and fixtures that all the tests share."""
+
 import signal
 
 import pytest

@@ -1,3 +1,5 @@
+"""A short run of `make chaos` loses no request."""
+
 import os
 import shutil
 import subprocess

@@ -12,7 +12,7 @@ _TRUST_MEMORY = 0.9  # for each request that was expected to hit
 
 
 @dataclass(slots=True, eq=False)
-class Prompt:
+class IndexedPrompt:
     """One request's entry in the prefix index. Only this package reads its fields."""
 
     leaf: Node | None  # None once it is released, so that a request's record keeps no node alive

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from itertools import islice
 from typing import NamedTuple
 
-from dpmesh.scheduler._prefix.cache import IN_USE, Cache, Prompt
+from dpmesh.scheduler._prefix.cache import IN_USE, Cache, IndexedPrompt
 from dpmesh.scheduler._prefix.tree import Node
 
 INDEX_BYTES = 96 << 20  # for the whole fleet's finished prompts, shared equally among the replicas
@@ -77,26 +77,28 @@ class PrefixIndex:
         self._root = Node(measured=True)
         self._caches: dict[str, Cache] = {}
 
-    def add(self, hashes: Sequence[int], ends: Sequence[int], estimate: int) -> Prompt | None:
-        return Prompt(self._root.pin(hashes, ends), len(ends), estimate) if ends else None
+    def add(self, hashes: Sequence[int], ends: Sequence[int], estimate: int) -> IndexedPrompt | None:
+        return IndexedPrompt(self._root.pin(hashes, ends), len(ends), estimate) if ends else None
 
-    def match(self, prompt: Prompt | None, estimate: int, token_scale: float) -> Match:
+    def match(self, prompt: IndexedPrompt | None, estimate: int, token_scale: float) -> Match:
         return Match(self._caches, prompt.leaf if prompt else None, estimate, token_scale)
 
-    def record(self, prompt: Prompt | None, replica_id: str, tokens: int) -> None:
+    def record(self, prompt: IndexedPrompt | None, replica_id: str, tokens: int) -> None:
         """The prompt has been given to this replica."""
         if prompt and prompt.leaf:
             prompt.leaf.spread(tokens, prompt.estimate, measured=False)
             prompt.cache = self._caches[replica_id]
             prompt.known_tokens = prompt.cache.use(prompt.leaf)
 
-    def confirm(self, prompt: Prompt | None, tokens: int, cached_tokens: int, block_tokens: int) -> None:
+    def confirm(
+        self, prompt: IndexedPrompt | None, tokens: int, cached_tokens: int, block_tokens: int
+    ) -> None:
         """The engine has reported the prompt's true size, and how much of it was cached."""
         if prompt and prompt.leaf and prompt.cache:
             prompt.leaf.spread(tokens, prompt.estimate, measured=True)
             prompt.cache.check(prompt.known_tokens, cached_tokens, block_tokens)
 
-    def release(self, prompt: Prompt | None, tokens: int = 0, output_tokens: int = 0) -> None:
+    def release(self, prompt: IndexedPrompt | None, tokens: int = 0, output_tokens: int = 0) -> None:
         """The request is over. Its prompt stays cached only if it was computed, and so had some output."""
         if prompt and (leaf := prompt.leaf):
             if prompt.cache and output_tokens:

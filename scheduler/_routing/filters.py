@@ -5,6 +5,7 @@ from collections.abc import Collection
 from itertools import islice
 
 from dpmesh.scheduler._fleet.endpoint import Endpoint
+from dpmesh.scheduler._request import Request
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 
 MAX_CANDIDATES = 16  # so that an assignment costs the same in a fleet of any size
@@ -12,15 +13,23 @@ _MAX_HOMES = 4
 _TOKENS_PER_HOME = 2048
 
 
+def has_limits(request: Request) -> bool:
+    """Whether `allowed` could rule out any replica. Most requests skip it."""
+    return bool(request.avoid or request.weights)
+
+
+def _meets_limits(request: Request, endpoint: Endpoint) -> bool:
+    return request.weights in (0, endpoint.info.weights)
+
+
 def allowed(context: RoutingContext, endpoints: Collection[Endpoint]) -> Collection[Endpoint]:
-    """Keeps the replicas that have the request's weights and have not failed it. It never returns none."""
+    """Keeps the replicas that meet the request's limits and have not failed it. It never returns none."""
     request, ready = context.request, context.served.ready
-    if not (request.avoid or request.weights):
+    if not has_limits(request):
         return endpoints
     for avoid in (request.avoid, ()):
         for choices in (endpoints, ready):
-            unfailed = (each for each in choices if each.info.incarnation not in avoid)
-            suitable = (each for each in unfailed if request.weights in (0, each.info.weights))
+            suitable = (e for e in choices if e.info.incarnation not in avoid and _meets_limits(request, e))
             if found := list(islice(suitable, MAX_CANDIDATES)):
                 return found
     return endpoints or [next(iter(ready))]

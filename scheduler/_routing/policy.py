@@ -8,7 +8,7 @@ from dpmesh.scheduler._fleet.names import ServedName
 from dpmesh.scheduler._fleet.pool import ALIKE
 from dpmesh.scheduler._request import QueueEntry
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
-from dpmesh.scheduler._routing.filters import MAX_CANDIDATES, allowed, homes, worth_scoring
+from dpmesh.scheduler._routing.filters import MAX_CANDIDATES, allowed, has_limits, homes, worth_scoring
 from dpmesh.scheduler._routing.score import moving_cost, score
 
 # The harm that a request may do rather than wait.
@@ -27,7 +27,7 @@ def least_loaded(context: RoutingContext) -> Candidate:
     if len(served.ready) <= MAX_CANDIDATES:
         return _pick(context, list(map(context.assess, allowed(context, served.ready))))
     endpoints = homes(context)
-    if context.request.avoid or context.request.weights:
+    if has_limits(context.request):
         endpoints += served.next_open(MAX_CANDIDATES, endpoints)
         return _pick(context, list(map(context.assess, allowed(context, endpoints))))
 

@@ -1,3 +1,5 @@
+"""Fixtures that several tests of dpctl share."""
+
 import socket
 
 import pytest

@@ -1,3 +1,5 @@
+"""`dpctl explain` tells what became of a request, in words and as JSON."""
+
 import json
 
 import pytest

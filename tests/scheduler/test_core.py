@@ -1,3 +1,5 @@
+"""The scheduler's core counts each lease once, and refuses what nothing can serve."""
+
 from collections import Counter
 
 import pytest

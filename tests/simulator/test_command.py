@@ -1,3 +1,5 @@
+"""`dpctl simulate` answers its three questions."""
+
 import json
 import random
 import subprocess

@@ -1,3 +1,5 @@
+"""Traces are read as people save them, or refused with the line at fault."""
+
 import pytest
 
 from dpmesh._errors import UsageError

@@ -156,7 +156,7 @@ class Attempt(_message.Message):
     """From the first token to the end. Unset before that."""
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
-        """The replica that was chosen, then up to four others that were priced, the cheapest first."""
+        """The replica that was chosen, then up to four others that were scored, the lowest cost first."""
 
     def __init__(
         self,
@@ -197,7 +197,7 @@ Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
 
 @_typing.final
 class Candidate(_message.Message):
-    """A replica as it was priced for a request."""
+    """A replica as it was scored for a request."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -211,9 +211,9 @@ class Candidate(_message.Message):
     replica_id: _builtins.str
     """ReplicaInfo.id."""
     cost: _builtins.float
-    """In requests expected to miss the latency target, without harm. Zero under round-robin."""
+    """Its score, in requests expected to miss the SLO, without harm. Zero under round-robin."""
     harm: _builtins.float
-    """The running requests that it would slow past the target. Unset if it lost without that being counted."""
+    """The running requests that it would push past their TPOT. Unset if it lost without that being counted."""
     cached_tokens: _builtins.int
     """Prompt tokens expected in its cache."""
     wait_s: _builtins.float

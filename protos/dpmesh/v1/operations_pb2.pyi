@@ -458,7 +458,7 @@ Global___ModelRequest: _TypeAlias = ModelRequest  # noqa: Y015
 
 @_typing.final
 class ModelProgress(_message.Message):
-    """A model's wanted state, and what runs."""
+    """A model's desired state, and what runs."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -130,7 +130,7 @@ class OperationsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetModel(self, request, context):
-        """A model's wanted state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND.
+        """A model's desired state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -48,7 +48,7 @@ class OperationsStub:
     ReadLog: _grpc.UnaryUnaryMultiCallable[_operations_pb2.LogRequest, _operations_pb2.LogResponse]
     """Part of a replica's log, from its supervisor. Fails as Restart does."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_operations_pb2.ModelRequest, _operations_pb2.ModelProgress]
-    """A model's wanted state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND."""
+    """A model's desired state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND."""
     Scale: _grpc.UnaryUnaryMultiCallable[_operations_pb2.ScaleRequest, _operations_pb2.ModelProgress]
     """Sets how many replicas a model has. Returns when its supervisors hold the change. Fails with
     MODEL_NOT_FOUND, or with INVALID_REQUEST if the bounds are wrong or the model has no supervisor.
@@ -78,7 +78,7 @@ class OperationsAsyncStub(OperationsStub):
     ReadLog: _aio.UnaryUnaryMultiCallable[_operations_pb2.LogRequest, _operations_pb2.LogResponse]  # type: ignore[assignment]
     """Part of a replica's log, from its supervisor. Fails as Restart does."""
     GetModel: _aio.UnaryUnaryMultiCallable[_operations_pb2.ModelRequest, _operations_pb2.ModelProgress]  # type: ignore[assignment]
-    """A model's wanted state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND."""
+    """A model's desired state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND."""
     Scale: _aio.UnaryUnaryMultiCallable[_operations_pb2.ScaleRequest, _operations_pb2.ModelProgress]  # type: ignore[assignment]
     """Sets how many replicas a model has. Returns when its supervisors hold the change. Fails with
     MODEL_NOT_FOUND, or with INVALID_REQUEST if the bounds are wrong or the model has no supervisor.
@@ -147,7 +147,7 @@ class OperationsServicer(metaclass=_abc_1.ABCMeta):
         request: _operations_pb2.ModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operations_pb2.ModelProgress, _abc.Awaitable[_operations_pb2.ModelProgress]]:
-        """A model's wanted state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND."""
+        """A model's desired state, and how far its supervisors have got. Fails with MODEL_NOT_FOUND."""
 
     @_abc_1.abstractmethod
     def Scale(

@@ -1,3 +1,5 @@
+"""The scheduler learns a replica's speed from its heartbeats."""
+
 import random
 
 import pytest

@@ -1,3 +1,5 @@
+"""The scheduler remembers what became of recent requests."""
+
 from dpmesh.scheduler._monitoring import record
 from dpmesh.v1 import explain_pb2 as pb
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND

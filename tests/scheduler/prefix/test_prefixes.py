@@ -1,3 +1,5 @@
+"""The prefix index follows the engines' caches, and stays within its bounds."""
+
 import random
 
 import pytest

@@ -1,3 +1,5 @@
+"""The queue is fair between priorities and tenants, and keeps its limits and deadlines."""
+
 from collections import Counter
 
 import pytest

@@ -88,13 +88,13 @@ def _rate_rps(traffic: Traffic, given: float | str) -> float:
 
 def _at_rate(traffic: Traffic, args: Namespace) -> Answer:
     result = replay(traffic, _scenario(args, args.replicas), _rate_rps(traffic, args.rate))
-    return f"{result.within_target:.1%} of requests are within the target.", asdict(result), [result]
+    return f"{result.within_target:.1%} of requests are within the SLO.", asdict(result), [result]
 
 
 def _capacity(traffic: Traffic, args: Namespace) -> Answer:
     result = search.capacity(traffic, _scenario(args, args.replicas))
     if result is None:
-        sentence = "No rate meets the target: loosen it with --first-token-s and --token-s."
+        sentence = "No rate meets the SLO: loosen it with --first-token-s and --token-s."
         return (
             sentence,
             {"capacity_rps": 0.0, "saturated": True, "replicas": args.replicas, "rate_rps": 0.0},
@@ -105,7 +105,7 @@ def _capacity(traffic: Traffic, args: Namespace) -> Answer:
         f"Capacity is {result.rate_rps:.4g} requests a second, "
         f"{result.rate_rps / traffic.rate_rps:.3g} times the trace's own rate."
         if saturated
-        else "The trace meets the target even as one burst: lengthen it with --loop to find the capacity."
+        else "The trace meets the SLO even as one burst: lengthen it with --loop to find the capacity."
     )
     return sentence, {"capacity_rps": result.rate_rps, "saturated": saturated, **asdict(result)}, [result]
 
@@ -120,7 +120,7 @@ def _size(traffic: Traffic, args: Namespace) -> Answer:
     guess = math.ceil(rate_rps / search.compute_bound_rps(traffic, _scenario(args, 1)))
     fewest = search.fewest_replicas(passes, guess, MAX_REPLICAS)
     if fewest is None:
-        raise StartError(f"even {MAX_REPLICAS} replicas miss the target at {rate_rps:.4g} requests a second")
+        raise StartError(f"even {MAX_REPLICAS} replicas miss the SLO at {rate_rps:.4g} requests a second")
     sentence = f"{rate_rps:.4g} requests a second need {fewest} replica(s)."
     return sentence, asdict(tried[fewest]), [tried[replicas] for replicas in sorted(tried)]
 

@@ -1,3 +1,5 @@
+"""The sim's batcher prefills, caches and preempts as vLLM's scheduler does."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

@@ -1,3 +1,5 @@
+"""The sim engine keeps the contract that every engine must."""
+
 import pytest
 
 from tests.replica.engines.contract import LIMITS, Contract

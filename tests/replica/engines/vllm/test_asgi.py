@@ -1,3 +1,5 @@
+"""Cancelling a call to vLLM's app stops its stream."""
+
 import json
 import subprocess
 

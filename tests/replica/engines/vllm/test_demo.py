@@ -1,3 +1,5 @@
+"""`make demo` streams from two real replicas."""
+
 import pytest
 
 from tests.support.engines import BOOT_LIMIT_S, real_bin
