@@ -120,7 +120,7 @@ class Core:
             return []
         news = endpoint if heard.gained_room else None
         names = [name for name in self._queued_for(endpoint) if news or now >= self.queues[name].review_at]
-        return self._dispatch(names, now, news, thorough=False)
+        return self._dispatch(names, now, news, thorough=False) if names else []
 
     def replica_left(self, replica_id: str, now: float) -> list[Assignment]:
         self._lose(replica_id, now)
@@ -137,7 +137,7 @@ class Core:
             message = f"the deadline passed after {now - entry.request.arrived_at:.3g} s in the queue"
             refused.append(self._refuse(self._dequeue(entry), Error(reason=TIMED_OUT, message=message), now))
             names.add(entry.request.model)
-        return refused + self._dispatch(names, now)
+        return refused + self._dispatch(names, now) if refused else []
 
     def tick(self, now: float) -> list[Assignment]:
         """Expires what has not been heard of. Call it about once a second."""

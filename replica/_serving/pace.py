@@ -25,8 +25,10 @@ class NextHeartbeat:
 
     def step_is_news(self, now: float) -> bool:
         """Call it once for each step. A request's first token or end is news in any case."""
-        ordered, self._steps_to_report = self._steps_to_report > 0, max(0, self._steps_to_report - 1)
-        return ordered or now - self._reported_at >= _DECODING_INTERVAL_S or self._reported.queued_tokens > 0
+        if self._steps_to_report:
+            self._steps_to_report -= 1
+            return True
+        return now - self._reported_at >= _DECODING_INTERVAL_S or self._reported.queued_tokens > 0
 
     def finish(self, state: State, load: Load, max_num_seqs: int, now: float) -> HeartbeatRequest:
         """Returns the draft with the state and the load filled in, and begins a new one."""

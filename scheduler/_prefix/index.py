@@ -5,9 +5,9 @@ Clients hash text, and engines count tokens. The index learns the ratio, and ans
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
-from typing import NamedTuple
 
 from dpmesh.scheduler._prefix.cache import IN_USE, Cache, IndexedPrompt
 from dpmesh.scheduler._prefix.tree import Node
@@ -22,7 +22,8 @@ class Tier(Enum):
     GPU = auto()
 
 
-class Hit(NamedTuple):
+@dataclass(slots=True)
+class Hit:
     """The part of a prompt that one replica is expected to have."""
 
     replica_id: str
