@@ -69,9 +69,9 @@ class Fleet:
     def leave(self, name):
         self.note(self.core.replica_left(name, self.now))
 
-    def ask(self, model="m", *, tokens=10, sequences=1, prefix=None, **fields):
+    def ask(self, model="m", *, tokens=10, sequences=1, prefix=None, max_tokens=0, **fields):
         """Prompts with one `prefix` share all that the shorter has."""
-        demand = Demand(prompt_tokens=tokens, sequences=sequences)
+        demand = Demand(prompt_tokens=tokens, sequences=sequences, max_output_tokens=max_tokens)
         if prefix is not None:
             demand.prefix_ends[:] = range(128, tokens + 1, 128)
             demand.prefix_hashes[:] = [prefix << 32 | end for end in demand.prefix_ends]
@@ -84,6 +84,37 @@ class Fleet:
         self.beat(
             self.where(request_id), ack=[request_id], first=[(request_id, tokens, cached)], ended=[request_id]
         )
+
+    def ask_on(self, name, **fields):
+        """A request that avoids every other replica."""
+        return self.ask(
+            avoid=[info.incarnation for key, info in self._infos.items() if key != name], **fields
+        )
+
+    def streams(self, name, number, *, tokens=10, replacing=(), steps=0, **fields):
+        """Requests that have just had their first tokens, and are all that the replica is running."""
+        ids = [self.ask_on(name, tokens=tokens, **fields) for _ in range(number)]
+        assert {self.where(each) for each in ids} == {name}
+        first = [(each, tokens, 0) for each in ids]
+        self.beat(name, ack=ids, first=first, ended=replacing, running=number, steps=steps)
+        return ids
+
+    def complete(self, name, *, tokens=1, output_tokens=1, decode_s=0, **fields):
+        """Runs one request from start to end on an idle replica."""
+        ids = self.streams(name, 1, tokens=tokens, **fields)
+        self.now += decode_s
+        self.beat(name, ended=ids, steps=output_tokens - 1)
+
+    def spend_error_budget(self, name, misses=40):
+        for _ in range(misses):
+            self.complete(name, decode_s=2)
+
+    def show_speed(self, name, *, step_s=0.005, token_s=25e-6):
+        """Reports work done at this speed. The defaults are what the scheduler assumes until then."""
+        for turn in range(1, 21):
+            steps, tokens = 10 * turn, 8000 * (turn // 2)
+            self.beat(name, steps=steps, prefilled_tokens=tokens, busy_s=steps * step_s + tokens * token_s)
+        self.beat(name)
 
     def release(self, request_id):
         self.note(self.core.release(request_id, self.now))
