@@ -53,7 +53,7 @@ class Request:
         request.asked_at = request.arrived_at = now
         if ask.waited_s > 0:
             request.arrived_at, request.retry = now - min(ask.waited_s, 1e6), True
-        if ask.HasField("timeout_s") and not math.isnan(ask.timeout_s):
+        if ask.HasField("timeout_s"):  # NaN, like infinity, never comes due
             request.deadline = now + ask.timeout_s
         return request
 

@@ -32,7 +32,6 @@ async def calling(
     callers_id: str = "",
 ) -> AsyncIterator["Call"]:
     """Enters when the answer has begun. Leaving early, or reaching the time limit, aborts it."""
-    router.check_usable()
     if len(model) > MAX_MODEL_NAME_CHARS:
         raise MeshError(reasons.MODEL_NOT_FOUND, f"model {model[:100]!r}… does not exist")
     if priority not in _PRIORITIES:
@@ -153,8 +152,6 @@ class Call:
         if pause_s is None:
             never_reached = setback is Setback.NOT_STARTED and self._attempt
             raise MeshError(reasons.NO_REPLICA, error.message) if never_reached else copy(error)
-        if not start.journal.delivered:
-            start.journal.Clear()
         self._ask.weights = start.journal.weights
         start.isolate = self._retries.isolate
         prompt_tokens = self._prompt_tokens + len(start.journal.token_ids)
