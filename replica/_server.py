@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from opentelemetry import trace
 
 from dpmesh._errors import MeshError, StartError, UsageError
+from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net import transport
 from dpmesh._net.address import Address, is_loopback, local_host_towards, own_host
 from dpmesh._net.connection import SchedulerConnection
@@ -22,7 +23,7 @@ from dpmesh.replica._control import health
 from dpmesh.replica._control.adapters import AdapterReconciler
 from dpmesh.replica._control.group import Group, rank_of
 from dpmesh.replica._control.heartbeat import Heartbeat
-from dpmesh.replica._engines.engine import STALL_TIMEOUT_S, Engine, EngineSpec, engine_module, new_replica_id
+from dpmesh.replica._engines.engine import Engine, EngineSpec, engine_module, new_replica_id
 from dpmesh.replica._engines.ranks import read_ranks
 from dpmesh.replica._serving.admission import Admission
 from dpmesh.replica._serving.service import ReplicaService

@@ -25,18 +25,18 @@ from dpmesh.client._batch.source import Place, Source
 FORMAT_VERSION = 1
 _ID = re.compile(r"dpmesh(\d{1,9})-(.*)")
 _HASH_CHARS = 12
+_START_BYTES = 100  # of a file, which hold its first row's id
 _ADVICE = "choose another output, or delete it to start again"
 
 
 class OutputFile:
-    def __init__(self, path: Path, file: BinaryIO, source: Source, settings: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, file: BinaryIO, source: Source, settings_hash: str) -> None:
         self.path = path
         self.done = self.failed = 0
         self.first_error = (source.count + 1, "")  # its row's number, and its message
         self._file = file
         self._source = source
-        settings_hash = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-        self._hashes = source.digest[:_HASH_CHARS], settings_hash[:_HASH_CHARS]
+        self._hashes = source.digest[:_HASH_CHARS], settings_hash
         self._id_prefix = f"dpmesh{FORMAT_VERSION}-{'-'.join(self._hashes)}-"
         self._offsets = array("q", [-1]) * (source.count + 1)  # of each row's result, by its number
         self._size = 0
@@ -143,8 +143,13 @@ class OutputFile:
 
 
 @contextmanager
-def open_sink(path: Path, source: Source, settings: Mapping[str, Any]) -> Iterator[OutputFile]:
-    """`settings` is everything besides the input that decides the results."""
+def open_sink(
+    path: Path, source: Source, settings: Mapping[str, Any], *older: Mapping[str, Any]
+) -> Iterator[OutputFile]:
+    """`settings` is everything besides the input that decides the results.
+
+    `older` is the same as earlier versions wrote it. A file that one of them began keeps its hash.
+    """
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a regular file, which resuming needs")
     if path.exists() and path.samefile(source.path):
@@ -156,4 +161,10 @@ def open_sink(path: Path, source: Source, settings: Mapping[str, Any]) -> Iterat
             raise UsageError(f"another batch is writing {path}") from None
         except OSError:
             pass  # some cluster file systems have no locks
-        yield OutputFile(path, file, source, settings)
+        start = os.pread(file.fileno(), _START_BYTES, 0)
+        found = (each for each in map(_hash, older) if f"-{each}-".encode() in start)
+        yield OutputFile(path, file, source, next(found, _hash(settings)))
+
+
+def _hash(settings: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:_HASH_CHARS]

@@ -10,23 +10,12 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Literal, Protocol, cast
 
+from dpmesh._config.engine import EngineSpec as EngineSpec  # part of this contract
 from dpmesh._errors import UsageError
 from dpmesh.replica._engines.journal import Journal
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import HttpRequest
-
-STALL_TIMEOUT_S = 25.0
-
-
-@dataclass(frozen=True)
-class EngineSpec:
-    """Which engine to start, on which model, with which flags."""
-
-    engine: str  # "vllm" or "sim"
-    model: str
-    name: str | None = None  # serve the model under this name instead
-    flags: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

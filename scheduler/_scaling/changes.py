@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
+from dpmesh._config.flags import flag_key
 from dpmesh._errors import invalid
-from dpmesh._scaling import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S, flag_key
+from dpmesh._limits import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._scaling.rollout import combined, ended
 from dpmesh.v1 import operations_pb2 as pb

@@ -16,7 +16,7 @@ from dpmesh._lifecycle import (
     STOPPABLE,
     WARMING,
 )
-from dpmesh._scaling import MAX_REPLICAS
+from dpmesh._limits import MAX_REPLICAS
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._queueing.queue import ModelQueue

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dpmesh._config.flags import merge_flags
 from dpmesh._lifecycle import CANNOT_START, HOLDS_WEIGHTS, PENDING, UNHEALTHY
-from dpmesh._scaling import merge_flags
 from dpmesh.v1.operations_pb2 import ModelPlan, ModelReport, Unit
 from dpmesh.v1.spec_pb2 import ModelSpec, Revision
 

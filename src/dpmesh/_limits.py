@@ -1,5 +1,11 @@
-"""Sets the limits on a request, on which client, scheduler and replica agree."""
+"""The limits on requests and on scaling, on which all parts of a mesh agree."""
 
 MAX_SEQUENCES = 16_384
 MAX_PREFIX_HASHES = 2048
 MAX_MODEL_NAME_CHARS = 1024
+MAX_REPLICAS = 1024  # of one model
+MAX_REPLICAS_PER_HOST = 256
+STALL_TIMEOUT_S = 25.0
+SCALE_DOWN_AFTER_S = 300.0
+READY_TIMEOUT_S = 1800.0
+MAX_WAIT_S = 86_400  # for any of those three

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
+from dpmesh._config.flags import spellings
 from dpmesh._errors import StartError, UsageError
 from dpmesh._tasks import background
 from dpmesh.replica._engines.engine import Engine, EngineSpec, Footprint
@@ -15,38 +16,37 @@ from dpmesh.replica._engines.sim.batcher import Hardware
 from dpmesh.replica._engines.sim.engine import SimEngine, SimSettings
 
 
-class _Parser(argparse.ArgumentParser):
+class _SimParser(argparse.ArgumentParser):
+    """A parser that raises its errors, and names the sim engine in them."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"sim engine: {message}")
 
 
 def _parse(spec: EngineSpec) -> tuple[SimSettings, argparse.Namespace]:
-    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser = _SimParser(add_help=False, allow_abbrev=False)
     defaults = SimSettings(spec.name or spec.model)
     sizes = {
-        "--max-num-seqs": Hardware.max_num_seqs,
-        "--max-num-batched-tokens": Hardware.max_num_batched_tokens,
-        "--max-model-len": defaults.max_model_len,
-        "--max-loras": defaults.max_loras,
-        "--sim-kv-tokens": Hardware.kv_tokens,
-        "--sim-speed": Hardware.speed,
-        "--tensor-parallel-size -tp": 1,
-        "--pipeline-parallel-size -pp": 1,
+        "max-num-seqs": Hardware.max_num_seqs,
+        "max-num-batched-tokens": Hardware.max_num_batched_tokens,
+        "max-model-len": defaults.max_model_len,
+        "max-loras": defaults.max_loras,
+        "sim-kv-tokens": Hardware.kv_tokens,
+        "sim-speed": Hardware.speed,
+        "tensor-parallel-size": 1,
+        "pipeline-parallel-size": 1,
     }
-    actions = [
-        parser.add_argument(*flag.split(), type=type(size), default=size) for flag, size in sizes.items()
-    ]
-    parser.add_argument("--seed", type=int)
-    parser.add_argument("--revision")
-    parser.add_argument("--quantization", "-q")
-    parser.add_argument("--enable-lora", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--sim-crash-on")
-    parser.add_argument("--sim-freeze-on")
-    parser.add_argument("--enable-expert-parallel", "-ep", action="store_true")
+    for name, size in sizes.items():
+        parser.add_argument(*spellings(name), type=type(size), default=size)
+    for name in ("revision", "quantization", "sim-crash-on", "sim-freeze-on"):
+        parser.add_argument(*spellings(name))
+    parser.add_argument(*spellings("seed"), type=int)
+    parser.add_argument(*spellings("enable-lora"), action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument(*spellings("enable-expert-parallel"), action="store_true")
     args = parser.parse_args(ranks.other_flags if (ranks := read_ranks(spec.flags)) else spec.flags)
-    for action in actions:
-        if not 0 < getattr(args, action.dest) < 2**31:
-            parser.error(f"{action.option_strings[0]} must be above 0 and below 2^31")
+    for name in sizes:
+        if not 0 < getattr(args, name.replace("-", "_")) < 2**31:
+            parser.error(f"--{name} must be above 0 and below 2^31")
     settings = SimSettings(
         model=defaults.model,
         weights=fingerprint(identity(spec.model, args.revision), args.quantization),

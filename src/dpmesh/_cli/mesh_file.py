@@ -12,10 +12,10 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from dpmesh._config.engine import EngineSpec
 from dpmesh._errors import UsageError
 from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh.client._offline.engine_args import flag_name, to_flags
-from dpmesh.replica._engines.engine import EngineSpec
 
 MAX_FILE_BYTES = 1 << 20
 MAX_MODELS = 256

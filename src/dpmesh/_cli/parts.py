@@ -13,6 +13,7 @@ from typing import Any
 
 from dpmesh._cli import access
 from dpmesh._cli.progress import Progress, say
+from dpmesh._config.engine import EngineSpec
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._lifecycle import FAILED, RESTARTING, STARTING
 from dpmesh._net.address import Address, check_exposure, local_host_towards
@@ -22,7 +23,6 @@ from dpmesh._process.log import Log
 from dpmesh._process.slot import Slot
 from dpmesh._tasks import background, first_of
 from dpmesh.client._control import Control
-from dpmesh.replica._engines.engine import EngineSpec
 
 _DPCTL = __name__.rpartition(".")[0]
 _STOP_LIMIT_S = 20.0  # after the drain

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from dpmesh._config.engine import EngineSpec
 from dpmesh._errors import one_line, printable
 from dpmesh._lifecycle import CRASH_LOOP, FAILED, PENDING, READY, RESTARTING, STARTING
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address
@@ -16,7 +17,6 @@ from dpmesh._net.credentials import Credentials
 from dpmesh._process.slot import Slot
 from dpmesh._supervisor.launcher import Launcher
 from dpmesh._supervisor.reconciler import Reconciler, Unit
-from dpmesh.replica._engines.engine import EngineSpec
 
 _LOADING_INTERVAL_S = 10.0
 _LOG_LINE_CHARS = 110

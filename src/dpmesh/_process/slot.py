@@ -8,9 +8,9 @@ from typing import Protocol
 
 from dpmesh._errors import UsageError
 from dpmesh._lifecycle import CRASH_LOOP, FAILED, PENDING, READY, RESTARTING, STARTING, State
+from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._process.log import Log
 from dpmesh._tasks import first_of, wait_up_to
-from dpmesh.replica._engines.engine import STALL_TIMEOUT_S
 
 START_ATTEMPTS = 3
 CRASH_LOOP_EXITS = 5  # in a row, each within _STABLE_AFTER_S of its start

@@ -5,13 +5,13 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from dpmesh._config.engine import EngineSpec
 from dpmesh._errors import UsageError
+from dpmesh._limits import SCALE_DOWN_AFTER_S
 from dpmesh._net.address import Address
 from dpmesh._process.child import Command
 from dpmesh._process.log import Log
 from dpmesh._process.slot import Process
-from dpmesh._scaling import SCALE_DOWN_AFTER_S
-from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.v1.spec_pb2 import Scaling
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Protocol
 
+from dpmesh._config.engine import EngineSpec
+from dpmesh._config.flags import merge_flags
 from dpmesh._errors import StartError, one_line
 from dpmesh._lifecycle import READY
 from dpmesh._process.log import Log
 from dpmesh._process.slot import START_ATTEMPTS, Slot
-from dpmesh._scaling import merge_flags
 from dpmesh._supervisor.launcher import Job, Launcher
 from dpmesh._tasks import first_of, wait_up_to
-from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.v1.operations_pb2 import ModelPlan
 from dpmesh.v1.spec_pb2 import ModelSpec, Revision
 

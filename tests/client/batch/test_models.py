@@ -1,12 +1,14 @@
 """Which model a batch on a running mesh uses, and what a resume may change about it."""
 
+import hashlib
 import json
 
 import pytest
 
 from dpmesh._cli.arguments import parse
 from dpmesh._cli.commands import batch as command
-from dpmesh._errors import UsageError
+from dpmesh._errors import StartError, UsageError
+from dpmesh.client._batch.dispatch import BatchReply
 from tests.support.local import FAST
 from tests.support.waiting import until
 
@@ -55,3 +57,38 @@ def test_a_format_is_not_taken_for_the_output_files_name():
     with pytest.raises(UsageError, match=r"write \./json"):
         parse(["batch", "in", "-o", "json"])
     assert parse(["batch", "in", "-o", "./json"]).output.name == "json"
+
+
+@pytest.fixture
+def resume(tmp_path, monkeypatch):
+    """Runs a batch of two rows with replicas of its own, of which each run answers only one."""
+    (tmp_path / "in").write_text('{"prompt": "Hello"}\n' * 2)
+
+    async def answer_one(args, engine, source, output):
+        output.write(next(source.outlines(output.is_done)).key, None, BatchReply("id", 200, b"{}"))
+        raise InterruptedError(0, "one row is done")
+
+    async def resume(flags):
+        words = f"batch {tmp_path}/in -o {tmp_path}/out --model m --engine sim {flags}"
+        with pytest.raises(StartError, match="one row is done"):
+            await command.batch(parse(words.split()))
+        return [json.loads(line)["id"] for line in (tmp_path / "out").read_text().splitlines()]
+
+    monkeypatch.setattr(command, "_run_on_own_replicas", answer_one)
+    return resume
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("-ep", "--enable-expert-parallel"), ("-ep", ""), ("--quantization=x", "-q x")]
+)
+async def test_a_resume_may_spell_a_flag_another_way(resume, first, second):
+    await resume(first)
+    assert len(await resume(second)) == 2
+
+
+async def test_an_output_that_hashed_short_flags_as_typed_resumes_and_keeps_its_hash(resume, tmp_path):
+    (own_id,) = await resume("-ep -q x -tp 2")
+    typed = b'{"engine": "sim", "flags": {"ep": [], "q": ["x"]}, "model": "m"}'
+    old_hash, output = hashlib.sha256(typed).hexdigest()[:12], tmp_path / "out"
+    output.write_text(output.read_text().replace(own_id.split("-")[2], old_hash))
+    assert [row_id.split("-")[2] for row_id in await resume("-ep -q x -tp 2")] == [old_hash] * 2

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dpmesh._config.flags import merge_flags
 from dpmesh._errors import UsageError
-from dpmesh._scaling import merge_flags
 from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.scheduler._scaling.autoscale import GROW_AFTER_S, Autoscaler, LoadReading

@@ -2,7 +2,7 @@
 
 from dpmesh._cli.arguments.kinds import Commands, add_output, command, number, text, weights
 from dpmesh._cli.arguments.servers import add_bounds
-from dpmesh._scaling import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S
+from dpmesh._limits import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S
 
 
 def add(commands: Commands) -> None:

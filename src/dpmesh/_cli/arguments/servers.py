@@ -4,10 +4,15 @@ from argparse import SUPPRESS
 from pathlib import Path
 
 from dpmesh._cli.arguments.kinds import Commands, Parser, address, command, number, text
+from dpmesh._limits import (
+    MAX_REPLICAS,
+    MAX_REPLICAS_PER_HOST,
+    MAX_WAIT_S,
+    SCALE_DOWN_AFTER_S,
+    STALL_TIMEOUT_S,
+)
 from dpmesh._net.address import DEFAULT_SCHEDULER
 from dpmesh._net.transport import MAX_REQUEST_BYTES
-from dpmesh._scaling import MAX_REPLICAS, MAX_REPLICAS_PER_HOST, MAX_WAIT_S, SCALE_DOWN_AFTER_S
-from dpmesh.replica._engines.engine import STALL_TIMEOUT_S
 from dpmesh.scheduler._routing.policy import POLICIES
 from dpmesh.scheduler._settings import SchedulerSettings
 

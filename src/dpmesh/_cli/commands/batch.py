@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from dpmesh._cli import access
+from dpmesh._config.flags import read_flags
 from dpmesh._errors import StartError, UsageError, one_line
 from dpmesh._tasks import first_of
 from dpmesh.client._batch.fleet import ready_models, visible_replicas
@@ -20,7 +21,7 @@ from dpmesh.client._offline.private import Launch, private_mesh
 
 # They change how fast the answers come and not what they are, so a resume may set them differently.
 _PACE_FLAGS = {
-    *("tensor-parallel-size", "tp", "pipeline-parallel-size", "pp", "enable-expert-parallel"),
+    *("tensor-parallel-size", "pipeline-parallel-size", "enable-expert-parallel"),
     *("gpu-memory-utilization", "kv-cache-memory-bytes", "cpu-offload-gb", "download-dir", "hf-token"),
     *("max-num-seqs", "max-num-batched-tokens", "enforce-eager", "enable-prefix-caching"),
     *("sim-speed", "sim-kv-tokens", "sim-crash-on", "sim-freeze-on"),
@@ -54,7 +55,8 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
         settings = {"model": model, "engine": engine, "flags": _deciding(args.engine_flags), **sampling}
         if not args.model and args.name not in (None, model):
             settings["name"] = args.name  # it may be an adapter
-        sink = stack.enter_context(open_sink(args.output, source, settings))
+        older = settings | {"flags": _deciding_as_typed(args.engine_flags)}
+        sink = stack.enter_context(open_sink(args.output, source, settings, older))
         if engine == "sim":
             _say("The engine is sim: no model is loaded, and the answers are made up.")
         done_before = sink.done
@@ -94,15 +96,18 @@ def _check_no_launch_flags(args: Namespace) -> None:
 
 def _deciding(flags: Sequence[str]) -> dict[str, list[str]]:
     """The flags that can change an answer, in a form that ignores their order and spelling."""
-    found: dict[str, list[str]] = {}
-    values: list[str] = []
-    for word in flags:
-        if word.startswith("-") and word.lstrip("-")[:1].isalpha():
-            name, _, value = word.lstrip("-").partition("=")
-            values = found[name.replace("_", "-")] = [value] if value else []
-        else:
-            values.append(word)
-    return {name: values for name, values in found.items() if name.removeprefix("no-") not in _PACE_FLAGS}
+    deciding = (flag for flag in read_flags(flags) if flag.name not in _PACE_FLAGS)
+    return {"no-" * flag.negated + flag.name: flag.values for flag in deciding}
+
+
+def _deciding_as_typed(flags: Sequence[str]) -> dict[str, list[str]]:
+    """What version 0.1.0 hashed into its outputs. The only short forms that it knew were -tp and -pp."""
+    found = {}
+    for first, *values in (flag.words for flag in read_flags(flags)):
+        name, _, value = first.lstrip("-").partition("=")
+        found[name.replace("_", "-")] = [value, *values] if value else values
+    ignored = {*_PACE_FLAGS, "tp", "pp"}
+    return {name: values for name, values in found.items() if name.removeprefix("no-") not in ignored}
 
 
 def _summarize(sink: OutputFile, done_before: int, elapsed_s: float) -> None:

@@ -5,9 +5,9 @@ from argparse import Namespace
 
 from dpmesh._cli import access, tables
 from dpmesh._cli.following import counts_row, following, note
+from dpmesh._config.flags import flag_key
 from dpmesh._errors import StartError, one_line
 from dpmesh._lifecycle import CANNOT_START, READY, WARMING
-from dpmesh._scaling import flag_key
 from dpmesh.client._control import Control
 from dpmesh.client._overview import state_name
 from dpmesh.v1.operations_pb2 import ModelProgress, Unit

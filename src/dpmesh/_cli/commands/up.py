@@ -1,7 +1,7 @@
 """`dpctl up`: supervises a scheduler, a shim and the replicas, each in a process of its own."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -10,6 +10,7 @@ from itertools import count
 
 from dpmesh._cli.parts import Parts, failure
 from dpmesh._cli.progress import Progress
+from dpmesh._config.flags import last_flag, without_flags
 from dpmesh._errors import UsageError
 from dpmesh._lifecycle import FAILED, READY
 from dpmesh._net.connection import SchedulerConnection
@@ -67,18 +68,19 @@ def wanted_models(args: Namespace) -> list[ModelConfig]:
 
 
 def _without_hub_token(models: Sequence[ModelConfig]) -> list[ModelConfig]:
-    """Moves it to the environment, since each replica's command line shows to every user of its machine."""
-    parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--hf-token", "--hf_token", nargs="?")
-    parsed = [parser.parse_known_args(model.spec.flags) for model in models]
-    if tokens := {found.hf_token for found, _ in parsed} - {None}:
-        os.environ["HF_TOKEN"] = tokens.pop()
-    if tokens:
+    """Moves --hf-token to the environment, since a command line shows to every user of its machine."""
+    tokens, cleaned = set[str](), []
+    for model in models:
+        if (flag := last_flag(model.spec.flags, "hf-token")) and flag.values:
+            tokens.add(flag.values[0])
+            spec = replace(model.spec, flags=without_flags(model.spec.flags, "hf-token"))
+            model = replace(model, spec=spec)
+        cleaned.append(model)
+    if len(tokens) > 1:
         raise UsageError("the models of one `dpctl up` cannot have different values of hf-token")
-    return [
-        replace(model, spec=replace(model.spec, flags=others)) if found.hf_token else model
-        for model, (found, others) in zip(models, parsed, strict=True)
-    ]
+    if tokens:
+        os.environ["HF_TOKEN"] = tokens.pop()
+    return cleaned
 
 
 @asynccontextmanager

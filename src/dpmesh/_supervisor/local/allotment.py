@@ -1,19 +1,19 @@
 """Decides where each model's replicas run, given what this user's other models already hold."""
 
-import argparse
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
+from dpmesh._config.engine import flag_value
+from dpmesh._config.flags import without_flags
 from dpmesh._errors import UsageError
 from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh._supervisor.local.placement import Machine, Placement, place
 from dpmesh._supervisor.local.shares import Claim
 from dpmesh.replica._engines.engine import EngineSpec, Footprint, engine_module
 
-_SHARE_FLAGS = ("--gpu-memory-utilization", "--gpu_memory_utilization")
 _UNKNOWN_SHARE = 0.01  # for a model that sets its memory in some other way, which only vLLM can check
 _ROUNDING = 1e-9
 
@@ -22,8 +22,11 @@ def inspect(model: ModelConfig) -> tuple[EngineSpec, float | None, Machine]:
     """What needs no engine to find: the flags that go to it, its share of each GPU, and the GPUs allowed."""
     with model.located():
         engine_module(model.spec.engine)
-        share, other_flags = _memory_share(model.spec.flags)
-        spec = replace(model.spec, flags=other_flags) if model.spec.engine == "sim" else model.spec
+        spec, share = model.spec, flag_value(model.spec.flags, "gpu-memory-utilization", float, None)
+        if share is not None and not 0 < share <= 1:
+            raise UsageError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share:g}")
+        if spec.engine == "sim":
+            spec = replace(spec, flags=without_flags(spec.flags, "gpu-memory-utilization"))
         return spec, share, Machine.inspect(model.gpus)
 
 
@@ -88,16 +91,3 @@ def _check_room(claims: Sequence[Claim]) -> None:
         f"the shares of GPU {claims[0].gpu} add up to {total:.3g} ({', '.join(parts)}): give each model a "
         "gpu_memory_utilization so that they add up to less than 1, or use other GPUs"
     )
-
-
-def _memory_share(flags: Sequence[str]) -> tuple[float | None, list[str]]:
-    """The share that the flags ask for, and the other flags."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument(*_SHARE_FLAGS, type=float, dest="share")
-    try:
-        args, others = parser.parse_known_args(flags)
-    except argparse.ArgumentError as error:
-        raise UsageError(f"{_SHARE_FLAGS[0]}: {error.message}") from None
-    if args.share is not None and not 0 < args.share <= 1:
-        raise UsageError(f"{_SHARE_FLAGS[0]} must be above 0 and at most 1, not {args.share:g}")
-    return args.share, others

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from dpmesh._errors import UsageError
+from dpmesh._limits import MAX_REPLICAS_PER_HOST
 from dpmesh._process.child import Command, running_together
 from dpmesh._process.slot import Process
-from dpmesh._scaling import MAX_REPLICAS_PER_HOST
 from dpmesh._supervisor.launcher import ModelConfig, Setup
 from dpmesh._supervisor.local import gpus
 from dpmesh._supervisor.local.allotment import fit, inspect, room_for

@@ -13,15 +13,15 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from dpmesh._config.engine import EngineSpec
+from dpmesh._limits import MAX_REPLICAS
 from dpmesh._net.address import Address
 from dpmesh._process.slot import DisplacedError, Process
-from dpmesh._scaling import MAX_REPLICAS
 from dpmesh._supervisor.launcher import ModelConfig, Setup
 from dpmesh._supervisor.ray.remote import FailedStart, RemoteProcess, explain, is_loss, running_remotely
 from dpmesh._supervisor.ray.runner import Runner
 from dpmesh._supervisor.ray.shape import read_shape
 from dpmesh._supervisor.ray.unit import RayUnit, Site
-from dpmesh.replica._engines.engine import EngineSpec
 
 _POLL_INTERVAL_S = 1.0
 _ASK_LIMIT_S = 3.0

@@ -1,24 +1,19 @@
 """What a unit asks of Ray, read from the engine's flags on a head that may have no vLLM."""
 
-import argparse
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
+from dpmesh._config.engine import EngineSpec, flag_value
+from dpmesh._config.flags import last_flag
 from dpmesh._errors import UsageError
-from dpmesh._scaling import flag_key
 from dpmesh._supervisor.launcher import ModelConfig
-from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.replica._engines.ranks import read_ranks
 
 MAX_GPUS = 4096  # for one replica or group
-_SIZES = {
-    "tp": "tensor-parallel-size",
-    "pp": "pipeline-parallel-size",
-    "pcp": "prefill-context-parallel-size",
-    "dp": "data-parallel-size",
-}
-_MEMORY = {"gpu-memory-utilization", "kv-cache-memory-bytes"}
+_PARALLELISMS = ("tensor", "pipeline", "prefill-context", "data")
+_MEMORY_FLAGS = ("gpu-memory-utilization", "kv-cache-memory-bytes")
+_BACKEND_FLAGS = ("distributed-executor-backend", "data-parallel-backend")
 _PLACEMENT_FLAGS = ("nnodes", "node-rank", "master-addr", "master-port", "device-ids")
 
 
@@ -48,26 +43,6 @@ class Shape:
         return sum(fits) // self.bundles
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(message)
-
-
-def _read(flags: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(add_help=False, allow_abbrev=False)
-
-    def spellings(name: str) -> set[str]:
-        return {f"--{name}", f"--{name.replace('-', '_')}"}
-
-    for short, name in _SIZES.items():
-        parser.add_argument(*sorted(spellings(name)), f"-{short}", dest=short, type=int, default=1)
-    for name in (*_PLACEMENT_FLAGS, "distributed-executor-backend", "data-parallel-backend", "config"):
-        parser.add_argument(*sorted(spellings(name)))
-    parser.add_argument(*sorted(spellings("served-model-name")), nargs="+")
-    parser.add_argument("--seed", type=int)
-    return parser.parse_known_args(flags)[0]
-
-
 def read_shapes(models: Sequence[ModelConfig], resources: Mapping[str, float]) -> list[Shape]:
     shapes: dict[str, Shape] = {}
     for model in models:
@@ -83,23 +58,26 @@ def read_shapes(models: Sequence[ModelConfig], resources: Mapping[str, float]) -
 
 def read_shape(spec: EngineSpec, resources: Mapping[str, float]) -> Shape:
     """`resources` add to what each bundle asks for, or replace it."""
-    args, group = _read(spec.flags), read_ranks(spec.flags)
+    flags, group = spec.flags, read_ranks(spec.flags)
     for name in _PLACEMENT_FLAGS:
-        if getattr(args, name.replace("-", "_")) is not None:
+        if last_flag(flags, name):
             raise UsageError(f"leave out --{name}: Ray places the replicas, and -pp lets one span nodes")
-    if "ray" in (args.distributed_executor_backend, args.data_parallel_backend):
+    if "ray" in (flag_value(flags, name, str, None) for name in _BACKEND_FLAGS):
         raise UsageError("leave out vLLM's own `ray` backend, which would ask Ray for the GPUs a second time")
-    if args.config:
+    if last_flag(flags, "config"):
         raise UsageError("give flags in place of --config, which could hide how many GPUs a replica needs")
     if group and len(group.local) < group.size:
         raise UsageError("Ray places all the ranks of a group; leave out the flags that choose some of them")
-    gpus = args.tp * args.pp * args.pcp * args.dp
-    if min(args.tp, args.pp, args.pcp, args.dp) < 1 or gpus > MAX_GPUS:
+    sizes = {kind: flag_value(flags, f"{kind}-parallel-size", int, 1) for kind in _PARALLELISMS}
+    if min(sizes.values()) < 1 or (gpus := math.prod(sizes.values())) > MAX_GPUS:
         raise UsageError(f"each parallel size must be at least 1, and their product at most {MAX_GPUS}")
-    ranks, stages = list(group.local) if group else [], args.pp if args.dp == 1 else 1
+    ranks, stages = list(group.local) if group else [], sizes["pipeline"] if sizes["data"] == 1 else 1
     bundle = {"GPU": gpus // (len(ranks) or stages), **resources}
     if not (bundle := {name: amount for name, amount in bundle.items() if amount}):
         raise UsageError('--ray-resources leaves nothing to ask for; without GPUs, try {"GPU": 0, "CPU": 1}')
-    if spec.engine == "vllm" and bundle.get("GPU", 0) < 1 and not _MEMORY & set(map(flag_key, spec.flags)):
+    memory_is_set = any(last_flag(flags, name) for name in _MEMORY_FLAGS)
+    if spec.engine == "vllm" and bundle.get("GPU", 0) < 1 and not memory_is_set:
         raise UsageError("without whole GPUs, give --gpu-memory-utilization, or one replica takes it all")
-    return Shape(spec.name or (args.served_model_name or [spec.model])[0], args.seed, bundle, ranks, stages)
+    served = last_flag(flags, "served-model-name")
+    name = spec.name or (served.values[0] if served and served.values else spec.model)
+    return Shape(name, flag_value(flags, "seed", int, None), bundle, ranks, stages)

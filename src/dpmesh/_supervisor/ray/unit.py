@@ -5,13 +5,13 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from dpmesh._config.engine import EngineSpec
+from dpmesh._config.flags import without_flags
 from dpmesh._net.address import Address, is_loopback
 from dpmesh._process.child import Command
-from dpmesh._scaling import merge_flags
 from dpmesh._supervisor.launcher import Setup
 from dpmesh._supervisor.local.gpus import VISIBLE
 from dpmesh._supervisor.ray.shape import Shape
-from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.replica._engines.ranks import GROUP_FLAG
 
 _PASSED_ON = ("HF_TOKEN", "VLLM_", "OTEL_", "DPCTL_LOG_FORMAT", "DPMESH_ADAPTER_PATHS")
@@ -77,8 +77,8 @@ class RayUnit:
         return commands
 
     def _replica(self, replica_id: str, flags: Sequence[str], env: Mapping[str, str]) -> Command:
-        unknown = ["--gpu-memory-utilization"] if self.spec.engine == "sim" else []
-        spec = replace(self.spec, flags=[*merge_flags(self.spec.flags, [], unknown), *flags])
+        unknown = ["gpu-memory-utilization"] if self.spec.engine == "sim" else []
+        spec = replace(self.spec, flags=[*without_flags(self.spec.flags, *unknown), *flags])
         command = self.setup.replica_command(spec, replica_id, {**_passed_on(), **env})
         return replace(command, args=[*command.args, f"--scheduler={self.scheduler}"])
 
