@@ -5,6 +5,7 @@ from bisect import bisect_left, insort
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 
+from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._limits import MAX_PREFIX_HASHES
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._fleet.endpoint import Endpoint
@@ -15,7 +16,6 @@ from dpmesh.scheduler._queueing.refusal import refusal
 from dpmesh.scheduler._request import LeasedRequest, QueueEntry, Request
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.scheduler._routing.policy import POLICIES
-from dpmesh.scheduler._settings import SchedulerSettings
 from dpmesh.v1.error_pb2 import INVALID_REQUEST, NO_REPLICA, QUEUE_FULL, TIMED_OUT, Error
 from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest

@@ -6,11 +6,8 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+from dpmesh._config.setting import flag_name
 from dpmesh.client._offline.params import plain
-
-
-def flag_name(name: str) -> str:
-    return "--" + name.lstrip("-").replace("_", "-")
 
 
 def to_flags(arguments: Mapping[str, Any]) -> list[str]:

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any, Literal, Self
 
+from dpmesh._config.mesh import MeshConfig
 from dpmesh._net.credentials import Tls
 from dpmesh.client._offline import forms, requests
 from dpmesh.client._offline.bridge import shared_bridge
 from dpmesh.client._offline.engine_args import to_flags
 from dpmesh.client._offline.params import SamplingParams, model_defaults
-from dpmesh.client._offline.private import Launch
 from dpmesh.client._offline.results import EmbeddingRequestOutput, RequestOutput
 from dpmesh.client._offline.run import PromptRun
 from dpmesh.client._offline.session import Session
@@ -53,9 +53,10 @@ class LLM:
                 "trust_request_chat_template": True,
                 "enable_prompt_tokens_details": True,
             } | engine_args
-        flags, logs = to_flags(engine_args), str(log_dir or "")
-        launch = Launch(model, None, engine, replicas, gpus, flags, env, logs, ray_address, ray_resources)
-        self._begin(shared_bridge().run(Session.start(launch)))
+        given = {"model": model, "engine": engine, "replicas": replicas, "gpus": gpus, "log_dir": log_dir}
+        ray = {"ray_address": ray_address, "ray_resources": ray_resources}
+        config = MeshConfig.private(to_flags(engine_args), **given, **ray)
+        self._begin(shared_bridge().run(Session.start(config, env)))
         self._tokenizer_args = {
             "pretrained_model_name_or_path": engine_args.get("tokenizer") or model,
             "revision": engine_args.get("tokenizer_revision") or engine_args.get("revision"),

@@ -1,16 +1,17 @@
 """An `LLM`'s hold on its mesh, private or shared. It lives on the bridge's event loop."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import AsyncExitStack
 from typing import Any, NoReturn, Self
 
+from dpmesh._config.mesh import MeshConfig
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._net.credentials import Tls
 from dpmesh._tasks import first_of
 from dpmesh.client._batch.fleet import ready_models
 from dpmesh.client._client import Client
-from dpmesh.client._offline.private import Launch, PrivateMesh, private_mesh
+from dpmesh.client._offline.private import PrivateMesh, private_mesh
 from dpmesh.client._offline.requests import ServedModel
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND, NO_REPLICA
 
@@ -26,11 +27,11 @@ class Session:
         self._closed = asyncio.Event()
 
     @classmethod
-    async def start(cls, launch: Launch) -> Self:
+    async def start(cls, config: MeshConfig, env: Mapping[str, str]) -> Self:
         try:
             async with AsyncExitStack() as stack:
-                all_replicas = launch.ray_address is None  # a cluster may never have room for them all
-                mesh = await stack.enter_async_context(private_mesh(launch, all_replicas=all_replicas))
+                all_replicas = config.ray_address is None  # a cluster may never have room for them all
+                mesh = await stack.enter_async_context(private_mesh(config, env, all_replicas=all_replicas))
                 served = await _served_model(mesh.client, "", private=True)
                 return cls(stack.pop_all(), mesh.client, served, mesh)
         except StartError as error:

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 from opentelemetry import trace
 
+from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._net import transport
 from dpmesh._net.address import Address
 from dpmesh._net.gate import Gate
@@ -16,7 +17,6 @@ from dpmesh.scheduler._rpc.monitor import MonitorService
 from dpmesh.scheduler._rpc.operations import OperationsService
 from dpmesh.scheduler._rpc.service import SchedulerService
 from dpmesh.scheduler._scaling.store import SpecStore
-from dpmesh.scheduler._settings import SchedulerSettings
 from dpmesh.v1.adapters_pb2_grpc import add_AdaptersServicer_to_server
 from dpmesh.v1.groups_pb2_grpc import add_GroupsServicer_to_server
 from dpmesh.v1.monitor_pb2_grpc import add_MonitorServicer_to_server

@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 
 from dpmesh._cli.arguments import parse
-from dpmesh._cli.commands.up import _without_hub_token
+from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
 from dpmesh._net.address import Address
-from dpmesh._supervisor.launcher import ModelConfig
+from dpmesh._supervisor.supervise import _without_hub_token
 from dpmesh.replica._engines.engine import EngineSpec
 from tests.support.caller import HELLO
 from tests.support.processes import FREE_PORTS, ROOT, THIS_BIN, Up, dpctl, error_line, running

@@ -3,9 +3,9 @@
 from copy import copy
 from itertools import count
 
+from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._monitoring.status import replica_statuses
-from dpmesh.scheduler._settings import SchedulerSettings
 from dpmesh.v1 import fleet_pb2 as pb
 from dpmesh.v1.lease_pb2 import Demand
 from dpmesh.v1.scheduler_pb2 import AssignRequest, HeartbeatRequest

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import count
 from pathlib import Path
 
+from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
 from dpmesh._process.log import Log
-from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh._supervisor.reconciler import Reconciler
 from dpmesh._supervisor.report import _model_report
 from dpmesh._tasks import background, cancel_and_wait

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from opentelemetry import metrics, trace
 
+from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._net.address import Address
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.gate import Gate
@@ -13,7 +14,6 @@ from dpmesh.client._shim.server import Addresses, serve_shim
 from dpmesh.replica import _server as replica_server
 from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.scheduler._rpc.server import serve_scheduler
-from dpmesh.scheduler._settings import SchedulerSettings
 from tests.support.caller import calling
 from tests.support.waiting import until
 

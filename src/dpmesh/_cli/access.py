@@ -2,9 +2,10 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from dpmesh._config.mesh import KEY_VARIABLES
 from dpmesh._errors import UsageError
 from dpmesh._net.credentials import Credentials, check_secret, default_tls, default_token, read_text
 from dpmesh._net.gate import Gate, digest
@@ -14,7 +15,6 @@ from dpmesh.v1.operations_pb2 import ApiKey
 if TYPE_CHECKING:
     from dpmesh.client._client import Client
 
-KEYS_VARIABLE = "DPCTL_API_KEYS"
 DEFAULT_MAX_REQUESTS = 10_000
 MAX_KEYS = 20_000
 _OPTIONS = ("tenant", "priority", "max-requests")
@@ -47,15 +47,19 @@ def client(args: Namespace) -> "Client":
     return Client._with(str(args.scheduler), credentials(args))
 
 
-def key_lines(args: Namespace) -> dict[str, str]:
-    """Each key as it was written, by where."""
-    lines = {f"--api-key number {number}": line for number, line in enumerate(args.api_key, 1)}
-    sources = {name: os.environ.get(name, "") for name in (KEYS_VARIABLE, "VLLM_API_KEY")}
-    if args.api_key_file:
-        sources[args.api_key_file] = read_text(args.api_key_file)
+def key_lines(given: Sequence[str], file: str | None) -> dict[str, str]:
+    """Each key from the flags, the environment and the file, as it was written and by where that was."""
+    lines = {f"--api-key number {number}": line for number, line in enumerate(given, 1)}
+    sources = {name: os.environ.get(name, "") for name in KEY_VARIABLES}
+    if file:
+        sources[file] = read_text(file)
     for source, text in sources.items():
-        found = dict(_lines(source, text))
-        if not found and source == args.api_key_file:
+        found = {
+            f"{source}, line {number}": line
+            for number, line in enumerate(text.splitlines(), 1)
+            if line.strip(" \t,;") and not line.lstrip().startswith("#")
+        }
+        if not found and source == file:
             raise UsageError(f"{source} holds no key")
         lines |= found
     if len(lines) > MAX_KEYS:
@@ -63,15 +67,9 @@ def key_lines(args: Namespace) -> dict[str, str]:
     return lines
 
 
-def _lines(source: str, text: str) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(text.splitlines(), 1):
-        if line.strip(" \t,;") and not line.lstrip().startswith("#"):
-            yield f"{source}, line {number}", line
-
-
 def gate(args: Namespace, given: Credentials) -> Gate:
     keys: dict[bytes, ApiKey] = {}
-    for where, line in key_lines(args).items():
+    for where, line in key_lines(args.api_key, args.api_key_file).items():
         key = _parse_key(line, where)
         if given.token and key.digest == digest(given.token):
             raise UsageError(f"{where}: an API key must differ from the mesh token")

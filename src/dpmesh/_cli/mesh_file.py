@@ -3,7 +3,7 @@
 import re
 from argparse import Action, ArgumentTypeError
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -12,44 +12,29 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from dpmesh._config.engine import EngineSpec
+from dpmesh._config.model import ModelConfig
+from dpmesh._config.setting import flag_name, settings_of
 from dpmesh._errors import UsageError
-from dpmesh._supervisor.launcher import ModelConfig
-from dpmesh.client._offline.engine_args import flag_name, to_flags
+from dpmesh.client._offline.engine_args import to_flags
 
 MAX_FILE_BYTES = 1 << 20
 MAX_MODELS = 256
 _MAX_VALUES = 100_000  # with aliases written out
 _MAX_DEPTH = 64
-_MODEL_KEYS = (
-    "model",
-    "name",
-    "engine",
-    "replicas",
-    "gpus",
-    "min_replicas",
-    "max_replicas",
-    "scale_down_after",
-)
-_NOT_IN_FILE = ("help", "file", "run")
+_MODEL_KEYS = ("model", "name", "engine", *settings_of(ModelConfig))
+_NOT_IN_FILE = ("help", "file")
 _MERGE = "tag:yaml.org,2002:merge"
 Entries = dict[str, tuple[Node, Node]]  # the key's node and the value's
 
 
-@dataclass(frozen=True)
-class MeshFile:
-    settings: Mapping[str, Any]  # by the names that the command line gives them
-    models: list[ModelConfig]
-
-
-def read(path: Path, actions: Iterable[Action], default_engine: str) -> MeshFile:
-    """The keys are `dpctl up`'s own arguments, whose `actions` also check the values."""
+def read(path: Path, actions: Iterable[Action], default_engine: str) -> dict[str, Any]:
+    """The file's settings and its "models". Its keys are `dpctl up`'s flags, whose `actions` check them."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise UsageError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-        return _Reader(path, yaml.SafeLoader(data), actions).mesh(default_engine)
+        return _MeshFileReader(path, yaml.SafeLoader(data), actions).mesh(default_engine)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -64,13 +49,15 @@ def read(path: Path, actions: Iterable[Action], default_engine: str) -> MeshFile
         raise UsageError(f"{path} is nested over {_MAX_DEPTH} levels deep") from None
 
 
-class _Reader:
+class _MeshFileReader:
+    """A walk over one mesh file's YAML nodes, which know their lines."""
+
     def __init__(self, path: Path, loader: yaml.SafeLoader, actions: Iterable[Action]) -> None:
         self._path = path
         self._loader = loader
         self._actions = {action.dest: action for action in actions if action.dest not in _NOT_IN_FILE}
 
-    def mesh(self, default_engine: str) -> MeshFile:
+    def mesh(self, default_engine: str) -> dict[str, Any]:
         root = self._loader.get_single_node()
         if root is None:
             raise UsageError(f"{self._path} is empty; it needs a list of models under 'models:'")
@@ -82,7 +69,7 @@ class _Reader:
         models = [self._model(node, default_engine) for node in listed.value]
         if len(models) > 1:  # or the first would take every GPU
             models = list(map(_with_a_count, models))
-        return MeshFile({name: self._value(name, node) for name, (_, node) in entries.items()}, models)
+        return {name: self._value(name, node) for name, (_, node) in entries.items()} | {"models": models}
 
     def _model(self, node: Node, default_engine: str) -> ModelConfig:
         entries = self._entries(node, [*_MODEL_KEYS, "args"])
@@ -99,10 +86,8 @@ class _Reader:
             except (TypeError, ValueError) as error:
                 raise self._error(key, f"{error}; try putting it in quotes") from None
         keys = {flag_name(name): key for name, (key, _) in (entries | arguments).items()}
-        spec = EngineSpec(values.get("engine", default_engine), values["model"], values.get("name"), flags)
-        locate = partial(self._locate, node, keys)
-        bounds = (values.get(name) for name in ("min_replicas", "max_replicas", "scale_down_after"))
-        return ModelConfig(spec, values.get("replicas"), values.get("gpus"), locate, *bounds)
+        values = {"engine": default_engine, **values, "engine_flags": flags}
+        return ModelConfig.read(values, locate=partial(self._locate, node, keys))
 
     def _locate(self, model: Node, keys: Mapping[str, Node], message: str) -> str:
         """Blames the first key whose flag the message names, or else the whole entry."""

@@ -53,6 +53,22 @@ class Child:
             await asyncio.sleep(_POLL_INTERVAL_S)
         return code
 
+    async def send(self, data: bytes) -> None:
+        with suppress(ConnectionError):  # it has exited, which whoever listens will find
+            await asyncio.get_running_loop().sock_sendall(self._liveness, data)
+
+    async def lines(self) -> AsyncIterator[bytes]:
+        """Each line that it sends until it exits, for a child that has more to say than that it is up."""
+        unfinished = b""
+        while True:
+            exited, heard = self._process.poll() is not None, self._listen()
+            *lines, unfinished = (unfinished + heard).split(b"\n")
+            for line in lines:
+                yield line
+            if exited and not heard:
+                return
+            await asyncio.sleep(_POLL_INTERVAL_S)
+
     def terminate(self) -> None:
         if not self._terminated:  # a second signal would cut its drain short
             self._terminated = True

@@ -2,31 +2,37 @@
 
 import asyncio
 import os
+import socket
 from contextlib import suppress
 
 FD_VARIABLE = "DPMESH_LIVENESS_FD"
 _PULSE_INTERVAL_S = 0.5
 
 
+def parent_socket() -> socket.socket | None:
+    """Takes the child's end of the socket. It is None in a process that has no supervisor."""
+    if not (fd := os.environ.pop(FD_VARIABLE, None)):
+        return None
+    os.set_inheritable(int(fd), False)
+    os.set_blocking(int(fd), True)  # it is not if the parent has a default timeout for its sockets
+    return socket.socket(fileno=int(fd))
+
+
 class Liveness:
-    """The child's end. It does nothing in a process that has no supervisor."""
+    """A child's signs of life. It does nothing in a process that has no supervisor."""
 
     def __init__(self) -> None:
-        fd = os.environ.pop(FD_VARIABLE, None)
-        self._fd = int(fd) if fd else None
+        self._socket = parent_socket()
         self._is_up = False
-        if self._fd is not None:
-            os.set_inheritable(self._fd, False)
-            os.set_blocking(self._fd, False)
 
     def announce(self, line: str) -> None:
         self._is_up = True
-        if self._fd is not None:
+        if self._socket:
             with suppress(OSError):  # a supervisor that is paused or gone
-                os.write(self._fd, f"{line}\n".encode())
+                self._socket.send(f"{line}\n".encode(), socket.MSG_DONTWAIT)
 
     async def pulse(self) -> None:
-        """It never returns."""
+        """Sends an empty line at intervals, once the process has announced itself. It never returns."""
         while True:
             await asyncio.sleep(_PULSE_INTERVAL_S)
             if self._is_up:

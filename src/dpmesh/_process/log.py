@@ -3,10 +3,11 @@
 import re
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 from typing import BinaryIO
 
-from dpmesh._errors import ERROR_PREFIX, one_line
+from dpmesh._errors import ERROR_PREFIX, UsageError, one_line
 
 _ROTATE_BYTES = 64 << 20
 _TAIL_BYTES = 64 << 10
@@ -14,6 +15,16 @@ _READ_BYTES = 1 << 20
 _SHOWN_LINES = 12
 _EXCEPTION = re.compile(r"(?:^|[\])] )([\w.]+(?:Error|Exception): .*)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def log_folder(given: str | None) -> Path:
+    """Makes the folder that was asked for, or else a new temporary one."""
+    try:
+        folder = Path(given or tempfile.mkdtemp(prefix="dpmesh-"))
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the log folder {error.filename}: {error.strerror}") from error
+    return folder
 
 
 class Log:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._errors import UsageError
 from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
 from dpmesh._simulator.mesh import SimMesh
@@ -11,7 +12,6 @@ from dpmesh._simulator.peers import RULES, Peer
 from dpmesh._simulator.traffic import MAX_REQUESTS, Traffic
 from dpmesh._slo import GRACE_TOKENS, Slo
 from dpmesh.replica._engines.sim.batcher import Hardware
-from dpmesh.scheduler._settings import SchedulerSettings
 
 POLICY_NAMES = (SchedulerSettings.policy, *RULES)
 GROWTH_LIMIT = 0.01  # of the prompt tokens that arrive meanwhile; a queue that gains more is growing

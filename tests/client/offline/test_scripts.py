@@ -100,6 +100,23 @@ def test_a_wrong_argument_and_a_failed_load_raise_with_the_cause():
         assert "failed to load" in run.logs()
 
 
+@pytest.mark.slow
+def test_a_supervisor_that_is_killed_is_the_error_of_the_next_call_and_its_logs_are_kept():
+    body = """
+        import socket
+        from dpmesh import MeshError
+        socket.setdefaulttimeout(60)
+        a = sim("a")
+        (supervisor,) = (p for p in psutil.Process().children() if "-m" in p.cmdline())
+        supervisor.kill()
+        print(error(MeshError, lambda: a.generate("a", SamplingParams(max_tokens=100_000))))
+    """
+    with script(body) as run:
+        assert run.popen.wait(LIMIT_S) == 0
+        assert run.output.startswith("the mesh stopped unexpectedly: ended by a signal")
+        assert run.logs()
+
+
 def test_a_private_mesh_refuses_others_survives_ctrl_c_and_dies_with_its_script():
     body = """
         a = sim("a")

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpmesh._config.flags import merge_flags
+from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
-from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.scheduler._scaling.autoscale import GROW_AFTER_S, Autoscaler, LoadReading
 from dpmesh.scheduler._scaling.split import Host, split

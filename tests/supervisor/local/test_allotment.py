@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
-from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh._supervisor.local.allotment import fit, room_for
 from dpmesh._supervisor.local.placement import Machine
 from dpmesh._supervisor.local.shares import Claim, Shares

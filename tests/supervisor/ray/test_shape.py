@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from dpmesh import LLM
 from dpmesh._cli.arguments import parse
 from dpmesh._cli.commands import ray as command
-from dpmesh._cli.parts import Parts
-from dpmesh._cli.progress import Progress
+from dpmesh._cli.commands.serve import mesh_config
 from dpmesh._errors import UsageError
 from dpmesh._net.address import Address
+from dpmesh._supervisor.processes import MeshProcesses
+from dpmesh._supervisor.progress import Progress
+from dpmesh._supervisor.ray import cluster
 from dpmesh._supervisor.ray.shape import read_shape
 from dpmesh._supervisor.ray.unit import RayUnit, Site
 from dpmesh.replica._engines.engine import EngineSpec
@@ -34,8 +36,8 @@ def unit(tmp_path):
     def unit(flags, scheduler=HEAD):
         args = parse(["ray", "up", "m", "--listen=0.0.0.0:7070", f"--log-dir={tmp_path}", *flags.split()])
         spec = EngineSpec("vllm", "m", "m", args.engine_flags)
-        parts = Parts(args, AsyncExitStack(), Progress())
-        return RayUnit("u", 3, spec, shape(flags), parts, scheduler, HEAD.host)
+        processes = MeshProcesses(mesh_config(args), AsyncExitStack(), Progress())
+        return RayUnit("u", 3, spec, shape(flags), processes, scheduler, HEAD.host)
 
     return unit
 
@@ -119,13 +121,13 @@ def test_a_scheduler_on_loopback_is_out_of_reach_only_for_other_hosts(unit):
     ],
 )
 async def test_a_mistake_is_refused_before_ray_is_asked(flags, complaint, monkeypatch):
-    monkeypatch.setattr(command, "find_spec", lambda name: None)  # any later step says that Ray is missing
+    monkeypatch.setattr(cluster, "find_spec", lambda name: None)  # any later step says that Ray is missing
     with pytest.raises(UsageError, match=complaint):
         await command.up(parse(["ray", "up", "m", *shlex.split(flags)]))
 
 
 async def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(command, "find_spec", lambda name: None)
+    monkeypatch.setattr(cluster, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match=r"\[ray\] extra"):
         await command.down(parse(["ray", "down"]))
 

@@ -9,6 +9,8 @@ from pkgutil import iter_modules
 
 from dpmesh._cli.arguments.kinds import Parser, suggestion
 from dpmesh._cli.arguments.root import Root
+from dpmesh._config.model import ModelConfig
+from dpmesh._config.setting import flag_name, settings_of
 from dpmesh._errors import UsageError
 
 
@@ -24,7 +26,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     if argv[0].startswith("-") and argv[0] not in root._option_string_actions:
         root.error(f"give the command first, and {argv[0].partition('=')[0]} after it")
     args, rest = root.parse_known_args(argv)
-    if args.run in ("up:up", "ray:up") and args.file:
+    if args.run in ("serve:up", "ray:up") and args.file:
         return _with_mesh_file(root, argv)
     if args.run == "batch:batch" and (args.model or not rest):
         if rest and (not rest[0].startswith("-") or args.input not in map(Path, argv[: argv.index(rest[0])])):
@@ -48,14 +50,12 @@ def _with_mesh_file(root: Parser, argv: Sequence[str]) -> Namespace:
     from dpmesh._cli import mesh_file
 
     args, rest = root.parse_known_args(argv)
-    own = ("name", "replicas", "gpus", "min_replicas", "max_replicas", "scale_down_after")
-    given = [f"--{name.replace('_', '-')}" for name in own if getattr(args, name, None) is not None]
+    given = [flag_name(key) for key in ("name", *settings_of(ModelConfig)) if getattr(args, key) is not None]
     if stray := [*rest, *given, *filter(None, [args.model])]:
         args.parser.error(
             f"with -f, each model and its settings go in the file, so {stray[0]} cannot be given"
         )
-    mesh = mesh_file.read(args.file, args.parser._actions, args.engine)
-    args.parser.set_defaults(**mesh.settings, models=mesh.models)
+    args.parser.set_defaults(**mesh_file.read(args.file, args.parser._actions, args.engine))
     return root.parse_args(argv)
 
 

@@ -3,9 +3,11 @@
 from argparse import ArgumentTypeError
 from pathlib import Path
 
-from dpmesh._cli.arguments.kinds import Commands, command, number, text
-from dpmesh._cli.arguments.ray import add_address, add_resources
-from dpmesh._cli.arguments.servers import add_engine, add_placement
+from dpmesh._cli.arguments.kinds import Commands, command
+from dpmesh._cli.arguments.servers import add_engine
+from dpmesh._config.mesh import MeshConfig
+from dpmesh._config.model import ModelConfig
+from dpmesh._config.setting import add_settings, number, text
 
 
 def _output_file(name: str) -> Path:
@@ -49,6 +51,6 @@ def add(commands: Commands) -> None:
         "--api-key", dest="caller_key", metavar="KEY", help="enter the running mesh with this key"
     )
     add_engine(batch, default=None)
-    add_placement(batch)
-    add_address(batch, "with --model, run the replicas on this Ray cluster; auto is this node's own")
-    add_resources(batch)
+    add_settings(batch, ModelConfig, "replicas", "gpus")
+    _, ray_address, _ = add_settings(batch, MeshConfig, "log_dir", "ray_address", "ray_resources")
+    ray_address.help = "with --model, run the replicas on this Ray cluster; auto is this node's own"

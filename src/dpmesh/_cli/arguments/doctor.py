@@ -1,6 +1,8 @@
 """The flags of `dpctl doctor`."""
 
-from dpmesh._cli.arguments.kinds import Commands, add_output, address, command, number
+from dpmesh._cli.arguments.kinds import Commands, add_output, command
+from dpmesh._config.mesh import ShimSettings, address
+from dpmesh._config.setting import add_settings
 
 
 def add(commands: Commands) -> None:
@@ -17,8 +19,5 @@ def add(commands: Commands) -> None:
     )
     ports = parser.add_argument_group("ports", "As for `dpctl up`. They are checked when no mesh runs.")
     ports.add_argument("--listen", type=address, metavar="HOST:PORT", help="default: --scheduler")
-    ports.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    port = number(int, 0, 65535)
-    ports.add_argument("--port", type=port, default=8000, help="default: %(default)s")
-    ports.add_argument("--grpc-port", type=port, default=7071, metavar="PORT", help="default: %(default)s")
+    add_settings(ports, ShimSettings, "host", "port", "grpc_port")
     add_output(parser)

@@ -1,6 +1,7 @@
 """The flags of `dpctl explain`."""
 
-from dpmesh._cli.arguments.kinds import Commands, add_output, command, text
+from dpmesh._cli.arguments.kinds import Commands, add_output, command
+from dpmesh._config.setting import text
 
 
 def add(commands: Commands) -> None:

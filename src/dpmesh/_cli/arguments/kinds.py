@@ -1,15 +1,15 @@
 """The pieces that commands are declared with: the parser, and the kinds of value."""
 
-import math
 import os
-from argparse import Action, ArgumentParser, ArgumentTypeError, _SubParsersAction
-from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn, TypeAlias, TypeVar
+from argparse import Action, ArgumentParser, _SubParsersAction
+from collections.abc import Iterable, Sequence
+from typing import NoReturn, TypeAlias
 
+from dpmesh._config.mesh import MeshConfig, address
+from dpmesh._config.setting import add_settings, text
 from dpmesh._errors import UsageError
-from dpmesh._net.address import DEFAULT_SCHEDULER, Address, default_scheduler
+from dpmesh._net.address import DEFAULT_SCHEDULER, default_scheduler
 
-N = TypeVar("N", int, float)
 Commands: TypeAlias = "_SubParsersAction[Parser]"
 
 
@@ -40,30 +40,6 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return "".join(f"; did you mean {close}?" for close in get_close_matches(word, known, 1))
 
 
-def address(text: str) -> Address:
-    try:
-        return Address.parse(text)
-    except ValueError as error:
-        raise ArgumentTypeError(str(error)) from None
-
-
-def number(kind: type[N], low: float, high: float = math.inf) -> Callable[[str], N]:
-    def number(text: str) -> N:
-        if not low <= kind(text) <= high:
-            raise ArgumentTypeError(
-                f"must be at least {low}" + (f" and at most {high}" if high < math.inf else "")
-            )
-        return kind(text)
-
-    return number
-
-
-def text(text: str) -> str:
-    if not text or any("\ud800" <= char <= "\udfff" for char in text):
-        raise ArgumentTypeError("must be UTF-8 text, and not empty")
-    return text
-
-
 def weights(given: str) -> str:
     """A name on the Hub, or a folder. A path is made absolute, since a replica has another working folder."""
     is_path = text(given).startswith((".", "~")) or os.path.exists(given)
@@ -88,12 +64,10 @@ def command(
     """`run` is "module:function", imported from dpctl's package only when the command is given."""
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.examples = examples
-    serves = run.startswith(("up:", "serve:", "ray:up"))
+    serves = run.startswith(("serve:", "ray:up"))
     parser.set_defaults(run=run, parser=parser, serves=serves)
     if serves:
-        parser.add_argument(
-            "--insecure", action="store_true", help="allow listening beyond loopback with no token"
-        )
+        add_settings(parser, MeshConfig, "insecure")
     if uses_mesh:
         parser.add_argument(
             "--scheduler",

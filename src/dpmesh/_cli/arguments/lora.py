@@ -1,6 +1,7 @@
 """The flags of `dpctl lora`."""
 
-from dpmesh._cli.arguments.kinds import Commands, add_output, command, group, text, weights
+from dpmesh._cli.arguments.kinds import Commands, add_output, command, group, weights
+from dpmesh._config.setting import text
 
 
 def add(commands: Commands) -> None:

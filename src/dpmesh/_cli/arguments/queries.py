@@ -1,16 +1,8 @@
 """The flags of the commands that ask a running mesh, or act on one."""
 
-from dpmesh._cli.arguments.kinds import (
-    Commands,
-    Parser,
-    add_credentials,
-    add_output,
-    address,
-    command,
-    group,
-    number,
-    text,
-)
+from dpmesh._cli.arguments.kinds import Commands, Parser, add_credentials, add_output, command, group
+from dpmesh._config.mesh import address
+from dpmesh._config.setting import number, text
 
 
 def add(commands: Commands) -> None:

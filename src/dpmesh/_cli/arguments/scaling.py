@@ -1,7 +1,8 @@
 """The flags of the commands that change a running model: scale and rollout."""
 
-from dpmesh._cli.arguments.kinds import Commands, add_output, command, number, text, weights
-from dpmesh._cli.arguments.servers import add_bounds
+from dpmesh._cli.arguments.kinds import Commands, add_output, command, weights
+from dpmesh._config.model import ModelConfig
+from dpmesh._config.setting import add_settings, number, text
 from dpmesh._limits import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S
 
 
@@ -38,7 +39,8 @@ def add(commands: Commands) -> None:
         metavar="N",
         help="a fixed count, on all hosts",
     )
-    add_bounds(scale, ("as it is",) * 3)
+    for bound in add_settings(scale, ModelConfig, "min_replicas", "max_replicas", "scale_down_after"):
+        bound.help = f"{str(bound.help).partition(' (default')[0]} (default: as it is)"
     scale.add_argument("--reset", action="store_true", help="go back to the counts that `up` was given")
     scale.add_argument("--wait", action="store_true", help="return only when exactly that many are ready")
     add_output(scale)

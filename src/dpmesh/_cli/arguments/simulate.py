@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from dpmesh._cli.arguments.kinds import Commands, command, number
+from dpmesh._cli.arguments.kinds import Commands, command
+from dpmesh._config.scheduler import SchedulerSettings
+from dpmesh._config.setting import number
 from dpmesh._simulator.traffic import BLOCK_TOKENS
 from dpmesh._slo import Slo
 from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
-from dpmesh.scheduler._settings import SchedulerSettings
 
 MAX_REPLICAS = 1024
 _DEFAULT = " (default: %(default)s)"

@@ -6,18 +6,19 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from typing import Any
 
 from dpmesh._cli import access
 from dpmesh._config.flags import read_flags
+from dpmesh._config.mesh import MeshConfig
+from dpmesh._config.setting import flag_name
 from dpmesh._errors import StartError, UsageError, one_line
 from dpmesh._tasks import first_of
 from dpmesh.client._batch.fleet import ready_models, visible_replicas
 from dpmesh.client._batch.run import main_model, run
 from dpmesh.client._batch.sink import OutputFile, open_sink
 from dpmesh.client._batch.source import Source, open_source
-from dpmesh.client._offline.private import Launch, private_mesh
+from dpmesh.client._offline.private import private_mesh
 
 # They change how fast the answers come and not what they are, so a resume may set them differently.
 _PACE_FLAGS = {
@@ -26,15 +27,18 @@ _PACE_FLAGS = {
     *("max-num-seqs", "max-num-batched-tokens", "enforce-eager", "enable-prefix-caching"),
     *("sim-speed", "sim-kv-tokens", "sim-crash-on", "sim-freeze-on"),
 }
+_OWN_MESH_KEYS = ("engine", "replicas", "gpus", "log_dir", "ray_address", "ray_resources")  # need --model
 
 
 class _SomeRowsFailed(StartError):
+    """The batch ran to its end, and some of its rows are errors."""
+
     exit_code = 3
 
 
 async def batch(args: Namespace) -> None:
-    if not args.model:
-        _check_no_launch_flags(args)
+    if not args.model and (given := [key for key in _OWN_MESH_KEYS if getattr(args, key) is not None]):
+        raise UsageError(f"{flag_name(given[0])} needs --model; without it, the running mesh does the work")
     sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature}
     sampling = {name: value for name, value in sampling.items() if value is not None}
     try:
@@ -77,21 +81,10 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
 
 
 async def _run_on_own_replicas(args: Namespace, engine: str, source: Source, sink: OutputFile) -> None:
-    launch = Launch(args.model, args.name, engine, args.replicas, args.gpus, args.engine_flags)
-    launch = replace(
-        launch, log_dir=args.log_dir, ray_address=args.ray_address, ray_resources=args.ray_resources
-    )
-    async with private_mesh(launch, all_replicas=False) as mesh:
+    given = {key: getattr(args, key) for key in ("model", "name", *_OWN_MESH_KEYS)} | {"engine": engine}
+    async with private_mesh(MeshConfig.private(args.engine_flags, **given), {}, all_replicas=False) as mesh:
         main_model(source, await ready_models(mesh.client))
         await first_of(run(mesh.client, source, sink), mesh.raise_at_end())
-
-
-def _check_no_launch_flags(args: Namespace) -> None:
-    names = ("engine", "replicas", "gpus", "log_dir", "ray_address", "ray_resources")
-    if given := [name for name in names if getattr(args, name) is not None]:
-        raise UsageError(
-            f"--{given[0].replace('_', '-')} needs --model; without it, the running mesh does the work"
-        )
 
 
 def _deciding(flags: Sequence[str]) -> dict[str, list[str]]:

@@ -1,4 +1,4 @@
-"""`dpctl scheduler`, `replica` and `shim`: each part alone, in the foreground."""
+"""The commands that serve: `dpctl up` runs a whole mesh, and `scheduler`, `shim` and `replica` one part."""
 
 import asyncio
 import gc
@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING
 
 from dpmesh import _logs, _telemetry
 from dpmesh._cli import access
+from dpmesh._config.mesh import MeshConfig, ShimSettings
+from dpmesh._config.scheduler import SchedulerSettings
+from dpmesh._config.setting import read_settings
 from dpmesh._errors import StartError, UsageError
 from dpmesh._net.address import Address, check_exposure, local_host_towards
 from dpmesh._net.credentials import Credentials
@@ -27,6 +30,25 @@ _log = logging.getLogger("dpmesh")
 _SCHEDULER_GC_THRESHOLD = 50_000  # not for the shim, whose garbage can hold whole bodies
 
 
+async def up(args: Namespace) -> None:
+    from dpmesh._supervisor.progress import Progress
+    from dpmesh._supervisor.supervise import supervise
+
+    await supervise(mesh_config(args), Progress())
+
+
+def mesh_config(args: Namespace) -> MeshConfig:
+    credentials = access.credentials(args)
+    access.gate(args, credentials)  # so that a wrong key starts nothing
+    return MeshConfig.read(
+        vars(args),
+        shim=read_settings(ShimSettings, vars(args)),
+        credentials=credentials,
+        api_keys=list(access.key_lines(args.api_key, None).values()),
+        api_key_file=args.api_key_file,
+    )
+
+
 def _become_server(args: Namespace, listen: Address) -> tuple[Liveness, Credentials]:
     credentials = access.credentials(args)
     check_exposure(listen, has_token=bool(credentials.token), insecure=args.insecure)
@@ -39,13 +61,12 @@ def _become_server(args: Namespace, listen: Address) -> tuple[Liveness, Credenti
 
 async def scheduler(args: Namespace) -> None:
     from dpmesh.scheduler._rpc.server import serve_scheduler
-    from dpmesh.scheduler._settings import SchedulerSettings
 
     liveness, credentials = _become_server(args, args.listen)
     gate = access.gate(args, credentials)
     if gate.keys and not credentials.token:
         raise UsageError("with API keys, the scheduler needs a mesh token too: --token-file or DPCTL_TOKEN")
-    settings = SchedulerSettings(args.policy, args.max_queue, args.max_queue_tokens)
+    settings = read_settings(SchedulerSettings, vars(args))
     with _telemetry.tracing("dpmesh-scheduler") as tracer:
         async with serve_scheduler(args.listen, settings, tracer, gate) as address:
             gc.freeze()

@@ -8,8 +8,8 @@ from itertools import cycle, islice
 
 from dpmesh._config.engine import flag_value
 from dpmesh._config.flags import without_flags
+from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
-from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh._supervisor.local.placement import Machine, Placement, place
 from dpmesh._supervisor.local.shares import Claim
 from dpmesh.replica._engines.engine import EngineSpec, Footprint, engine_module

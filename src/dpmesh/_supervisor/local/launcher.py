@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 
+from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_REPLICAS_PER_HOST
 from dpmesh._process.child import Command, running_together
 from dpmesh._process.slot import Process
-from dpmesh._supervisor.launcher import ModelConfig, Setup
+from dpmesh._supervisor.launcher import Setup
 from dpmesh._supervisor.local import gpus
 from dpmesh._supervisor.local.allotment import fit, inspect, room_for
 from dpmesh._supervisor.local.footprint import find_footprint
@@ -73,6 +74,9 @@ async def launching(models: Sequence[ModelConfig], setup: Setup) -> AsyncIterato
 
 
 def unused_gpus(launchers: Sequence["LocalLauncher"]) -> list[str]:
+    """The GPUs that are allowed and idle. There are none if a model may still grow onto them."""
+    if any(launcher.replicas < launcher.scaling.max_replicas for launcher in launchers):
+        return []
     used = {gpu for launcher in launchers for seat in launcher.seats for gpu in seat.placement.gpus}
     usable = dict.fromkeys(gpu for launcher in launchers for gpu in launcher.recipe.machine.gpus)
     return [gpu for gpu in usable if gpu not in used] if used else []

@@ -2,9 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -14,10 +14,11 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dpmesh._config.engine import EngineSpec
+from dpmesh._config.mesh import MeshConfig
+from dpmesh._config.model import ModelConfig
 from dpmesh._limits import MAX_REPLICAS
-from dpmesh._net.address import Address
 from dpmesh._process.slot import DisplacedError, Process
-from dpmesh._supervisor.launcher import ModelConfig, Setup
+from dpmesh._supervisor.launcher import Setup
 from dpmesh._supervisor.ray.remote import FailedStart, RemoteProcess, explain, is_loss, running_remotely
 from dpmesh._supervisor.ray.runner import Runner
 from dpmesh._supervisor.ray.shape import read_shape
@@ -28,23 +29,20 @@ _ASK_LIMIT_S = 3.0
 _RUNNER: Any = ray.remote(Runner)
 
 
-@dataclass(frozen=True)
-class RaySettings:
-    scheduler: Address  # as the other nodes reach it
-    own_ip: str
-    resources: Mapping[str, float]
-    silence_limit_s: float
-
-
 class RayLauncher:
-    def __init__(self, model: ModelConfig, setup: Setup, settings: RaySettings, *, alone: bool) -> None:
-        self._setup, self._settings = setup, settings
-        self._shape = read_shape(model.spec, settings.resources)
+    """The launcher of one model's replicas on a Ray cluster."""
+
+    def __init__(self, model: ModelConfig, config: MeshConfig, setup: Setup, own_ip: str) -> None:
+        self._setup, self._own_ip, self._silence_limit_s = setup, own_ip, config.stall_timeout_s
+        self._resources, alone = config.ray_resources or {}, len(config.models) == 1
+        on_all_interfaces = config.listen and config.listen.is_wildcard and not config.join
+        self._scheduler = setup.scheduler._replace(host=own_ip) if on_all_interfaces else setup.scheduler
+        self._shape = read_shape(model.spec, self._resources)
         self.spec = self._revised = replace(model.spec, name=self._shape.name)
         self.replicas, self.scaling = model.counts(min(max(1, self._room()), MAX_REPLICAS) if alone else 1)
 
     async def revise(self, spec: EngineSpec) -> None:
-        self._shape, self._revised = read_shape(spec, self._settings.resources), spec
+        self._shape, self._revised = read_shape(spec, self._resources), spec
 
     async def spare(self) -> int:
         """None while Ray's head is in trouble, which must not stop the reports to the scheduler."""
@@ -59,11 +57,11 @@ class RayLauncher:
         return self._shape.room(list(nodes.values()))
 
     def job(self, name: str, index: int) -> "_RayJob":
-        settings, spec = self._settings, self._revised
+        spec = self._revised
         if os.path.exists(spec.model):  # each node has a working folder of its own
             spec = replace(spec, model=os.path.abspath(spec.model))
-        unit = RayUnit(name, index, spec, self._shape, self._setup, settings.scheduler, settings.own_ip)
-        return _RayJob(unit, settings.silence_limit_s)
+        unit = RayUnit(name, index, spec, self._shape, self._setup, self._scheduler, self._own_ip)
+        return _RayJob(unit, self._silence_limit_s)
 
 
 class _RayJob:

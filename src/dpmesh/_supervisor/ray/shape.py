@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from dpmesh._config.engine import EngineSpec, flag_value
 from dpmesh._config.flags import last_flag
+from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
-from dpmesh._supervisor.launcher import ModelConfig
 from dpmesh.replica._engines.ranks import read_ranks
 
 MAX_GPUS = 4096  # for one replica or group
@@ -43,17 +43,17 @@ class Shape:
         return sum(fits) // self.bundles
 
 
-def read_shapes(models: Sequence[ModelConfig], resources: Mapping[str, float]) -> list[Shape]:
-    shapes: dict[str, Shape] = {}
+def served_names(models: Sequence[ModelConfig], resources: Mapping[str, float]) -> list[str]:
+    """The name of each model. Raises UsageError for one that cannot run on Ray."""
+    names: list[str] = []
     for model in models:
         with model.located():
-            model.counts(1)
             if model.gpus is not None:
                 raise UsageError("Ray chooses the GPUs, so they cannot be named; see --ray-resources")
-            shape = read_shape(model.spec, resources)
-            if shapes.setdefault(shape.name, shape) is not shape:
-                raise UsageError(f"two models are served as {shape.name!r}; give one of them a name")
-    return list(shapes.values())
+            if (name := read_shape(model.spec, resources).name) in names:
+                raise UsageError(f"two models are served as {name!r}; give one of them a name")
+            names.append(name)
+    return names
 
 
 def read_shape(spec: EngineSpec, resources: Mapping[str, float]) -> Shape:

@@ -1,70 +1,65 @@
-"""`dpctl up`: supervises a scheduler, a shim and the replicas, each in a process of its own."""
+"""Runs a whole mesh: a scheduler, a shim and the replicas, each in a process of its own."""
 
 import os
-from argparse import Namespace
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import partial
 from itertools import count
 
-from dpmesh._cli.parts import Parts, failure
-from dpmesh._cli.progress import Progress
 from dpmesh._config.flags import last_flag, without_flags
+from dpmesh._config.mesh import KEY_VARIABLES, MeshConfig
+from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
 from dpmesh._lifecycle import FAILED, READY
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._process.slot import Slot
-from dpmesh._supervisor.launcher import Launcher, Launching, ModelConfig, Setup
+from dpmesh._supervisor.launcher import Launcher
 from dpmesh._supervisor.local import launcher as local
 from dpmesh._supervisor.local.allotment import inspect
+from dpmesh._supervisor.processes import MeshProcesses, failure
+from dpmesh._supervisor.progress import Progress
+from dpmesh._supervisor.ray.cluster import hosting
 from dpmesh._supervisor.reconciler import Reconciler, Unit
 from dpmesh._supervisor.report import Reporter
 from dpmesh._tasks import background, cancel_and_wait, vital
 from dpmesh.replica._control.adapters import AdapterMemory
-from dpmesh.replica._engines.engine import EngineSpec, new_replica_id
+from dpmesh.replica._engines.engine import new_replica_id
 
 
-async def up(args: Namespace) -> None:
-    await supervise(args, Progress(), with_shim=True)
-
-
-async def supervise(
-    args: Namespace,
-    progress: Progress,
-    *,
-    with_shim: bool,
-    launching: Launching | None = None,
-    needs_token: bool = False,
-) -> None:
-    """Runs replicas on this host, unless `launching` says otherwise. `needs_token` makes one if need be."""
-    models = wanted_models(args)
-    for model in models:  # so that a plain mistake starts nothing
+async def supervise(config: MeshConfig, progress: Progress) -> None:
+    """Runs until it is cancelled. Raises StartError if the mesh cannot start."""
+    config = replace(config, models=_without_hub_token(config.models))
+    for name in KEY_VARIABLES:
+        os.environ.pop(name, None)  # the config has them, and engines have no use for them
+    for model in config.models:  # so that a plain mistake starts nothing
         with model.located():
             model.counts(1)
-        if not launching:
+        if not config.ray_address:
             inspect(model)
     async with AsyncExitStack() as stack:
-        parts = Parts(args, stack, progress)
-        await (parts.join() if args.join else parts.start_scheduler(needs_token=needs_token))
-        progress.scheduler = parts.scheduler
-        if with_shim and not args.join:
-            await parts.start_shim()
-        launching = launching or partial(_on_this_host, progress)
-        launchers = await stack.enter_async_context(launching(models, parts))
-        progress.starting(launchers, parts.log_dir)
+        if config.ray_address:
+            config, own_ip = await stack.enter_async_context(hosting(config))
+        processes = MeshProcesses(config, stack, progress)
+        await processes.start_servers()
+        launchers: Sequence[Launcher]
+        if config.ray_address:
+            from dpmesh._supervisor.ray.launcher import RayLauncher  # Ray is an extra
+
+            launchers = [RayLauncher(model, config, processes, own_ip) for model in config.models]
+        else:
+            if any(model.spec.engine == "vllm" for model in config.models):
+                progress.tell("Checking the flags with vLLM")
+            launchers = await stack.enter_async_context(local.launching(config.models, processes))
+            if unused := local.unused_gpus(launchers):
+                progress.tell(f"Left unused: GPU {', '.join(unused)}")
+        progress.starting(launchers, processes.log_dir)
+        if config.ray_address and progress.endpoints:  # nodes may take minutes to come, or never all come
+            progress.tell("Requests wait for the first replica. Ctrl-C or `dpctl ray down` stops it all.\n")
+            progress.show_usage()
         try:
-            await _Replicas(launchers, parts, progress, args.stall_timeout).run(stack)
+            await _Replicas(launchers, processes, progress, config.stall_timeout_s).run(stack)
         finally:
             progress.stopping()
-
-
-def wanted_models(args: Namespace) -> list[ModelConfig]:
-    if args.file:
-        return _without_hub_token(args.models)
-    spec = EngineSpec(args.engine, args.model, args.name, args.engine_flags)
-    bounds = args.min_replicas, args.max_replicas, args.scale_down_after
-    return _without_hub_token([ModelConfig(spec, args.replicas, args.gpus, str, *bounds)])
 
 
 def _without_hub_token(models: Sequence[ModelConfig]) -> list[ModelConfig]:
@@ -83,29 +78,23 @@ def _without_hub_token(models: Sequence[ModelConfig]) -> list[ModelConfig]:
     return cleaned
 
 
-@asynccontextmanager
-async def _on_this_host(
-    progress: Progress, models: Sequence[ModelConfig], setup: Setup
-) -> AsyncIterator[Sequence[Launcher]]:
-    progress.checking([model.spec for model in models])
-    async with local.launching(models, setup) as launchers:
-        fixed = all(each.replicas == each.scaling.max_replicas for each in launchers)
-        if fixed and (unused := local.unused_gpus(launchers)):
-            progress.tell(f"Left unused: GPU {', '.join(unused)}")
-        yield launchers
-
-
 class _Replicas:
+    """The replicas of all of a supervisor's models, with its connection to the scheduler."""
+
     def __init__(
-        self, launchers: Sequence[Launcher], parts: Parts, progress: Progress, silence_limit_s: float
+        self,
+        launchers: Sequence[Launcher],
+        processes: MeshProcesses,
+        progress: Progress,
+        silence_limit_s: float,
     ) -> None:
         prefix = new_replica_id()
         names = (f"{prefix}-{number}" for number in count())
         self._models = [Reconciler(launcher, names, self, silence_limit_s) for launcher in launchers]
-        self._scheduler = SchedulerConnection(str(parts.scheduler), parts.credentials)
+        self._scheduler = SchedulerConnection(str(processes.scheduler), processes.credentials)
         self._reporter = Reporter(self._scheduler, self._models)
         self._adapters = [AdapterMemory(launcher.spec.name or launcher.spec.model) for launcher in launchers]
-        self._parts = parts
+        self._processes = processes
         self._progress = progress
         self._has_served = False
 
@@ -113,12 +102,12 @@ class _Replicas:
         """Ends, with an error, if every replica fails before any has served. `stack` stops them."""
         stack.push_async_callback(self._stop)
         for model in self._models:
-            await self._parts.keep(model.run())
+            await self._processes.keep(model.run())
         stack.push_async_callback(self._scheduler.aclose)
         for memory in self._adapters:
-            await self._parts.keep(memory.run(self._scheduler))
+            await self._processes.keep(memory.run(self._scheduler))
         async with vital(self._reporter.run()), background(self._progress.show_loading(self._slots)):
-            await self._parts.until(self._is_hopeless)
+            await self._processes.until(self._is_hopeless)
         raise failure(self._slots()[0])
 
     async def _stop(self) -> None:
@@ -135,9 +124,9 @@ class _Replicas:
         self._has_served |= unit.slot.state == READY
         self._progress.unit_changed(model, unit, self._slots())
         self._reporter.changed.set()
-        self._parts.changed.set()
+        self._processes.changed.set()
 
     def model_changed(self, model: Reconciler, news: str) -> None:
         if news:
-            self._progress.model_changed(model, news)
+            self._progress.tell(f"{model.name}: {news}")
         self._reporter.changed.set()

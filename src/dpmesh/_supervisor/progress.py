@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
-from dpmesh._config.engine import EngineSpec
 from dpmesh._errors import one_line, printable
 from dpmesh._lifecycle import CRASH_LOOP, FAILED, PENDING, READY, RESTARTING, STARTING
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address
@@ -22,12 +22,9 @@ _LOADING_INTERVAL_S = 10.0
 _LOG_LINE_CHARS = 110
 
 
-def say(text: str) -> None:
-    with suppress(OSError):  # a closed terminal is no reason to stop serving
-        print(printable(text), flush=True)
-
-
 class Progress:
+    """The lines that a supervisor prints as its processes start, fail and stop."""
+
     def __init__(self) -> None:
         self.scheduler = Address.parse(DEFAULT_SCHEDULER)
         self.endpoints: tuple[Address, Address] | None = None  # the shim's, for HTTP and gRPC
@@ -36,13 +33,13 @@ class Progress:
         self._placed: set[Unit] = set()
         self._serving = False
 
-    def tell(self, text: str) -> None:
-        """For what happens in every good start."""
-        say(text)
+    def say(self, text: str, file: TextIO | None = None) -> None:
+        with suppress(OSError):  # a closed terminal is no reason to stop serving
+            print(printable(text), file=file, flush=True)
 
-    def checking(self, specs: Sequence[EngineSpec]) -> None:
-        if any(spec.engine == "vllm" for spec in specs):
-            self.tell("Checking the flags with vLLM")
+    def tell(self, text: str) -> None:
+        """Says something that happens in every good start, which a private mesh keeps to itself."""
+        self.say(text)
 
     def starting(self, launchers: Sequence[Launcher], logs: Path) -> None:
         self._models = [each.spec.name for each in launchers]
@@ -54,9 +51,6 @@ class Progress:
             if (low := each.scaling.min_replicas) < (high := each.scaling.max_replicas):
                 self.tell(f"{each.spec.name} will have from {low} to {high} replica(s), as its load needs.")
 
-    def model_changed(self, model: Reconciler, news: str) -> None:
-        self.tell(f"{model.name}: {news}")
-
     def unit_changed(self, model: Reconciler, unit: Unit, slots: Sequence[Slot]) -> None:
         slot, which = unit.slot, f" {model.name}" if len(self._models) > 1 else ""
         if unit not in model.units:
@@ -66,12 +60,12 @@ class Progress:
             self.tell(f"{slot.name}: leaving once its requests finish")
         elif slot.state == PENDING:
             self._placed.discard(unit)
-            say(f"{slot.name}: waiting for {slot.waiting_for}")
+            self.say(f"{slot.name}: waiting for {slot.waiting_for}")
         elif unit not in self._placed:
             self._placed.add(unit)
             self.tell(f"{slot.name}: starting{which}" + (f" on {unit.job.label}" if unit.job.label else ""))
         else:
-            self.part_changed(slot)
+            self.process_changed(slot)
         self.replica_changed(slot, slots)
 
     async def show_loading(self, slots: Callable[[], Sequence[Slot]]) -> None:
@@ -81,45 +75,46 @@ class Progress:
                 if slot.state == STARTING:
                     latest = "".join(slot.log.tail()[-1:]).rpartition("] ")[2]
                     doing = "loading" if slot.log.path.exists() else "waiting for its turn on a shared GPU"
-                    say(
-                        f"{slot.name}: {doing}, {_age(slot)}: {one_line(latest)[:_LOG_LINE_CHARS]}".rstrip(
-                            ": "
-                        )
-                    )
+                    line = f"{slot.name}: {doing}, {_age(slot)}: {one_line(latest)[:_LOG_LINE_CHARS]}"
+                    self.say(line.rstrip(": "))
 
-    def part_changed(self, slot: Slot) -> None:
+    def process_changed(self, slot: Slot) -> None:
         if slot.state == READY:
             self.tell(f"{slot.name}: ready after {_age(slot)}")
         elif slot.state == RESTARTING:
-            say(f"{slot.name}: will restart: {slot.cause}")
+            self.say(f"{slot.name}: will restart: {slot.cause}")
         elif slot.state == CRASH_LOOP:
-            say(f"{slot.name}: has exited {slot.exits_in_a_row} times in a row. The first time: {slot.cause}")
+            self.say(
+                f"{slot.name}: has exited {slot.exits_in_a_row} times in a row. The first time: {slot.cause}"
+            )
         elif slot.state == FAILED:
-            with suppress(OSError):
-                print(f"{slot.name}: failed. The end of {slot.log.path}:\n{slot.last_lines}", file=sys.stderr)
+            self.say(f"{slot.name}: failed. The end of {slot.log.path}:\n{slot.last_lines}", sys.stderr)
 
     def replica_changed(self, slot: Slot, slots: Sequence[Slot]) -> None:
         states = [other.state for other in slots]
         if not self._serving and READY in states and set(states) <= {READY, FAILED}:
             self._serving = True
             self.tell(f"\n{states.count(READY)} of {len(slots)} replica(s) ready. Ctrl-C stops them.")
-            if self.endpoints:
-                self._show_usage(self.scheduler, *self.endpoints)
+            self.show_usage()
 
     def stopping(self) -> None:
         if self._serving:
             self.tell("Stopping once the open requests finish. Ctrl-C again stops at once.")
 
-    def _show_usage(self, scheduler: Address, http: Address, grpc: Address) -> None:
+    def show_usage(self) -> None:
+        """Shows the shim's addresses and how to call it, only once."""
+        if not self.endpoints:
+            return
+        scheduler, (http, grpc), self.endpoints = self.scheduler, self.endpoints, None
         body = json.dumps({"model": self._models[0], "messages": [{"role": "user", "content": "Hello"}]})
         flag = "" if str(scheduler) == DEFAULT_SCHEDULER else f" --scheduler {shlex.quote(str(scheduler))}"
         base = f"{'https' if self.credentials.tls else 'http'}://{http}/v1"
         url = shlex.quote(f"{base}/chat/completions")
         key = ' -H "Authorization: Bearer $API_KEY"' if self.credentials.token else ""
-        say(f"  OpenAI API  {base}\n  gRPC        {grpc}\n  Scheduler   {scheduler}")
-        say(f"  Dashboard   {base.removesuffix('/v1')}/dashboard\n")
-        say(f"  curl {url}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}")
-        say(f"  dpctl status{flag}\n")
+        self.say(f"  OpenAI API  {base}\n  gRPC        {grpc}\n  Scheduler   {scheduler}")
+        self.say(f"  Dashboard   {base.removesuffix('/v1')}/dashboard\n")
+        self.say(f"  curl {url}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}")
+        self.say(f"  dpctl status{flag}\n")
 
 
 def _age(slot: Slot) -> str:

@@ -1,0 +1,69 @@
+"""One model of a mesh: its engine, its GPUs and how many replicas it has."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dpmesh._config.engine import EngineSpec
+from dpmesh._config.setting import number, read_settings, setting
+from dpmesh._errors import UsageError
+from dpmesh._limits import MAX_REPLICAS, MAX_REPLICAS_PER_HOST, MAX_WAIT_S, SCALE_DOWN_AFTER_S
+from dpmesh.v1.spec_pb2 import Scaling
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A model as the command line, the mesh file or Python gives it."""
+
+    spec: EngineSpec
+    replicas: int | None = setting(
+        None, "default: as many as the GPUs hold, or 1 without GPUs", number(int, 1, MAX_REPLICAS_PER_HOST)
+    )
+    gpus: str | None = setting(
+        None, "indices or UUIDs, such as 0,1; default: the visible ones that have room", metavar="LIST"
+    )
+    min_replicas: int | None = setting(
+        None,
+        "follow the load, down to this many; 0 frees the GPUs when idle (default: 1, given a maximum)",
+        number(int, 0, MAX_REPLICAS),
+    )
+    max_replicas: int | None = setting(
+        None,
+        "follow the load, up to this many (default: as --replicas, given a minimum)",
+        number(int, 1, MAX_REPLICAS),
+    )
+    scale_down_after_s: float | None = setting(
+        None,
+        f"how long the load must stay low before replicas are removed (default: {SCALE_DOWN_AFTER_S:g})",
+        number(float, 1, MAX_WAIT_S),
+    )
+    locate: Callable[[str], str] = str  # adds to an error's message where its cause was written
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any], **others: Any) -> Self:
+        """From parsed flags, or from one entry of a mesh file."""
+        spec = EngineSpec(values["engine"], values["model"], values.get("name"), values["engine_flags"])
+        return read_settings(cls, values, spec=spec, **others)
+
+    @contextmanager
+    def located(self) -> Iterator[None]:
+        """Makes a usage error in the block say where this model was written."""
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(self.locate(str(error))) from None
+
+    def counts(self, default: int) -> tuple[int, Scaling]:
+        """How many replicas to start with, and the bounds. `default` is for when no count was given."""
+        low, high, first = self.min_replicas, self.max_replicas, self.replicas
+        if low is None and high is None:
+            low = high = first = first or default
+        low = 1 if low is None else low
+        high = high or max(first or default, low)
+        if low > high:
+            raise UsageError(f"--min-replicas {low} is above --max-replicas {high}")
+        if first and not low <= first <= high:
+            raise UsageError(f"--replicas {first} is outside the bounds of {low} to {high}")
+        after_s = self.scale_down_after_s or SCALE_DOWN_AFTER_S
+        return first or max(1, low), Scaling(min_replicas=low, max_replicas=high, scale_down_after_s=after_s)
