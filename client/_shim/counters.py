@@ -8,17 +8,18 @@ import os
 from collections import Counter
 from pathlib import Path
 
-OPEN_REQUESTS, DRAINING, PULSES = range(3)  # cells; the others are named by keys
+OPEN_REQUESTS, DRAINING = range(2)  # cells; the others are named by keys
 _CELL_BYTES = 8
 
 
 def cell_of(digest: bytes) -> int:
-    """40 bits keep a file within what ext4 allows, and two of 1,000 keys alike once in two million meshes."""
-    return PULSES + 1 + int.from_bytes(digest[:5])
+    """The cell that counts the requests of the API key with this digest."""
+    # 40 bits keep a file within what ext4 allows, and two of 1,000 keys alike once in two million meshes.
+    return DRAINING + 1 + int.from_bytes(digest[:5])
 
 
 class Counters:
-    """Of one."""
+    """The open-request counts and drain flag of a single-process shim."""
 
     def __init__(self) -> None:
         self.own = Counter[int]()
@@ -38,7 +39,10 @@ class Counters:
 
 
 class SharedCounters(Counters):
-    """Add first and then read the total: of two workers that race, at least one sees the other."""
+    """One worker's view of the counts and drain flag that all of a shim's workers share.
+
+    Add first and then read the total: of two workers that race, at least one sees the other.
+    """
 
     def __init__(self, folder: Path, size: int, index: int) -> None:
         super().__init__()
@@ -59,11 +63,8 @@ class SharedCounters(Counters):
     def set_draining(self, draining: bool) -> None:
         _write(self._common, DRAINING, draining)
 
-    def pulses(self) -> int:
-        """For the parent, as are the next two."""
-        return _read(self._files[self._index], PULSES)
-
     def forget(self) -> None:
+        """Takes back all that this worker counted. The parent calls it when the worker has died."""
         os.ftruncate(self._files[self._index], 0)
 
     def close(self) -> None:

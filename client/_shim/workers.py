@@ -8,25 +8,24 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net.address import Address, listening_socket
 from dpmesh._net.gate import Gate
-from dpmesh._tasks import cancel_and_wait
-from dpmesh.client._shim.counters import PULSES, SharedCounters
+from dpmesh._process.child import Command, spawned
+from dpmesh._tasks import cancel_and_wait, first_of
+from dpmesh.client._shim.counters import SharedCounters
 from dpmesh.v1.operations_pb2 import ApiKey, Directory
 
 _log = logging.getLogger(__name__)
 _VARIABLE = "DPMESH_SHIM_WORKER"
 METRICS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"  # prometheus_client reads it, in either case, when imported
 _POLL_INTERVAL_S = 0.1
-_SILENCE_LIMIT_S = 25.0
 _START_LIMIT_S = 120.0
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 10.0
@@ -34,7 +33,7 @@ _LONGEST_PAUSE_S = 10.0
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """What a worker is told by its parent."""
+    """What one worker process of a shim is told by its parent."""
 
     parent: int
     folder: str
@@ -52,13 +51,12 @@ class WorkerConfig:
         return SharedCounters(Path(self.folder), self.size, self.index)
 
     def keys(self) -> Sequence[ApiKey]:
-        """The parent has read them for all, since its file may be a pipe."""
+        """The API keys. The parent has read them for all workers, since its file may be a pipe."""
         return Directory.FromString(Path(self.folder, "keys").read_bytes()).keys
 
-    async def pulse(self, counters: SharedCounters) -> None:
-        """Tells the parent that this worker serves, and ends the worker if the parent is killed."""
-        while os.getppid() == self.parent:
-            counters.add(PULSES, 1)
+    async def die_with_parent(self) -> None:
+        """Ends this worker, and removes the shared folder, if the parent is killed."""
+        while os.getppid() == self.parent:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_INTERVAL_S)
         shutil.rmtree(self.folder, ignore_errors=True)
         signal.raise_signal(signal.SIGKILL)  # as a lone shim would be, which frees the ports
@@ -71,57 +69,31 @@ async def told_to_stop() -> None:
     await told.wait()
 
 
-class _Worker:
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], config: WorkerConfig) -> None:
-        self.is_up = asyncio.Event()
-        self._command, self._env, self._config = command, env, config
-
-    async def run(self) -> int:
-        """Returns the exit code if the first start fails. Every later exit leads to a restart."""
-        pause_s = _FIRST_PAUSE_S
-        with closing(self._config.counters()) as counters:
-            while True:
-                code = await self._run_once(counters)
-                if not self.is_up.is_set():
-                    return code
-                pause_s = _FIRST_PAUSE_S if counters.pulses() else min(2 * pause_s, _LONGEST_PAUSE_S)
-                counters.forget()
-                _log.warning("shim worker %d ended with code %d; starting it again", self._config.index, code)
-                await asyncio.sleep(pause_s)
-
-    async def _run_once(self, counters: SharedCounters) -> int:
-        config = self._config
-        env = {**self._env, _VARIABLE: json.dumps(asdict(config)), METRICS_VARIABLE: config.folder}
-        # Popen uses vfork; an event loop's spawn would run gRPC's fork handlers. Only the parent gets Ctrl-C.
-        process = subprocess.Popen(self._command, env=env, start_new_session=True)  # noqa: ASYNC220
-        try:
-            return await self._watch(process, counters)
-        except asyncio.CancelledError:
-            process.terminate()
-            await self._watch(process, counters)  # it drains, unless a second signal cancels this too
-            raise
-        finally:
-            process.kill()
-            process.wait()
-
-    async def _watch(self, process: "subprocess.Popen[bytes]", counters: SharedCounters) -> int:
-        pulses, silent_s = 0, 0.0  # counted in turns of this loop, so that a pause here is not the worker's
-        while (code := process.poll()) is None:
-            await asyncio.sleep(_POLL_INTERVAL_S)
-            silent_s += _POLL_INTERVAL_S
-            if (heard := counters.pulses()) != pulses:
-                pulses, silent_s = heard, 0.0
-                self.is_up.set()
-            elif silent_s > (_SILENCE_LIMIT_S if pulses else _START_LIMIT_S):
-                process.kill()
-        return code
+async def _keep_running(command: Command, config: WorkerConfig, is_up: asyncio.Event) -> int:
+    """Runs one worker. Returns the exit code if its first start fails, and restarts it after that."""
+    env = {**command.env, _VARIABLE: json.dumps(asdict(config)), METRICS_VARIABLE: config.folder}
+    pause_s = _FIRST_PAUSE_S
+    while True:
+        async with spawned(replace(command, env=env)) as child:
+            if served := await first_of(child.announcement(), asyncio.sleep(_START_LIMIT_S)):
+                is_up.set()
+            else:
+                child.process.kill()
+            code = await child.wait(STALL_TIMEOUT_S)
+        if not is_up.is_set():
+            return code
+        with closing(config.counters()) as counters:
+            counters.forget()
+        _log.warning("shim worker %d ended with code %d; starting it again", config.index, code)
+        pause_s = _FIRST_PAUSE_S if served else min(2 * pause_s, _LONGEST_PAUSE_S)
+        await asyncio.sleep(pause_s)
 
 
 @asynccontextmanager
 async def running(
-    size: int, listen: Sequence[Address], words: Sequence[str], gate: Gate
+    size: int, listen: Sequence[Address], command: Command, gate: Gate
 ) -> AsyncIterator[list[Address]]:
-    """Enters, with the bound addresses, when `size` copies of `python WORDS` serve. Leaving drains them."""
+    """Enters, with the bound addresses, when `size` copies of the command serve. Leaving drains them."""
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="dpmesh-shim-"))
         stack.callback(os.close, held := os.open(folder, os.O_RDONLY))
@@ -135,15 +107,13 @@ async def running(
             holder.bind(address)
         config = WorkerConfig(os.getpid(), folder, size, found[0][1][0], [address[1] for _, address in found])
         Path(folder, "keys").write_bytes(Directory(keys=gate.keys.values()).SerializeToString())  # noqa: ASYNC240
-        env = {**os.environ, **gate.credentials.environment()}
-        workers = [
-            _Worker([sys.executable, *words], env, replace(config, index=index)) for index in range(size)
-        ]
+        are_up = [asyncio.Event() for _ in range(size)]
         tasks: list[asyncio.Task[int]] = []
         try:
-            for batch in (workers[:1], workers[1:]):  # so that a mistake in the flags is reported once
-                tasks += [asyncio.create_task(worker.run()) for worker in batch]
-                while not all(worker.is_up.is_set() for worker in batch):
+            for indices in (range(1), range(1, size)):  # so that a mistake in the flags is reported once
+                workers = (_keep_running(command, replace(config, index=i), are_up[i]) for i in indices)
+                tasks += map(asyncio.create_task, workers)
+                while not all(are_up[i].is_set() for i in indices):
                     for failed in (await asyncio.wait(tasks, timeout=_POLL_INTERVAL_S))[0]:
                         raise WorkerFailedError(failed.result())
             yield [address._replace(port=port) for address, port in zip(listen, config.ports, strict=True)]
@@ -152,4 +122,4 @@ async def running(
 
 
 class WorkerFailedError(Exception):
-    """Its argument is the worker's exit code. The worker has said why."""
+    """A worker's first start failed. The argument is its exit code, and it has printed the cause."""

@@ -1,4 +1,4 @@
-"""Child processes, which with all their descendants never outlive their block or this process."""
+"""Starts child processes, hears their signs of life, and stops them when their block ends."""
 
 import asyncio
 import os
@@ -6,8 +6,9 @@ import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from dpmesh._process.family import Family
 from dpmesh._process.liveness import FD_VARIABLE
@@ -27,7 +28,7 @@ class Command:
 
 class Child:
     def __init__(self, process: "subprocess.Popen[bytes]", liveness: socket.socket, log: Log) -> None:
-        self._process = process
+        self.process = process
         self._liveness = liveness
         self.log = log
         self._terminated = False
@@ -36,7 +37,7 @@ class Child:
     async def announcement(self) -> str | None:
         """What the child says once it is up, or None if it exits first."""
         while True:
-            exited = self._process.poll() is not None
+            exited = self.process.poll() is not None
             if (heard := self._listen()) or exited:
                 return heard.decode().strip() or None
             await asyncio.sleep(_POLL_INTERVAL_S)
@@ -44,11 +45,11 @@ class Child:
     async def wait(self, silence_limit_s: float | None = None) -> int:
         """Kills a child whose pulse stops for that long."""
         silent_s = 0.0  # counted in turns of this loop, so that a pause of this process is not the child's
-        while (code := self._process.poll()) is None:
+        while (code := self.process.poll()) is None:
             silent_s = 0.0 if self._listen() else silent_s + _POLL_INTERVAL_S
             if silence_limit_s and silent_s > silence_limit_s:
                 self.fell_silent = True
-                self._process.kill()
+                self.process.kill()
             self.log.rotate_if_large()
             await asyncio.sleep(_POLL_INTERVAL_S)
         return code
@@ -61,7 +62,7 @@ class Child:
         """Each line that it sends until it exits, for a child that has more to say than that it is up."""
         unfinished = b""
         while True:
-            exited, heard = self._process.poll() is not None, self._listen()
+            exited, heard = self.process.poll() is not None, self._listen()
             *lines, unfinished = (unfinished + heard).split(b"\n")
             for line in lines:
                 yield line
@@ -72,7 +73,7 @@ class Child:
     def terminate(self) -> None:
         if not self._terminated:  # a second signal would cut its drain short
             self._terminated = True
-            self._process.terminate()
+            self.process.terminate()
 
     def _listen(self) -> bytes:
         with suppress(BlockingIOError, ConnectionError):
@@ -81,36 +82,46 @@ class Child:
 
 
 @asynccontextmanager
-async def running(command: Command, log: Log) -> AsyncIterator[Child]:
-    """Leaving sends SIGTERM, and SIGKILL to the whole family after the limit or a second cancel.
+async def spawned(command: Command, log: Log | None = None) -> AsyncIterator[Child]:
+    """Starts a child that needs no guardian. Leaving sends SIGTERM, and SIGKILL after the limit or a cancel.
 
-    It ends once they are gone, and with them their GPU memory.
+    Without a log, it shares this process's output.
     """
-    family, process = Family(), None
     ours, theirs = socket.socketpair()
-    try:
+    with ours:
         ours.setblocking(False)
-        with theirs, log.open_for_child() as output:
+        with theirs, log.open_for_child() if log else nullcontext() as output:
             # Popen uses vfork. An event loop's own spawn forks, which runs gRPC's fork handlers.
             process = subprocess.Popen(  # noqa: ASYNC220
                 [sys.executable, "-P", "-u", "-m", command.module, *command.args],
-                env={**os.environ, **command.env, **family.environment, FD_VARIABLE: str(theirs.fileno())},
+                env={**os.environ, **command.env, FD_VARIABLE: str(theirs.fileno())},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops things in order
+                start_new_session=True,  # Ctrl-C reaches only the parent, which stops things in order
             )
-        child = Child(process, ours, log)
+        child = Child(process, ours, log or Log(Path(os.devnull)))
         try:
             yield child
         finally:
             child.terminate()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(child.wait(), command.stop_limit_s)
+            try:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(child.wait(), command.stop_limit_s)
+            finally:
+                process.kill()
+
+
+@asynccontextmanager
+async def running(command: Command, log: Log) -> AsyncIterator[Child]:
+    """Like `spawned`, and it ends only once all descendants are gone too, and with them their GPU memory."""
+    family, child = Family(), None
+    try:
+        async with spawned(replace(command, env={**command.env, **family.environment}), log) as child:
+            yield child
     finally:
-        ours.close()
-        await family.end_and_wait(process)
+        await family.end_and_wait(child.process if child else None)
 
 
 class Children:

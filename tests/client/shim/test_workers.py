@@ -143,9 +143,9 @@ CELLS = st.sampled_from([OPEN_REQUESTS, cell_of(bytes(32)), cell_of(b"\xff" * 32
 def test_shared_totals_are_those_of_a_lone_shim(tmp_path_factory, changes):
     folder, lone = tmp_path_factory.mktemp("counters"), Counters()
     with ExitStack() as stack:
-        crews = [stack.enter_context(closing(SharedCounters(folder, 3, index))) for index in range(3)]
+        workers = [stack.enter_context(closing(SharedCounters(folder, 3, index))) for index in range(3)]
         for sign in (1, -1):
             for index, cell, amount in changes:
-                crews[index].add(cell, sign * amount)
+                workers[index].add(cell, sign * amount)
                 lone.add(cell, sign * amount)
-                assert [counters.total(cell) for counters in crews] == 3 * [lone.total(cell)]
+                assert [counters.total(cell) for counters in workers] == 3 * [lone.total(cell)]

@@ -8,8 +8,7 @@ import resource
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING
+from contextlib import asynccontextmanager, suppress
 
 from dpmesh import _logs, _telemetry
 from dpmesh._cli import access
@@ -17,14 +16,14 @@ from dpmesh._config.mesh import MeshConfig, ShimSettings
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.setting import read_settings
 from dpmesh._errors import StartError, UsageError
+from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net.address import Address, check_exposure, local_host_towards
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.gate import Gate
+from dpmesh._process.child import Command
 from dpmesh._process.liveness import Liveness
 from dpmesh._tasks import background
-
-if TYPE_CHECKING:
-    from dpmesh.client._shim.counters import Counters
+from dpmesh.client._shim.counters import Counters
 
 _log = logging.getLogger("dpmesh")
 _SCHEDULER_GC_THRESHOLD = 50_000  # not for the shim, whose garbage can hold whole bodies
@@ -83,24 +82,25 @@ async def shim(args: Namespace) -> None:
     listen = [Address(host, args.port), Address(host, args.grpc_port)]
     if config := workers.WorkerConfig.own():
         args.token_file = None  # the parent has read it, and it may be a pipe
-        gate = Gate(_become_server(args, listen[0])[1], config.keys())
-        counters, listen = config.counters(), [Address(config.host, port) for port in config.ports]
-        async with AsyncExitStack() as pulsing, _one_shim(args, gate, listen, counters):
-            await pulsing.enter_async_context(
-                background(config.pulse(counters))
-            )  # it goes on through the drain
+        liveness, credentials = _become_server(args, listen[0])
+        gate, listen = Gate(credentials, config.keys()), [Address(config.host, port) for port in config.ports]
+        async with (
+            background(config.die_with_parent()),
+            background(liveness.pulse()),
+            _one_shim(args, gate, listen, config.counters()),
+        ):
+            liveness.announce("up")
             await workers.told_to_stop()
         return
     liveness, credentials = _become_server(args, listen[0])
     gate = access.gate(args, credentials)
     for name in (workers.METRICS_VARIABLE, workers.METRICS_VARIABLE.lower()):
         os.environ.pop(name, None)  # one that was set for vLLM would mix in other processes' counts
-    words = ["-P", "-m", "dpmesh._cli", *sys.argv[1:]]
-    serving = (
-        workers.running(args.workers, listen, words, gate)
-        if args.workers > 1
-        else _one_shim(args, gate, listen)
+    worker = Command(
+        "dpmesh._cli", sys.argv[1:], credentials.environment(), args.drain_timeout + STALL_TIMEOUT_S
     )
+    alone = args.workers == 1
+    serving = _one_shim(args, gate, listen) if alone else workers.running(args.workers, listen, worker, gate)
     try:
         async with background(liveness.pulse()), serving as (http, grpc):
             scheme = "https" if credentials.tls else "http"
@@ -113,7 +113,7 @@ async def shim(args: Namespace) -> None:
 
 @asynccontextmanager
 async def _one_shim(
-    args: Namespace, gate: Gate, listen: list[Address], counters: "Counters | None" = None
+    args: Namespace, gate: Gate, listen: list[Address], counters: Counters | None = None
 ) -> AsyncIterator[list[Address]]:
     from dpmesh.client._shim.server import Addresses, serve_shim
 
