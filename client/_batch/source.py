@@ -101,9 +101,8 @@ class Source:
                 raise UsageError(f"{self.path} is over the limit of {MAX_ROWS:,} rows; split it")
         if first == b"[" and text.endswith(b"]"):
             raise UsageError(f"{self.path} is a JSON array; `jq -c '.[]'` makes it one object on each line")
-        if count and not any(
-            text[:1] + text[-1:] == b"{}" for _, text in islice(self._texts(), _SAMPLE_ROWS)
-        ):
+        sample = islice(self._texts(), _SAMPLE_ROWS)
+        if count and not any(text[:1] + text[-1:] == b"{}" for _, text in sample):
             raise UsageError(f"{self.path} is not JSON Lines: each line must hold one whole JSON object")
         return count, digest.hexdigest()
 

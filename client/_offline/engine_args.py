@@ -30,9 +30,8 @@ def to_flags(arguments: Mapping[str, Any]) -> list[str]:
 def _word(value: Any) -> str:
     if isinstance(value, dict):
         return json.dumps(value, default=_simple)
-    return str(
-        value if isinstance(value, str | int | float) and not isinstance(value, Enum) else _simple(value)
-    )
+    is_simple = isinstance(value, str | int | float) and not isinstance(value, Enum)
+    return str(value if is_simple else _simple(value))
 
 
 def _simple(value: Any) -> Any:

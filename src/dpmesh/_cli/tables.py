@@ -1,4 +1,4 @@
-"""Replicas and models as tables and as JSON."""
+"""What dpctl's commands print: tables, JSON and notes on progress."""
 
 import json
 import sys
@@ -53,11 +53,20 @@ def show_status(models: Sequence[fleet.ModelStatus], output: str, *, watching: b
     show(list(map(model_row, models)), columns, output, watching=watching, if_empty=_NO_REPLICA)
 
 
-def report(replicas: Sequence[fleet.ReplicaStatus], text: str, output: str) -> None:
-    """What a command did, in words, or as the replicas that it concerns."""
+def report(value: object, text: str, output: str) -> None:
+    """Prints what a command did, as `text` or with `-o json` as `value`."""
     if output == "json":
-        return show_json(list(map(replica_row, replicas)))
+        return show_json(value)
     print(printable(text), flush=True)
+
+
+def report_replicas(replicas: Sequence[fleet.ReplicaStatus], text: str, output: str) -> None:
+    report(list(map(replica_row, replicas)), text, output)
+
+
+def note(text: str) -> None:
+    """Tells the user of progress, on standard error so that a pipe gets only the result."""
+    print(one_line(text), file=sys.stderr, flush=True)
 
 
 def replica_row(replica: fleet.ReplicaStatus) -> Row:

@@ -114,7 +114,7 @@ class MeshConfig:
     ray_resources: Mapping[str, float] | None = setting(
         None,
         'what else to ask Ray for, on each node of a replica, such as {"CPU": 8}; "GPU" overrides',
-        type=_ray_resources,
+        _ray_resources,
         metavar="JSON",
     )
 

@@ -36,7 +36,7 @@ class Listener(Protocol):
     def unit_changed(self, model: "Reconciler", unit: Unit) -> None:
         """It has changed its state or begun to leave. If it has gone, it is not in `model.units`."""
 
-    def model_changed(self, model: "Reconciler", news: str) -> None: ...
+    def model_changed(self, model: "Reconciler", message: str) -> None: ...
 
 
 class Reconciler:
@@ -55,7 +55,7 @@ class Reconciler:
         self._listener = listener
         self._silence_limit_s = silence_limit_s
         self._new_revision = asyncio.Event()
-        self._tasks: dict[asyncio.Task[None], None] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -103,14 +103,13 @@ class Reconciler:
         taken = {unit.index for unit in self.units if not unit.leaving.is_set()}
         name, index = next(self._names), next(index for index in count() if index not in taken)
         job = self.launcher.job(name, index)
-
         log = next(iter(job.logs.values()))
         slot = Slot(
             name, job.start, log, lambda _: self._changed(unit), START_ATTEMPTS, self._silence_limit_s
         )
         self.units.append(unit := Unit(job, slot, index, self.revision))
         task = asyncio.create_task(self._keep(unit))
-        self._tasks[task] = None
+        self._tasks.add(task)
         task.add_done_callback(self._ended)
 
     def _retire(self, unit: Unit) -> None:
@@ -126,9 +125,8 @@ class Reconciler:
     async def _keep(self, unit: Unit) -> None:
         async def run() -> None:
             await self.may_start.wait()
-            if unit.empty.is_set():
-                return
-            await unit.slot.run()
+            if not unit.empty.is_set():
+                await unit.slot.run()
 
         async def leave() -> None:
             await unit.leaving.wait()
@@ -145,7 +143,7 @@ class Reconciler:
         self._listener.unit_changed(self, unit)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
-        del self._tasks[task]
+        self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()) and not self._broken.done():
             self._broken.set_exception(error)
 

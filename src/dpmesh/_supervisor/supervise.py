@@ -126,7 +126,7 @@ class _Replicas:
         self._reporter.changed.set()
         self._processes.changed.set()
 
-    def model_changed(self, model: Reconciler, news: str) -> None:
-        if news:
-            self._progress.tell(f"{model.name}: {news}")
+    def model_changed(self, model: Reconciler, message: str) -> None:
+        if message:
+            self._progress.tell(f"{model.name}: {message}")
         self._reporter.changed.set()

@@ -27,7 +27,7 @@ def parse(argv: Sequence[str]) -> Namespace:
         root.error(f"give the command first, and {argv[0].partition('=')[0]} after it")
     args, rest = root.parse_known_args(argv)
     if args.run in ("serve:up", "ray:up") and args.file:
-        return _with_mesh_file(root, argv)
+        return _with_mesh_file(root, argv, args, rest)
     if args.run == "batch:batch" and (args.model or not rest):
         if rest and (not rest[0].startswith("-") or args.input not in map(Path, argv[: argv.index(rest[0])])):
             args.parser.error(f"give one INPUT.jsonl, before the engine's flags; {rest[0]} is out of place")
@@ -45,11 +45,10 @@ def parse(argv: Sequence[str]) -> Namespace:
     return args
 
 
-def _with_mesh_file(root: Parser, argv: Sequence[str]) -> Namespace:
-    """The file's settings become the defaults, so a flag overrides them."""
+def _with_mesh_file(root: Parser, argv: Sequence[str], args: Namespace, rest: list[str]) -> Namespace:
+    """Parses again. The file's settings become the defaults, so that a flag overrides them."""
     from dpmesh._cli import mesh_file
 
-    args, rest = root.parse_known_args(argv)
     given = [flag_name(key) for key in ("name", *settings_of(ModelConfig)) if getattr(args, key) is not None]
     if stray := [*rest, *given, *filter(None, [args.model])]:
         args.parser.error(

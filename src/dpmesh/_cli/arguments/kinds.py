@@ -1,4 +1,4 @@
-"""The pieces that commands are declared with: the parser, and the kinds of value."""
+"""The pieces that commands are declared with: the parser, and the flags that many of them share."""
 
 import os
 from argparse import Action, ArgumentParser, _SubParsersAction

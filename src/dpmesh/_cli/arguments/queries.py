@@ -9,7 +9,7 @@ def add(commands: Commands) -> None:
     verbs = group(commands, "replicas", "list, drain or restart replicas, or read their logs")
     for add_verb in (_list, _drain, _restart, _logs):
         add_verb(verbs)
-    for add_command in (_status, _wait, _generate, _drain_shim):
+    for add_command in (_status, _top, _explain, _wait, _generate, _drain_shim):
         add_command(commands)
 
 
@@ -68,6 +68,25 @@ def _status(commands: Commands) -> None:
     summary = "show whether each model is full"
     examples = ["dpctl status --watch", "dpctl status -o json"]
     _add_watch(command(commands, "status", "query:status", summary, examples=examples))
+
+
+def _top(commands: Commands) -> None:
+    examples = ["dpctl top", "dpctl top --once  # every replica, for a bug report", "dpctl top -o json"]
+    top = command(
+        commands, "top", "top:top", "watch each replica, the queue and recent events", examples=examples
+    )
+    top.add_argument("--once", action="store_true", help="print it and exit, as it does in a pipe or as JSON")
+    add_output(top)
+
+
+def _explain(commands: Commands) -> None:
+    summary = "show where a recent request's time went, and why it got its replica"
+    examples = ["dpctl explain 7f3c2a9e41d84b0c9a5e6f1d2b3c4d5e", "dpctl explain order-1234 -o json"]
+    parser = command(commands, "explain", "explain:explain", summary, examples=examples)
+    parser.add_argument(
+        "id", type=text, metavar="REQUEST_ID", help="a reply's x-request-id header, or request_id over gRPC"
+    )
+    add_output(parser, "text")
 
 
 def _wait(commands: Commands) -> None:

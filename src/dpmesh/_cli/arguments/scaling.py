@@ -10,7 +10,7 @@ def add(commands: Commands) -> None:
     scale = command(
         commands,
         "scale",
-        "scale:scale",
+        "scaling:scale",
         "set how many replicas a model has, or let its load decide",
         examples=[
             "dpctl scale Qwen/Qwen3-8B 4 --wait",
@@ -21,7 +21,7 @@ def add(commands: Commands) -> None:
     rollout = command(
         commands,
         "rollout",
-        "rollout:rollout",
+        "scaling:rollout",
         "give a model new weights or flags, one replica at a time",
         examples=[
             "dpctl rollout Qwen/Qwen3-8B --weights /models/qwen3-tuned",

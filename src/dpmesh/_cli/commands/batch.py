@@ -1,7 +1,6 @@
-"""`dpctl batch`."""
+"""`dpctl batch`: answers a file of requests, on the running mesh or on replicas of its own."""
 
 import asyncio
-import sys
 import time
 from argparse import Namespace
 from collections.abc import Sequence
@@ -9,10 +8,11 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from dpmesh._cli import access
+from dpmesh._cli.tables import note
 from dpmesh._config.flags import read_flags
 from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.setting import flag_name
-from dpmesh._errors import StartError, UsageError, one_line
+from dpmesh._errors import StartError, UsageError
 from dpmesh._tasks import first_of
 from dpmesh.client._batch.fleet import ready_models, visible_replicas
 from dpmesh.client._batch.run import main_model, run
@@ -62,10 +62,10 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
         older = settings | {"flags": _deciding_as_typed(args.engine_flags)}
         sink = stack.enter_context(open_sink(args.output, source, settings, older))
         if engine == "sim":
-            _say("The engine is sim: no model is loaded, and the answers are made up.")
+            note("The engine is sim: no model is loaded, and the answers are made up.")
         done_before = sink.done
         if 0 < done_before < source.count:
-            _say(f"Resuming: {done_before:,} of {source.count:,} rows are already done.")
+            note(f"Resuming: {done_before:,} of {source.count:,} rows are already done.")
         began = time.monotonic()
         try:
             if done_before < source.count and args.model:
@@ -74,7 +74,7 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
                 await run(client, source, sink, model if len(served) == 1 else "")
         except (asyncio.CancelledError, Exception):
             if sink.done:
-                _say(f"Stopped with {sink.done:,} of {source.count:,} rows done. Run it again to resume.")
+                note(f"Stopped with {sink.done:,} of {source.count:,} rows done. Run it again to resume.")
             raise
         sink.sort()
     _summarize(sink, done_before, time.monotonic() - began)
@@ -105,13 +105,9 @@ def _deciding_as_typed(flags: Sequence[str]) -> dict[str, list[str]]:
 
 def _summarize(sink: OutputFile, done_before: int, elapsed_s: float) -> None:
     earlier = f" ({done_before:,} done before)" if done_before else ""
-    _say(f"{sink.done:,} rows{earlier} in {elapsed_s:,.1f} s: {sink.done - sink.failed:,} answered, "
-         f"{sink.failed:,} failed. The results are in {sink.path}")  # fmt: skip
+    counts = f"{sink.done - sink.failed:,} answered, {sink.failed:,} failed"
+    note(f"{sink.done:,} rows{earlier} in {elapsed_s:,.1f} s: {counts}. The results are in {sink.path}")
     if sink.failed:
         raise _SomeRowsFailed(
             f"{sink.failed:,} of {sink.done:,} rows failed; the first is {sink.first_error[1]}"
         )
-
-
-def _say(text: str) -> None:
-    print(one_line(text), file=sys.stderr, flush=True)

@@ -4,7 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from dpmesh._cli import access, tables
-from dpmesh._errors import StartError, printable
+from dpmesh._errors import StartError
 from dpmesh.v1.adapters_pb2 import AdapterStatus
 
 
@@ -12,13 +12,9 @@ async def add(args: Namespace) -> None:
     async with access.control(args) as control:
         status = await control.add_adapter(args.name, args.source, model=args.model or "")
     row = _row(status)
-    if args.output == "json":
-        tables.show_json(row)
-    else:
-        later = f"; {len(status.loading)} more will load it" if status.loading else ""
-        print(
-            printable(f"{args.name} is served by {len(status.serving)} replica(s) of {status.model}{later}")
-        )
+    later = f"; {len(status.loading)} more will load it" if status.loading else ""
+    text = f"{args.name} is served by {len(status.serving)} replica(s) of {status.model}{later}"
+    tables.report(row, text, args.output)
     if status.errors:
         raise StartError(
             f"{len(status.errors)} replica(s) cannot load it, and will keep trying; {row['error']}"
@@ -28,10 +24,7 @@ async def add(args: Namespace) -> None:
 async def remove(args: Namespace) -> None:
     async with access.control(args) as control:
         status = await control.remove_adapter(args.name)
-    if args.output == "json":
-        tables.show_json(_row(status))
-    else:
-        print(printable(f"{args.name} is removed from {status.model}"))
+    tables.report(_row(status), f"{args.name} is removed from {status.model}", args.output)
 
 
 async def list_adapters(args: Namespace) -> None:

@@ -31,10 +31,10 @@ async def drain(args: Namespace) -> None:
                     replicas = [replica for replica in fleet_now if replica.info.id in ids]
                     if all(replica.state != DRAINING for replica in replicas):
                         break
-    tables.report(replicas, "\n".join(map(_drain_news, replicas)), args.output)
+    tables.report_replicas(replicas, "\n".join(map(_drain_state, replicas)), args.output)
 
 
-def _drain_news(replica: fleet.ReplicaStatus) -> str:
+def _drain_state(replica: fleet.ReplicaStatus) -> str:
     left = replica.load.running + replica.load.waiting
     open_now = f", with {left} sequence(s) open" if left else ""
     return f"{replica.info.id} is {state_name(replica.state)}{open_now}"
@@ -63,16 +63,14 @@ async def drain_shim(args: Namespace) -> None:
             try:
                 reply = await ShimStub(channel).Drain(ShimDrainRequest(undo=args.undo), timeout=10)
             except grpc.aio.AioRpcError as error:
-                raise _errors.from_rpc(error) or StartError(
-                    f"no shim has its gRPC port at {args.shim}"
-                ) from None
+                absent = StartError(f"no shim has its gRPC port at {args.shim}")
+                raise _errors.from_rpc(error) or absent from None
             if args.undo or not args.wait or not reply.open_requests:
                 break
             await asyncio.sleep(_POLL_INTERVAL_S)
     state = "serving" if args.undo else "draining"
-    if args.output == "json":
-        return tables.show_json({"state": state, "open_requests": reply.open_requests})
-    print(f"The shim is {state}, with {reply.open_requests} request(s) open")
+    text = f"The shim is {state}, with {reply.open_requests} request(s) open"
+    tables.report({"state": state, "open_requests": reply.open_requests}, text, args.output)
 
 
 async def restart(args: Namespace) -> None:
@@ -81,14 +79,14 @@ async def restart(args: Namespace) -> None:
         before = sum(replica.restarts for replica in found)
         await client.restart(args.id)
         if not args.wait or args.output != "json":  # JSON is one document
-            tables.report(found, f"{args.id} is restarting", args.output)
+            tables.report_replicas(found, f"{args.id} is restarting", args.output)
         if not args.wait:
             return
         async with aclosing(client.watch_replicas()) as updates:
             async for replicas in updates:
                 for replica in (r for r in replicas if r.info.id == args.id and r.restarts > before):
                     if replica.state == READY:
-                        return tables.report([replica], f"{args.id} is ready", args.output)
+                        return tables.report_replicas([replica], f"{args.id} is ready", args.output)
                     if replica.state in CANNOT_START:
                         raise StartError(f"replica {args.id} failed: {replica.last_error.splitlines()[0]}")
 

@@ -1,4 +1,4 @@
-"""`dpctl ray up` and `down`."""
+"""`dpctl ray up` and `down`: start and stop a mesh whose replicas run on a Ray cluster."""
 
 import asyncio
 import os
@@ -36,7 +36,5 @@ async def down(args: Namespace) -> None:
         except TimeoutError:
             raise StartError(f"`dpctl ray up` has not ended after {args.timeout:g} s") from None
     stopped = [name for mesh in chosen for name in mesh.models]
-    if args.output == "json":
-        tables.show_json({"stopped": stopped})
-    else:
-        print(one_line(f"Stopped {', '.join(stopped)}") if stopped else "No `dpctl ray up` is running.")
+    text = one_line(f"Stopped {', '.join(stopped)}") if stopped else "No `dpctl ray up` is running."
+    tables.report({"stopped": stopped}, text, args.output)

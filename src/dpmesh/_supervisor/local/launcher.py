@@ -157,10 +157,8 @@ class LocalLauncher:
         """On a CPU, a replica shares the memory that is free now with those that may follow it."""
         if recipe.footprint.device != "cpu":
             return ModelConfig(recipe.spec, 1), recipe.machine
-        to_come, machine = (
-            max(1, self.scaling.max_replicas - len(self.seats)),
-            Machine.inspect(self.model.gpus),
-        )
+        to_come = max(1, self.scaling.max_replicas - len(self.seats))
+        machine = Machine.inspect(self.model.gpus)
         cores = machine.cores * to_come // (to_come + len(self.seats))
         return ModelConfig(recipe.spec, to_come), replace(machine, cores=cores)
 

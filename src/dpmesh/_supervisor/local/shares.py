@@ -11,7 +11,13 @@ import secrets
 import stat
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote
@@ -37,11 +43,9 @@ class Shares:
         if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
             raise UsageError(f"{self._folder} is not your own folder; set TMPDIR to one that is")
 
-    @asynccontextmanager
-    async def deciding(self) -> AsyncIterator[None]:
-        """Within it, no other supervisor adds a claim."""
-        async with self._locked("claims"):
-            yield
+    def deciding(self) -> AbstractAsyncContextManager[None]:
+        """A block within which no other supervisor adds a claim."""
+        return self._locked("claims")
 
     def claims(self, gpus: Iterable[str]) -> list[Claim]:
         """The live claims on these GPUs, under the names given here."""
@@ -70,11 +74,10 @@ class Shares:
 
     @asynccontextmanager
     async def turn_to_load(self, gpus: Iterable[str]) -> AsyncIterator[None]:
-        """vLLM sizes its cache by the device's free memory, and would take another's load for its own."""
+        """Lets one engine load on a GPU at a time, since vLLM sizes its cache by the memory that is free."""
         async with AsyncExitStack() as stack:
-            for uuid in sorted(
-                set(map(self._uuid, gpus))
-            ):  # one order for all, or two could wait for each other
+            # All take the locks in one order, or two could wait for each other.
+            for uuid in sorted(set(map(self._uuid, gpus))):
                 await stack.enter_async_context(self._locked(f"load-{quote(uuid, safe='')[:200]}"))
             yield
 

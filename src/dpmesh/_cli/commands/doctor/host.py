@@ -28,14 +28,11 @@ _NO_MODEL_HERE = "if this host runs no model, pass --engine none"
 
 
 def _build_fact(package: str, file: str, pattern: str) -> str | None:
-    """From a file that the package's build wrote. Importing the package would take seconds."""
+    """Reads a fact from a file that the package's build wrote, since importing it would take seconds."""
     spec = find_spec(package)
     with suppress(OSError):
-        if (
-            spec
-            and spec.origin
-            and (found := re.search(pattern, Path(spec.origin).with_name(file).read_text()))
-        ):
+        text = Path(spec.origin).with_name(file).read_text() if spec and spec.origin else ""
+        if found := re.search(pattern, text):
             return found[1]
     return None
 
@@ -86,7 +83,7 @@ def _without_gpus() -> Finding:
 
 
 def driver(environ: Mapping[str, str], *, should_be_idle: bool) -> Iterator[Finding]:
-    """For a host whose GPUs have passed `gpu`."""
+    """Checks the CUDA version and the free memory, on a host whose GPUs have passed `gpu`."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:

@@ -1,11 +1,19 @@
-"""The flags of `dpctl doctor`."""
+"""The flags of the commands that help to set up a host: doctor and completion."""
+
+from argparse import SUPPRESS
 
 from dpmesh._cli.arguments.kinds import Commands, add_output, command
 from dpmesh._config.mesh import ShimSettings, address
 from dpmesh._config.setting import add_settings
+from dpmesh._net.address import default_scheduler
 
 
 def add(commands: Commands) -> None:
+    _doctor(commands)
+    _completion(commands)
+
+
+def _doctor(commands: Commands) -> None:
     summary = "check this host and the mesh, and say how to fix each fault"
     examples = [
         "dpctl doctor --port 9000  # before `dpctl up --port 9000`",
@@ -21,3 +29,18 @@ def add(commands: Commands) -> None:
     ports.add_argument("--listen", type=address, metavar="HOST:PORT", help="default: --scheduler")
     add_settings(ports, ShimSettings, "host", "port", "grpc_port")
     add_output(parser)
+
+
+def _completion(commands: Commands) -> None:
+    examples = [
+        "source <(dpctl completion bash)  # in ~/.bashrc",
+        'eval "$(dpctl completion zsh)"   # in ~/.zshrc, after compinit',
+        "dpctl completion fish > ~/.config/fish/completions/dpctl.fish",
+    ]
+    summary = "print a script that completes dpctl's words in a shell"
+    parser = command(
+        commands, "completion", "completion:completion", summary, examples=examples, uses_mesh=False
+    )
+    parser.add_argument("shell", choices=["bash", "zsh", "fish"])
+    parser.add_argument("--names", choices=["replicas", "models"], help=SUPPRESS)  # the script asks for these
+    parser.set_defaults(scheduler=default_scheduler())

@@ -1,17 +1,30 @@
-"""`dpctl rollout`."""
+"""`dpctl scale` and `dpctl rollout`: change a running model, and follow it until the change is done."""
 
+import asyncio
 import shlex
 from argparse import Namespace
+from collections.abc import AsyncIterator
 
 from dpmesh._cli import access, tables
-from dpmesh._cli.following import counts_row, following, note
+from dpmesh._cli.tables import note
 from dpmesh._config.flags import flag_key
-from dpmesh._errors import StartError, one_line
-from dpmesh._lifecycle import CANNOT_START, READY, WARMING
+from dpmesh._errors import MeshError, StartError, one_line
+from dpmesh._lifecycle import CANNOT_START, READY, SETTLED, WARMING
 from dpmesh.client._control import Control
 from dpmesh.client._overview import state_name
+from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND
 from dpmesh.v1.operations_pb2 import ModelProgress, Unit
 
+_POLL_INTERVAL_S = 0.2
+_OUTAGE_LIMIT_S = 60.0
+_COLUMNS = {
+    "MODEL": "{model}",
+    "READY": "{ready_replicas}",
+    "WANTED": "{wanted_replicas}",
+    "MIN": "{min_replicas}",
+    "MAX": "{max_replicas}",
+    "SCALE-DOWN-AFTER": "{scale_down_after_s:g} s",
+}
 # They belong to `up`, and a replica that was given one would leave its supervisor's sight.
 _NOT_THE_ENGINES = {
     "model": "give new weights with --weights",
@@ -22,6 +35,38 @@ _NOT_THE_ENGINES = {
     "hf-token": "set HF_TOKEN where the replicas are started",
     **dict.fromkeys(("engine", "gpus", "listen", "advertise", "replica-id"), "it is fixed when `up` starts"),
 }
+
+
+async def scale(args: Namespace) -> None:
+    bounds = {
+        "min_replicas": args.min_replicas,
+        "max_replicas": args.max_replicas,
+        "scale_down_after_s": args.scale_down_after,
+    }
+    ways = [args.replicas is not None, any(value is not None for value in bounds.values()), args.reset]
+    if sum(ways) > 1:
+        args.parser.error("give only one of N, the bounds and --reset")
+    async with access.control(args) as control:
+        if any(ways):
+            progress = await control.scale(args.model, args.replicas, **bounds, reset=args.reset)
+        else:
+            progress = await control.progress(args.model)
+        if progress.supervisors and progress.wanted_replicas > progress.room:
+            note(f"There is room for {progress.room} now; the others will wait for GPUs.")
+        if args.wait:
+            progress = await _until_scaled(control, progress)
+    tables.show([_counts_row(progress)], _COLUMNS, args.output)
+
+
+async def _until_scaled(control: Control, first: ModelProgress) -> ModelProgress:
+    async for progress in _following(control, first):
+        if broken := [unit for unit in progress.units if unit.state in CANNOT_START and not unit.leaving]:
+            raise StartError(f"replica {broken[0].id} failed: {broken[0].failure}")
+        wanted = max(0, progress.wanted_replicas - progress.unsupervised_replicas)
+        settled = all(unit.state in SETTLED and not unit.leaving for unit in progress.units)
+        if settled and len(progress.units) == wanted:
+            break
+    return progress
 
 
 async def rollout(args: Namespace) -> None:
@@ -53,7 +98,7 @@ async def rollout(args: Namespace) -> None:
             )
         if not args.no_wait:
             progress = await _until_rolled(control, progress)
-    row = counts_row(progress) | _rollout_row(progress)
+    row = _counts_row(progress) | _rollout_row(progress)
     if args.output == "json":
         tables.show_json(row)
     if row["state"] in ("rolled_back", "stuck") and not (args.abort and row["state"] == "rolled_back"):
@@ -65,7 +110,7 @@ async def rollout(args: Namespace) -> None:
 async def _until_rolled(control: Control, first: ModelProgress) -> ModelProgress:
     known = {unit.id: _doing(unit) for unit in first.units if unit.state == READY}
     error = ""
-    async for progress in following(control, first):
+    async for progress in _following(control, first):
         if progress.rolling and error != progress.spec.rollout_error:
             note(f"Rolling back: {(error := progress.spec.rollout_error)}")
         now = {unit.id: _doing(unit) for unit in progress.units}
@@ -74,9 +119,8 @@ async def _until_rolled(control: Control, first: ModelProgress) -> ModelProgress
                 note(f"{unit_id}: {now.get(unit_id, 'removed')}")
         known = now
         # The replica that takes over from the last failed one may still be loading.
-        if not progress.rolling and not (
-            progress.spec.rollout_error and any(u.state in WARMING for u in progress.units)
-        ):
+        recovering = progress.spec.rollout_error and any(unit.state in WARMING for unit in progress.units)
+        if not (progress.rolling or recovering):
             break
     return progress
 
@@ -120,3 +164,37 @@ def _summary(row: tables.Row) -> str:
         + f" {row['unsupervised_replicas']} with no supervisor stay as they were."
         * bool(row["unsupervised_replicas"]),
     }[row["state"]]
+
+
+async def _following(control: Control, progress: ModelProgress) -> AsyncIterator[ModelProgress]:
+    """Yields the model's progress at intervals. It outlasts a restart of the scheduler, as the work does."""
+    name, supervised = progress.spec.name, progress.supervisors
+    while True:
+        yield progress
+        give_up_at = asyncio.get_running_loop().time() + _OUTAGE_LIMIT_S
+        while True:
+            await asyncio.sleep(_POLL_INTERVAL_S)
+            try:
+                progress = await control.progress(name)
+            except MeshError as error:
+                if not error.retryable and error.reason != MODEL_NOT_FOUND:
+                    raise
+                missing = error.message
+            else:
+                if progress.supervisors or not supervised:
+                    break
+                missing = f"the supervisors of {name!r} have gone"
+            if asyncio.get_running_loop().time() > give_up_at:
+                raise StartError(missing)
+
+
+def _counts_row(progress: ModelProgress) -> tables.Row:
+    ready = sum(unit.state == READY for unit in progress.units)
+    return {
+        "model": progress.spec.name,
+        "ready_replicas": ready + progress.unsupervised_replicas,
+        "wanted_replicas": progress.wanted_replicas,
+        "min_replicas": progress.scaling.min_replicas,
+        "max_replicas": progress.scaling.max_replicas,
+        "scale_down_after_s": progress.scaling.scale_down_after_s,
+    }
