@@ -14,6 +14,8 @@ _LINE_INTERVAL_S = 10.0
 
 
 class _Figures(ProgressColumn):
+    """The text beside the bar: the count, the rates and the time left."""
+
     def __init__(self, noun: str, done: int) -> None:
         super().__init__()
         self.tokens = 0

@@ -34,6 +34,8 @@ K = TypeVar("K")
 
 @dataclass(frozen=True, slots=True)
 class BatchRequest(Generic[K]):
+    """One request of a batch, with the caller's own key for it."""
+
     key: K
     path: str
     body: bytes
@@ -43,6 +45,8 @@ class BatchRequest(Generic[K]):
 
 @dataclass(frozen=True, slots=True)
 class BatchReply:
+    """The whole reply to one request of a batch, or its error."""
+
     request_id: str
     status: int
     body: bytes = b""
@@ -55,7 +59,7 @@ def to_json(value: Any) -> bytes:
 
 
 class Dispatcher:
-    """For one run. A request's own failure is its reply. A failure of the mesh is raised."""
+    """The sender of one batch. A request's own failure is its reply, and a failure of the mesh is raised."""
 
     def __init__(self, client: Client) -> None:
         self._client = client

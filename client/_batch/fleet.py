@@ -42,7 +42,7 @@ async def _wake(client: Client, model: str) -> None:
 
 
 async def visible_replicas(client: Client, model: str) -> list[ReplicaStatus]:
-    """None, to a client that has only an API key."""
+    """The model's replicas. A client that has only an API key sees none."""
     try:
         return await client.replicas(model=model)
     except MeshError as error:

@@ -22,7 +22,7 @@ K = TypeVar("K")
 
 @dataclass(frozen=True, slots=True)
 class Outline(Generic[K]):
-    """All that the window keeps of a request, so that its memory does not depend on the prompts."""
+    """The little that ordering needs to know of a request, so that memory does not depend on the prompts."""
 
     key: K
     prefixes: Sequence[int]  # hashes of ever longer starts of the prompt

@@ -16,6 +16,8 @@ _MAX_ID_CHARS = 1024
 
 @dataclass(slots=True)
 class Row:
+    """One row of the input, as the request that it stands for."""
+
     custom_id: str | int | None = None
     path: str = ""
     body: dict[str, Any] = field(default_factory=dict)

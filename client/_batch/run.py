@@ -7,13 +7,13 @@ from dpmesh._errors import UsageError
 from dpmesh.client._batch.bar import progress
 from dpmesh.client._batch.dispatch import BatchReply, BatchRequest, Dispatcher, to_json
 from dpmesh.client._batch.order import ordered
-from dpmesh.client._batch.sink import OutputFile
-from dpmesh.client._batch.source import Place, Source
+from dpmesh.client._batch.output import OutputFile
+from dpmesh.client._batch.source import RowPosition, Source
 from dpmesh.client._client import Client
 from dpmesh.v1.fleet_pb2 import ModelStatus
 
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d+)')
-_Key = tuple[Place, str | int | None]
+_Key = tuple[RowPosition, str | int | None]
 
 
 def main_model(source: Source, served: Sequence[ModelStatus]) -> str:
@@ -32,19 +32,19 @@ def main_model(source: Source, served: Sequence[ModelStatus]) -> str:
     raise UsageError(f"the rows of {source.path} {asked}, but the mesh serves {names}; see --name")
 
 
-async def run(client: Client, source: Source, sink: OutputFile, default_model: str = "") -> None:
+async def run(client: Client, source: Source, output: OutputFile, default_model: str = "") -> None:
     """Does the rows that the output lacks. `default_model` holds even if another joins the mesh meanwhile."""
 
     def requests() -> Iterator[BatchRequest[_Key]]:
-        for place in ordered(source.outlines(sink.is_done), source.count - sink.done):
+        for place in ordered(source.outlines(output.is_done), source.count - output.done):
             row = source.row(place)
             model = "" if row.body.get("model") else default_model
             yield BatchRequest((place, row.custom_id), row.path, to_json(row.body), model, row.problem)
 
     async def on_reply(key: _Key, reply: BatchReply) -> None:
-        sink.write(*key, reply)
+        output.write(*key, reply)
         tokens = _OUTPUT_TOKENS.search(reply.body, max(0, reply.body.rfind(b'"usage"')))
         advance(int(tokens[1]) if tokens else 0)
 
-    with progress("rows", source.count, sink.done) as advance:
+    with progress("rows", source.count, output.done) as advance:
         await Dispatcher(client).run(requests(), on_reply)

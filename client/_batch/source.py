@@ -20,8 +20,8 @@ MAX_ROWS = 100_000_000
 _SAMPLE_ROWS = 1000
 
 
-class Place(NamedTuple):
-    """Where a row is."""
+class RowPosition(NamedTuple):
+    """Where a row is in the input file."""
 
     number: int  # among the rows, from 1
     line: int  # blank lines count too
@@ -31,6 +31,8 @@ class Place(NamedTuple):
 
 
 class Source:
+    """The open input of a batch, with the count and the hash of its rows."""
+
     def __init__(self, path: Path, file: BinaryIO, defaults: Mapping[str, Any]) -> None:
         self.path = path
         self._file = file
@@ -43,7 +45,7 @@ class Source:
         sample = (self._parse(place, text) for place, text in islice(self._texts(), _SAMPLE_ROWS))
         return list(dict.fromkeys(str(row.body.get("model") or "") for row in sample if not row.problem))
 
-    def outlines(self, is_done: Callable[[int], bool]) -> Iterator[Outline[Place]]:
+    def outlines(self, is_done: Callable[[int], bool]) -> Iterator[Outline[RowPosition]]:
         # An unnamed database spills to a temporary file, which the system removes even after a kill.
         with closing(sqlite3.connect("")) as ids:
             ids.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
@@ -59,7 +61,7 @@ class Source:
                 if not is_done(place.number):
                     yield outline(place, row.body)
 
-    def row(self, place: Place) -> rows.Row:
+    def row(self, place: RowPosition) -> rows.Row:
         text = os.pread(self._file.fileno(), place.size, place.offset)
         if self._current_version() != self._version:
             raise StartError(f"{self.path} changed while the batch was running; restore it to resume")
@@ -68,14 +70,14 @@ class Source:
             row.problem = f"line {place.twin_line} has the same custom_id"
         return row
 
-    def _parse(self, place: Place, text: bytes) -> rows.Row:
+    def _parse(self, place: RowPosition, text: bytes) -> rows.Row:
         return rows.parse(text, place.number, self._defaults)
 
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
-    def _texts(self) -> Iterator[tuple[Place, bytes]]:
+    def _texts(self) -> Iterator[tuple[RowPosition, bytes]]:
         """Each row that is not blank. One over the limit is cut short, just past the limit."""
         number = line = offset = 0
         self._file.seek(0)
@@ -83,7 +85,7 @@ class Source:
             line += 1
             if text := _trimmed(piece):
                 number += 1
-                yield Place(number, line, offset, len(piece)), text
+                yield RowPosition(number, line, offset, len(piece)), text
             offset += len(piece)
             while not piece.endswith(b"\n") and (piece := self._file.readline(1 << 20)):
                 offset += len(piece)

@@ -14,6 +14,8 @@ _WAKE_INTERVAL_S = 0.1
 
 
 class Bridge:
+    """A thread with an event loop, on which other threads and loops run their coroutines."""
+
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()

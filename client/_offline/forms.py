@@ -43,7 +43,7 @@ async def _in_order(prompts: PromptRun[R]) -> list[R]:
 
 
 class Finishing(Generic[R]):
-    """Gives (index, result) to `for` or `async for`. Leaving the loop aborts the prompts that are left."""
+    """An iterable of (index, result), for `for` or `async for`. Leaving the loop aborts the other prompts."""
 
     def __init__(self, prompts: PromptRun[R], owner: object) -> None:
         self._prompts: PromptRun[R] = prompts
@@ -68,7 +68,7 @@ class Finishing(Generic[R]):
 
 
 class _Feed(Generic[R]):
-    """Holds the results that have not been taken. Its methods run on the bridge."""
+    """The results that have finished and not yet been taken. Its methods run on the bridge."""
 
     def __init__(self, prompts: PromptRun[R]) -> None:
         self._prompts: PromptRun[R] = prompts
@@ -77,7 +77,7 @@ class _Feed(Generic[R]):
         self._task: asyncio.Task[None] | None = None
 
     async def take(self) -> list[tuple[int, R]]:
-        """Empty at the end."""
+        """Waits for results. The list is empty once all have been taken."""
         if self._task is None:
             self._task = asyncio.create_task(self._prompts.run(self._put))
             self._task.add_done_callback(self._ended)

@@ -1,4 +1,4 @@
-"""The `LLM` class."""
+"""The `LLM` class, which does offline inference with vLLM's interface on several replicas."""
 
 import os
 import weakref

@@ -31,6 +31,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class ServedModel:
+    """What an `LLM` must know about its model in order to write requests."""
+
     model: str
     max_model_len: int
     loads_adapters: bool  # from any path; only a private mesh does

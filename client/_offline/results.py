@@ -12,6 +12,8 @@ _ID_PREFIX = "token_id:"
 
 @dataclass(slots=True)
 class Logprob:
+    """The log probability of one token at one position, as in vLLM."""
+
     logprob: float
     rank: int | None = None  # None for a sampled token outside the likeliest that were asked for
     decoded_token: str | None = None
@@ -19,6 +21,8 @@ class Logprob:
 
 @dataclass(slots=True)
 class CompletionOutput:
+    """One of the sequences that were generated for a prompt, as in vLLM."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -34,6 +38,8 @@ class CompletionOutput:
 
 @dataclass(slots=True)
 class RequestOutput:
+    """The result of one prompt, as in vLLM. If the prompt failed, `error` says why."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int] | None
@@ -46,6 +52,8 @@ class RequestOutput:
 
 @dataclass(slots=True)
 class EmbeddingOutput:
+    """The vector of one prompt, as in vLLM."""
+
     embedding: list[float]
 
     @property
@@ -55,6 +63,8 @@ class EmbeddingOutput:
 
 @dataclass(slots=True)
 class EmbeddingRequestOutput:
+    """The result of embedding one prompt, as in vLLM. If the prompt failed, `error` says why."""
+
     request_id: str
     outputs: EmbeddingOutput
     finished: bool = True

@@ -23,6 +23,8 @@ R = TypeVar("R", RequestOutput, EmbeddingRequestOutput)
 
 @dataclass
 class PromptRun(Generic[R]):
+    """The prompts of one call of an `LLM`, ready to be sent."""
+
     session: Session
     path: str
     prompts: Sequence[Prompt]

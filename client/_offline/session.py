@@ -1,4 +1,4 @@
-"""An `LLM`'s hold on its mesh, private or shared. It lives on the bridge's event loop."""
+"""An `LLM`'s connection to its mesh, private or shared. It lives on the bridge's event loop."""
 
 import asyncio
 from collections.abc import Coroutine, Mapping
@@ -17,6 +17,8 @@ from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND, NO_REPLICA
 
 
 class Session:
+    """An `LLM`'s open client, with its private mesh if it has one."""
+
     def __init__(
         self, stack: AsyncExitStack, client: Client, served: ServedModel, mesh: PrivateMesh | None
     ) -> None:

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from dpmesh._errors import StartError
-from dpmesh._process.family import Family
+from dpmesh._process.tree import ProcessTree
 from dpmesh.replica._engines.engine import Engine, EngineSpec, Footprint
 
 if TYPE_CHECKING:
@@ -26,8 +26,8 @@ def footprint(spec: EngineSpec) -> Footprint:
 async def open_engine(spec: EngineSpec, on_step: Callable[[], None]) -> AsyncIterator[Engine]:
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # a fork would copy gRPC's threads
     os.environ.setdefault("VLLM_MEDIA_URL_ALLOW_REDIRECTS", "0")  # or a listed domain could lead anywhere
-    family = Family()
-    os.environ.update(family.environment)  # for vLLM's processes to inherit
+    tree = ProcessTree()
+    os.environ.update(tree.environment)  # for vLLM's processes to inherit
     loading: Future[VllmEngine] = Future()
     loading.set_running_or_notify_cancel()
 
@@ -44,7 +44,7 @@ async def open_engine(spec: EngineSpec, on_step: Callable[[], None]) -> AsyncIte
     # A daemon thread, since a load cannot be interrupted and must not hold up the exit.
     threading.Thread(target=load, name="load", daemon=True).start()
     async with AsyncExitStack() as stack:
-        stack.callback(family.end)
+        stack.callback(tree.end)
         try:
             engine = await asyncio.wrap_future(loading)
             await stack.enter_async_context(engine.serving())

@@ -1,4 +1,4 @@
-"""How the supervisor runs dpctl in the same Python as itself."""
+"""The entry point by which the supervisor runs dpctl, in the same Python as itself."""
 
 from dpmesh._cli.main import main
 

@@ -37,7 +37,7 @@ def credentials(args: Namespace) -> Credentials:
 
 
 def control(args: Namespace) -> Control:
-    """Quicker to import than `client`, for a command that generates nothing."""
+    """A client for a command that generates nothing, which is quicker to import than `client`."""
     return Control(str(args.scheduler), credentials(args))
 
 

@@ -95,7 +95,7 @@ class _MeshFileReader:
         return str(self._error(next(filter(None, named), model), message))
 
     def _entries(self, node: Node, known: list[str] | None = None) -> Entries:
-        """Those that have a value. Keys may be written with dashes or underscores."""
+        """A mapping's entries that have a value. Keys may be written with dashes or underscores."""
         if not isinstance(node, MappingNode):
             raise self._error(
                 node, "expected 'key: value' lines here" + (f", from {_list(known)}" if known else "")

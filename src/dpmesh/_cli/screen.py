@@ -22,6 +22,8 @@ _KEYS = "q quits, s sorts, arrows and space scroll"
 
 @dataclass
 class Screen:
+    """The mesh's overview, with how the user has sorted and scrolled it."""
+
     view: Row
     busiest_first: bool = False  # otherwise by id; the broken always come first
     first_row: int = 0

@@ -10,9 +10,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppres
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dpmesh._process.family import Family
 from dpmesh._process.liveness import FD_VARIABLE
 from dpmesh._process.log import Log
+from dpmesh._process.tree import ProcessTree
 from dpmesh._tasks import first_of
 
 _POLL_INTERVAL_S = 0.05
@@ -20,6 +20,8 @@ _POLL_INTERVAL_S = 0.05
 
 @dataclass(frozen=True)
 class Command:
+    """A Python module to run as a child process, and how long it gets to stop."""
+
     module: str
     args: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -27,6 +29,8 @@ class Command:
 
 
 class Child:
+    """A running child process, and the parent's end of its liveness socket."""
+
     def __init__(self, process: "subprocess.Popen[bytes]", liveness: socket.socket, log: Log) -> None:
         self.process = process
         self._liveness = liveness
@@ -116,16 +120,16 @@ async def spawned(command: Command, log: Log | None = None) -> AsyncIterator[Chi
 @asynccontextmanager
 async def running(command: Command, log: Log) -> AsyncIterator[Child]:
     """Like `spawned`, and it ends only once all descendants are gone too, and with them their GPU memory."""
-    family, child = Family(), None
+    tree, child = ProcessTree(), None
     try:
-        async with spawned(replace(command, env={**command.env, **family.environment}), log) as child:
+        async with spawned(replace(command, env={**command.env, **tree.environment}), log) as child:
             yield child
     finally:
-        await family.end_and_wait(child.process if child else None)
+        await tree.end_and_wait(child.process if child else None)
 
 
 class Children:
-    """They are up when all are, and have exited when the first has."""
+    """A group of child processes, which is up when all are and has exited when the first has."""
 
     def __init__(self, children: Sequence[Child], on_up: Callable[[], Awaitable[object]]) -> None:
         self._children = children

@@ -28,6 +28,8 @@ def log_folder(given: str | None) -> Path:
 
 
 class Log:
+    """The file that takes one process's output, across its restarts."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._start = 0  # where the latest process began to write

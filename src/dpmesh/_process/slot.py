@@ -20,6 +20,8 @@ _STABLE_AFTER_S = 60.0
 
 
 class Process(Protocol):
+    """What a slot watches: one process, or a group of them that lives and dies together."""
+
     log: Log  # where to look for the cause of its exit
     fell_silent: bool
 
@@ -39,6 +41,8 @@ Start = Callable[[Callable[[str], None]], AbstractAsyncContextManager[Process]]
 
 
 class Slot:
+    """One supervised process or group, with its state and its history across restarts."""
+
     def __init__(
         self,
         name: str,
@@ -71,7 +75,7 @@ class Slot:
 
     @property
     def is_draining(self) -> bool:
-        """For a restart that was ordered."""
+        """Whether it is finishing its requests before a restart that was ordered."""
         return self.state == RESTARTING and self._ordered.is_set()
 
     async def run(self) -> None:

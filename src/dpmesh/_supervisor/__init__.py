@@ -1,1 +1,1 @@
-"""Starts the processes of a mesh on this machine, and keeps them running."""
+"""Starts the processes of a mesh, on this host or on Ray, and keeps them running."""

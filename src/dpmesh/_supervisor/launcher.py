@@ -17,7 +17,7 @@ class Job(Protocol):
 
     @property
     def logs(self) -> Mapping[str, Log]:
-        """By the replica id of each process. Until it has a place, its own name may stand for them."""
+        """Each process's log, by its replica id. Until it has a place, its own name may stand for them."""
 
     host: str  # empty while unknown
     label: str  # where it runs, for a person
@@ -30,7 +30,7 @@ class Job(Protocol):
 
 
 class Launcher(Protocol):
-    """Runs one model's units."""
+    """Whatever runs one model's units: on this host, or on a Ray cluster."""
 
     spec: EngineSpec  # as it was given, with its served name
     replicas: int  # to start with
@@ -46,8 +46,8 @@ class Launcher(Protocol):
         """`name` is new. `index` is the lowest that no other of this model's jobs has."""
 
 
-class Setup(Protocol):
-    """What `dpctl up` gives a launcher."""
+class LaunchContext(Protocol):
+    """What the supervisor gives a launcher: the scheduler's address, logs and replicas' commands."""
 
     scheduler: Address  # as this host reaches it
 

@@ -24,6 +24,8 @@ KEPT_LOGS = 32  # of replicas that have left
 
 @dataclass(eq=False)
 class Unit:
+    """A replica, or a group of ranks that start and stop together, as its supervisor tracks it."""
+
     job: Job
     slot: Slot
     index: int
@@ -33,13 +35,17 @@ class Unit:
 
 
 class Listener(Protocol):
+    """Whoever a reconciler tells about changes to its model and its units."""
+
     def unit_changed(self, model: "Reconciler", unit: Unit) -> None:
-        """It has changed its state or begun to leave. If it has gone, it is not in `model.units`."""
+        """A unit has changed its state or begun to leave. If it has gone, it is not in `model.units`."""
 
     def model_changed(self, model: "Reconciler", message: str) -> None: ...
 
 
 class Reconciler:
+    """The loop that starts and retires one model's units until they match the scheduler's plan."""
+
     def __init__(
         self, launcher: Launcher, names: Iterator[str], listener: Listener, silence_limit_s: float
     ) -> None:

@@ -26,6 +26,8 @@ _Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.SupervisorMessage, pb.Superviso
 
 
 class Reporter:
+    """The sender of a supervisor's reports, which also carries out the scheduler's orders."""
+
     def __init__(self, scheduler: SchedulerConnection, models: Sequence[Reconciler]) -> None:
         self._scheduler = scheduler
         self._id = new_id()

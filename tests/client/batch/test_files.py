@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh.client._batch import rows, source
 from dpmesh.client._batch.dispatch import BatchReply
-from dpmesh.client._batch.sink import open_sink
+from dpmesh.client._batch.output import open_output
 from dpmesh.client._batch.source import open_source
 from dpmesh.v1.error_pb2 import INVALID_REQUEST
 
@@ -123,16 +123,16 @@ def test_an_input_that_changes_during_the_run_stops_it(tmp_path):
 @contextmanager
 def batch(folder, data=CLEAN, settings=SETTINGS, output="out"):
     (folder / "in").write_bytes(data)
-    with open_source(folder / "in", {}) as opened, open_sink(folder / output, opened, settings) as sink:
-        yield opened, sink
+    with open_source(folder / "in", {}) as opened, open_output(folder / output, opened, settings) as written:
+        yield opened, written
 
 
-def answer(opened, sink, rng=None):
+def answer(opened, written, rng=None):
     """Returns the numbers of the rows that it had to do. Every third one fails."""
-    places = [each.key for each in opened.outlines(sink.is_done)]
+    places = [each.key for each in opened.outlines(written.is_done)]
     for place in rng.sample(places, len(places)) if rng else places:
         error = MeshError(INVALID_REQUEST, "no") if place.number % 3 == 0 else None
-        sink.write(
+        written.write(
             place, opened.row(place).custom_id, BatchReply("r", 200, '{"text":\n"海"}'.encode(), error)
         )
     return [place.number for place in places]
@@ -145,15 +145,15 @@ def test_a_cut_at_any_byte_loses_only_the_torn_row_and_ends_in_input_order(count
     with tempfile.TemporaryDirectory() as name:
         folder, kept = Path(name), b""
         for cut in [*cuts, 1]:
-            with batch(folder, data) as (opened, sink):
-                redone = answer(opened, sink, rng)
+            with batch(folder, data) as (opened, written):
+                redone = answer(opened, written, rng)
             whole = [json.loads(line)["custom_id"] for line in kept.split(b"\n")[:-1]]
             assert not {f"request-{number}" for number in redone} & set(whole)
             written = (folder / "out").read_bytes()
             (folder / "out").write_bytes(kept := written[: round(cut * len(written))])
-        with batch(folder, data) as (_, sink):
-            assert (sink.done, sink.failed) == (count, count // 3)
-            sink.sort()
+        with batch(folder, data) as (_, written):
+            assert (written.done, written.failed) == (count, count // 3)
+            written.sort()
         ids = [json.loads(line)["custom_id"] for line in (folder / "out").read_bytes().splitlines()]
         assert ids == [f"request-{number + 1}" for number in range(count)]
         assert sorted(path.name for path in folder.iterdir()) == ["in", "out"]

@@ -13,7 +13,7 @@ from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
 from dpmesh._supervisor.local.allotment import fit, room_for
 from dpmesh._supervisor.local.placement import Machine
-from dpmesh._supervisor.local.shares import Claim, Shares
+from dpmesh._supervisor.local.shares import Claim, GpuShares
 from dpmesh._tasks import background
 from dpmesh.replica._engines.engine import EngineSpec, Footprint
 
@@ -90,7 +90,7 @@ def test_the_room_that_is_reported_is_what_replicas_added_one_by_one_find(others
 @pytest.fixture
 def shares(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    return lambda: Shares("vllm", {"0": "GPU-aa", "1": "GPU-bb"})
+    return lambda: GpuShares("vllm", {"0": "GPU-aa", "1": "GPU-bb"})
 
 
 def test_a_claim_shows_under_either_name_of_its_gpu_for_as_long_as_it_is_held(shares):

@@ -6,8 +6,8 @@ import pytest
 
 from dpmesh._process.child import Command
 from dpmesh._supervisor.local.gpus import installed
-from dpmesh._supervisor.local.shares import Shares
-from dpmesh._supervisor.ray.runner import News, Runner
+from dpmesh._supervisor.local.shares import GpuShares
+from dpmesh._supervisor.ray.runner import ProcessUpdate, Runner
 
 pytestmark = pytest.mark.slow
 
@@ -15,16 +15,16 @@ PRINTS = Command("this", [])
 
 
 async def to_the_end(runner):
-    news, output = News(), ""
-    while news.exit_code is None:
-        news = await runner.news(news)
-        output += news.output
-    return output, news.exit_code
+    update, output = ProcessUpdate(), ""
+    while update.exit_code is None:
+        update = await runner.update(update)
+        output += update.output
+    return output, update.exit_code
 
 
-async def test_news_whose_answer_was_lost_is_given_again():
+async def test_an_update_whose_answer_was_lost_is_given_again():
     await (runner := Runner()).start(PRINTS, None, "")
-    assert (await runner.news(News())).output.startswith("The Zen")
+    assert (await runner.update(ProcessUpdate())).output.startswith("The Zen")
     output, code = await to_the_end(runner)
     assert (output.count("The Zen"), code) == (1, 0)
 
@@ -33,7 +33,7 @@ async def test_on_a_shared_gpu_it_starts_only_in_its_turn(monkeypatch, tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     stopped, patient, alone = Runner(), Runner(), Runner()
-    async with Shares("sim", installed()).turn_to_load(["0"]):
+    async with GpuShares("sim", installed()).turn_to_load(["0"]):
         for runner in (stopped, patient):
             await runner.start(PRINTS, None, "sim")
         await alone.start(PRINTS, None, "")

@@ -14,6 +14,8 @@ Commands: TypeAlias = "_SubParsersAction[Parser]"
 
 
 class Parser(ArgumentParser):
+    """An argument parser that shows examples in its help, and raises UsageError."""
+
     examples: Sequence[str] = ()
 
     def format_help(self) -> str:

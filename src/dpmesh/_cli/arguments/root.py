@@ -1,4 +1,4 @@
-"""`dpctl --help` and `dpctl --version`."""
+"""The parser of `dpctl` itself, with its --help and --version."""
 
 from argparse import _VersionAction
 from typing import Any
@@ -28,6 +28,8 @@ Commands find the mesh by --scheduler or DPCTL_SCHEDULER.
 
 
 class _Version(_VersionAction):
+    """The --version flag, which looks the version up only when it is given."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         from importlib.metadata import version  # slow to import
 
@@ -36,6 +38,8 @@ class _Version(_VersionAction):
 
 
 class Root(Parser):
+    """The parser of `dpctl` itself, whose help lists the commands in sections."""
+
     examples = ("dpctl up Qwen/Qwen3-8B", "dpctl generate --chat 'Why is the sky blue?'")
 
     def __init__(self) -> None:

@@ -15,8 +15,8 @@ from dpmesh._config.setting import flag_name
 from dpmesh._errors import StartError, UsageError
 from dpmesh._tasks import first_of
 from dpmesh.client._batch.fleet import ready_models, visible_replicas
+from dpmesh.client._batch.output import OutputFile, open_output
 from dpmesh.client._batch.run import main_model, run
-from dpmesh.client._batch.sink import OutputFile, open_sink
 from dpmesh.client._batch.source import Source, open_source
 from dpmesh.client._offline.private import private_mesh
 
@@ -60,31 +60,31 @@ async def _complete(args: Namespace, source: Source, sampling: dict[str, Any]) -
         if not args.model and args.name not in (None, model):
             settings["name"] = args.name  # it may be an adapter
         older = settings | {"flags": _deciding_as_typed(args.engine_flags)}
-        sink = stack.enter_context(open_sink(args.output, source, settings, older))
+        output = stack.enter_context(open_output(args.output, source, settings, older))
         if engine == "sim":
             note("The engine is sim: no model is loaded, and the answers are made up.")
-        done_before = sink.done
+        done_before = output.done
         if 0 < done_before < source.count:
             note(f"Resuming: {done_before:,} of {source.count:,} rows are already done.")
         began = time.monotonic()
         try:
             if done_before < source.count and args.model:
-                await _run_on_own_replicas(args, engine, source, sink)
+                await _run_on_own_replicas(args, engine, source, output)
             elif done_before < source.count:
-                await run(client, source, sink, model if len(served) == 1 else "")
+                await run(client, source, output, model if len(served) == 1 else "")
         except (asyncio.CancelledError, Exception):
-            if sink.done:
-                note(f"Stopped with {sink.done:,} of {source.count:,} rows done. Run it again to resume.")
+            if output.done:
+                note(f"Stopped with {output.done:,} of {source.count:,} rows done. Run it again to resume.")
             raise
-        sink.sort()
-    _summarize(sink, done_before, time.monotonic() - began)
+        output.sort()
+    _summarize(output, done_before, time.monotonic() - began)
 
 
-async def _run_on_own_replicas(args: Namespace, engine: str, source: Source, sink: OutputFile) -> None:
+async def _run_on_own_replicas(args: Namespace, engine: str, source: Source, output: OutputFile) -> None:
     given = {key: getattr(args, key) for key in ("model", "name", *_OWN_MESH_KEYS)} | {"engine": engine}
     async with private_mesh(MeshConfig.private(args.engine_flags, **given), {}, all_replicas=False) as mesh:
         main_model(source, await ready_models(mesh.client))
-        await first_of(run(mesh.client, source, sink), mesh.raise_at_end())
+        await first_of(run(mesh.client, source, output), mesh.raise_at_end())
 
 
 def _deciding(flags: Sequence[str]) -> dict[str, list[str]]:
@@ -103,11 +103,11 @@ def _deciding_as_typed(flags: Sequence[str]) -> dict[str, list[str]]:
     return {name: values for name, values in found.items() if name.removeprefix("no-") not in ignored}
 
 
-def _summarize(sink: OutputFile, done_before: int, elapsed_s: float) -> None:
+def _summarize(output: OutputFile, done_before: int, elapsed_s: float) -> None:
     earlier = f" ({done_before:,} done before)" if done_before else ""
-    counts = f"{sink.done - sink.failed:,} answered, {sink.failed:,} failed"
-    note(f"{sink.done:,} rows{earlier} in {elapsed_s:,.1f} s: {counts}. The results are in {sink.path}")
-    if sink.failed:
+    counts = f"{output.done - output.failed:,} answered, {output.failed:,} failed"
+    note(f"{output.done:,} rows{earlier} in {elapsed_s:,.1f} s: {counts}. The results are in {output.path}")
+    if output.failed:
         raise _SomeRowsFailed(
-            f"{sink.failed:,} of {sink.done:,} rows failed; the first is {sink.first_error[1]}"
+            f"{output.failed:,} of {output.done:,} rows failed; the first is {output.first_error[1]}"
         )

@@ -87,7 +87,7 @@ def _row(attempt: pb.Attempt) -> tables.Row:
 
 
 def _fields(message: Message) -> tables.Row:
-    """Null stands for an unset one."""
+    """The message's fields by name, with None for one that is unset."""
     return {
         field.name: None
         if field.has_presence and not message.HasField(field.name)

@@ -21,7 +21,7 @@ async def up(args: Namespace) -> None:
 
 async def down(args: Namespace) -> None:
     async with connected(_address(args)):
-        from dpmesh._supervisor.ray.switch import meshes
+        from dpmesh._supervisor.ray.stopping import meshes
 
         try:
             async with asyncio.timeout(args.timeout):

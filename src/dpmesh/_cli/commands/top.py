@@ -42,6 +42,8 @@ async def top(args: Namespace) -> None:
 
 
 class _Watch:
+    """The live view of `dpctl top`, which runs until the user quits."""
+
     def __init__(self, control: Control, console: Console, screen: Screen) -> None:
         self._control = control
         self._console = console

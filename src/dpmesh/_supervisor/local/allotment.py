@@ -19,7 +19,7 @@ _ROUNDING = 1e-9
 
 
 def inspect(model: ModelConfig) -> tuple[EngineSpec, float | None, Machine]:
-    """What needs no engine to find: the flags that go to it, its share of each GPU, and the GPUs allowed."""
+    """Finds, without asking the engine, the flags that go to it, its share of a GPU and the GPUs allowed."""
     with model.located():
         engine_module(model.spec.engine)
         spec, share = model.spec, flag_value(model.spec.flags, "gpu-memory-utilization", float, None)

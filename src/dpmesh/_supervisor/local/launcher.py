@@ -11,12 +11,12 @@ from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_REPLICAS_PER_HOST
 from dpmesh._process.child import Command, running_together
 from dpmesh._process.slot import Process
-from dpmesh._supervisor.launcher import Setup
+from dpmesh._supervisor.launcher import LaunchContext
 from dpmesh._supervisor.local import gpus
 from dpmesh._supervisor.local.allotment import fit, inspect, room_for
 from dpmesh._supervisor.local.footprint import find_footprint
 from dpmesh._supervisor.local.placement import Machine, Placement
-from dpmesh._supervisor.local.shares import Claim, Shares
+from dpmesh._supervisor.local.shares import Claim, GpuShares
 from dpmesh.replica._engines.engine import EngineSpec, Footprint
 
 _CHECKS_AT_ONCE = 4  # each imports vLLM
@@ -24,7 +24,9 @@ _POLL_INTERVAL_S = 0.25
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _CheckedModel:
+    """A model whose flags the engine has accepted, and what each replica of it needs."""
+
     spec: EngineSpec  # with its served name, and only the flags that go to the engine
     footprint: Footprint
     share: float | None
@@ -36,26 +38,30 @@ class _Recipe:
 
 
 @dataclass(eq=False)
-class _Seat:
+class _Reservation:
+    """The GPUs or cores that one unit holds, with the claims that keep other supervisors off them."""
+
     placement: Placement
     claims: ExitStack = field(default_factory=ExitStack)
 
 
-async def _check(model: ModelConfig, setup: Setup, log_name: str) -> _Recipe:
+async def _check(model: ModelConfig, context: LaunchContext, log_name: str) -> _CheckedModel:
     spec, share, machine = inspect(model)
     with model.located():
-        footprint = await find_footprint(spec, setup.log(log_name))
-    return _Recipe(replace(spec, name=footprint.model_name), footprint, share, machine)
+        footprint = await find_footprint(spec, context.log(log_name))
+    return _CheckedModel(replace(spec, name=footprint.model_name), footprint, share, machine)
 
 
 @asynccontextmanager
-async def launching(models: Sequence[ModelConfig], setup: Setup) -> AsyncIterator[list["LocalLauncher"]]:
+async def launching(
+    models: Sequence[ModelConfig], context: LaunchContext
+) -> AsyncIterator[list["LocalLauncher"]]:
     """Refuses models whose first replicas do not fit beside what this user's other models hold."""
     checking = asyncio.Semaphore(_CHECKS_AT_ONCE)
 
-    async def check(index: int) -> _Recipe:
+    async def check(index: int) -> _CheckedModel:
         async with checking:
-            return await _check(models[index], setup, f"flags-{index}")
+            return await _check(models[index], context, f"flags-{index}")
 
     outcomes = await asyncio.gather(*map(check, range(len(models))), return_exceptions=True)
     launchers: list[LocalLauncher] = []
@@ -64,7 +70,7 @@ async def launching(models: Sequence[ModelConfig], setup: Setup) -> AsyncIterato
             raise outcome
         if (name := outcome.spec.name) in (launcher.spec.name for launcher in launchers):
             raise UsageError(model.locate(f"two models are served as {name!r}; give one of them a name"))
-        launchers.append(LocalLauncher(model, outcome, setup, 1 / len(models)))
+        launchers.append(LocalLauncher(model, outcome, context, 1 / len(models)))
     with ExitStack() as stack:
         # Those that name their GPUs go first, and the others take what is left.
         for launcher in sorted(launchers, key=lambda launcher: launcher.model.gpus is None):
@@ -77,142 +83,170 @@ def unused_gpus(launchers: Sequence["LocalLauncher"]) -> list[str]:
     """The GPUs that are allowed and idle. There are none if a model may still grow onto them."""
     if any(launcher.replicas < launcher.scaling.max_replicas for launcher in launchers):
         return []
-    used = {gpu for launcher in launchers for seat in launcher.seats for gpu in seat.placement.gpus}
-    usable = dict.fromkeys(gpu for launcher in launchers for gpu in launcher.recipe.machine.gpus)
+    used = {
+        gpu
+        for launcher in launchers
+        for reservation in launcher.reservations
+        for gpu in reservation.placement.gpus
+    }
+    usable = dict.fromkeys(gpu for launcher in launchers for gpu in launcher.checked.machine.gpus)
     return [gpu for gpu in usable if gpu not in used] if used else []
 
 
 class LocalLauncher:
-    def __init__(self, model: ModelConfig, recipe: _Recipe, setup: Setup, memory_part: float) -> None:
-        self.model, self.recipe, self.setup = model, recipe, setup
-        self.spec = replace(model.spec, name=recipe.spec.name)
+    """The launcher of one model's replicas on this host."""
+
+    def __init__(
+        self, model: ModelConfig, checked: _CheckedModel, context: LaunchContext, memory_part: float
+    ) -> None:
+        self.model, self.checked, self.context = model, checked, context
+        self.spec = replace(model.spec, name=checked.spec.name)
         self.replicas, self.scaling = 0, ModelConfig(model.spec).counts(1)[1]
-        self.shares = Shares(recipe.spec.engine, gpus.installed() if recipe.machine.gpus else {})
-        self.seats: set[_Seat] = set()
-        self._reserved: list[_Seat] = []  # for the first jobs
-        self._checked = [(self.spec, recipe)]  # the last two, so that a rollback need not ask the engine
+        self.shares = GpuShares(checked.spec.engine, gpus.installed() if checked.machine.gpus else {})
+        self.reservations: set[_Reservation] = set()
+        self._reserved: list[_Reservation] = []  # for the first jobs
+        self._recent = [(self.spec, checked)]  # the last two, so that a rollback need not ask the engine
         self._memory_part = memory_part  # of a CPU's main memory
-        self._line = asyncio.Lock()
+        self._queue = asyncio.Lock()
 
     async def reserve(self) -> None:
-        model, recipe = self.model, self.recipe
+        model, checked = self.model, self.checked
         async with self.shares.deciding():
             with model.located():
                 count = model.replicas or (model.max_replicas and max(1, model.min_replicas or 0))
-                placements, claims = self._fit(recipe, replace(model, replicas=count), recipe.machine)
+                placements, claims = self._fit(checked, replace(model, replicas=count), checked.machine)
                 self.replicas, self.scaling = model.counts(len(placements))
-                if recipe.spans_hosts and (self.scaling.min_replicas, self.scaling.max_replicas) != (1, 1):
+                if checked.spans_hosts and (self.scaling.min_replicas, self.scaling.max_replicas) != (1, 1):
                     raise UsageError(
                         "--min-replicas and --max-replicas cannot scale a group that spans hosts"
                     )
                 # Replicas on a CPU leave cores and memory for those that may follow.
-                if self.replicas > len(placements) or recipe.footprint.device == "cpu":
-                    count = self.scaling.max_replicas if recipe.footprint.device == "cpu" else self.replicas
-                    placements, claims = self._fit(recipe, replace(model, replicas=count), recipe.machine)
+                if self.replicas > len(placements) or checked.footprint.device == "cpu":
+                    count = self.scaling.max_replicas if checked.footprint.device == "cpu" else self.replicas
+                    placements, claims = self._fit(checked, replace(model, replicas=count), checked.machine)
             self._reserved = [self._take(placement, claims) for placement in placements[: self.replicas]]
 
     def close(self) -> None:
-        for seat in list(self.seats):
-            self.vacate(seat)
+        for reservation in list(self.reservations):
+            self.release(reservation)
 
     async def revise(self, spec: EngineSpec) -> None:
-        recipe = next((recipe for known, recipe in self._checked if known == spec), None)
-        if recipe is None:
-            recipe = await _check(ModelConfig(spec, 1, self.model.gpus), self.setup, "flags-rollout")
-            if recipe.spans_hosts:
+        checked = next((checked for known, checked in self._recent if known == spec), None)
+        if checked is None:
+            checked = await _check(ModelConfig(spec, 1, self.model.gpus), self.context, "flags-rollout")
+            if checked.spans_hosts:
                 raise UsageError("a rollout cannot start a group that spans hosts")
-            self._fit(recipe, ModelConfig(spec, 1), recipe.machine, held=[])  # on an empty host, at least
-            self._checked = [*(each for each in self._checked if each[1] is self.recipe), (spec, recipe)]
-        self.recipe = recipe
+            self._fit(checked, ModelConfig(spec, 1), checked.machine, held=[])  # on an empty host, at least
+            self._recent = [*(each for each in self._recent if each[1] is self.checked), (spec, checked)]
+        self.checked = checked
 
     async def spare(self) -> int:
         async with self.shares.deciding():
-            return self._room(self.recipe)
+            return self._room(self.checked)
 
     def job(self, name: str, index: int) -> "_LocalJob":
         return _LocalJob(self, name, index, self._reserved.pop(0) if self._reserved else None)
 
-    async def find_seat(self, recipe: _Recipe, index: int, waiting_for: Callable[[str], None]) -> _Seat:
-        size, seed = max(1, recipe.footprint.devices_per_replica), recipe.footprint.seed
+    async def find_room(
+        self, checked: _CheckedModel, index: int, waiting_for: Callable[[str], None]
+    ) -> _Reservation:
+        size, seed = max(1, checked.footprint.devices_per_replica), checked.footprint.seed
         own = replace(
-            recipe, footprint=replace(recipe.footprint, seed=None if seed is None else seed + index)
+            checked, footprint=replace(checked.footprint, seed=None if seed is None else seed + index)
         )
         need = f"room on {size} GPU(s) of {socket.gethostname()}"
-        if self._line.locked():
+        if self._queue.locked():
             waiting_for(need)
-        async with self._line:  # so that only one looks
+        async with self._queue:  # so that only one looks
             while True:
                 async with self.shares.deciding():
-                    if self._room(recipe):
-                        placements, claims = self._fit(own, *self._next_part(recipe))
+                    if self._room(checked):
+                        placements, claims = self._fit(own, *self._next_part(checked))
                         return self._take(placements[0], claims)
                 waiting_for(need)
                 await asyncio.sleep(_POLL_INTERVAL_S)
 
-    def vacate(self, seat: _Seat) -> None:
-        self.seats.discard(seat)
-        seat.claims.close()
+    def release(self, reservation: _Reservation) -> None:
+        self.reservations.discard(reservation)
+        reservation.claims.close()
 
-    def _next_part(self, recipe: _Recipe) -> tuple[ModelConfig, Machine]:
+    def _next_part(self, checked: _CheckedModel) -> tuple[ModelConfig, Machine]:
         """On a CPU, a replica shares the memory that is free now with those that may follow it."""
-        if recipe.footprint.device != "cpu":
-            return ModelConfig(recipe.spec, 1), recipe.machine
-        to_come = max(1, self.scaling.max_replicas - len(self.seats))
+        if checked.footprint.device != "cpu":
+            return ModelConfig(checked.spec, 1), checked.machine
+        to_come = max(1, self.scaling.max_replicas - len(self.reservations))
         machine = Machine.inspect(self.model.gpus)
-        cores = machine.cores * to_come // (to_come + len(self.seats))
-        return ModelConfig(recipe.spec, to_come), replace(machine, cores=cores)
+        cores = machine.cores * to_come // (to_come + len(self.reservations))
+        return ModelConfig(checked.spec, to_come), replace(machine, cores=cores)
 
-    def _room(self, recipe: _Recipe) -> int:
-        held = self.shares.claims(recipe.machine.gpus) if recipe.machine.gpus else []
-        room = room_for(recipe.footprint, recipe.share, recipe.machine, held)
-        limit = 1 if recipe.spans_hosts else MAX_REPLICAS_PER_HOST
-        return int(max(0, min(room, limit - len(self.seats))))
+    def _room(self, checked: _CheckedModel) -> int:
+        held = self.shares.claims(checked.machine.gpus) if checked.machine.gpus else []
+        room = room_for(checked.footprint, checked.share, checked.machine, held)
+        limit = 1 if checked.spans_hosts else MAX_REPLICAS_PER_HOST
+        return int(max(0, min(room, limit - len(self.reservations))))
 
     def _fit(
-        self, recipe: _Recipe, model: ModelConfig, machine: Machine, held: Sequence[Claim] | None = None
+        self,
+        checked: _CheckedModel,
+        model: ModelConfig,
+        machine: Machine,
+        held: Sequence[Claim] | None = None,
     ) -> tuple[list[Placement], list[Claim]]:
         machine = replace(machine, available_memory_share=machine.available_memory_share * self._memory_part)
         held = self.shares.claims(machine.gpus) if held is None else held
-        return fit(model, recipe.footprint, recipe.share, machine, held)
+        return fit(model, checked.footprint, checked.share, machine, held)
 
-    def _take(self, placement: Placement, claims: Sequence[Claim]) -> _Seat:
-        seat = _Seat(placement)
+    def _take(self, placement: Placement, claims: Sequence[Claim]) -> _Reservation:
+        reservation = _Reservation(placement)
         if placement.gpus:
-            seat.claims.enter_context(self.shares.holding(claims[0]._replace(gpu=g) for g in placement.gpus))
-        self.seats.add(seat)
-        return seat
+            reservation.claims.enter_context(
+                self.shares.holding(claims[0]._replace(gpu=g) for g in placement.gpus)
+            )
+        self.reservations.add(reservation)
+        return reservation
 
 
 class _LocalJob:
-    def __init__(self, launcher: LocalLauncher, name: str, index: int, seat: _Seat | None) -> None:
-        self._launcher, self._recipe, self._index, self._seat = launcher, launcher.recipe, index, seat
+    """One unit on this host, whose processes are children of the supervisor."""
+
+    def __init__(
+        self, launcher: LocalLauncher, name: str, index: int, reservation: _Reservation | None
+    ) -> None:
+        self._launcher, self._recipe, self._index, self._reservation = (
+            launcher,
+            launcher.checked,
+            index,
+            reservation,
+        )
         self._name = name
         self.host = socket.gethostname()
-        self._settle(seat.placement if seat else Placement())
+        self._settle(reservation.placement if reservation else Placement())
 
     def _settle(self, placement: Placement) -> None:
         self._processes = placement.processes(self._name)
-        self.logs = {replica_id: self._launcher.setup.log(replica_id) for replica_id in self._processes}
+        self.logs = {replica_id: self._launcher.context.log(replica_id) for replica_id in self._processes}
         self.label = placement.label
 
     def _command(self, replica_id: str) -> Command:
         spec, own = self._recipe.spec, self._processes[replica_id]
         spec = replace(spec, flags=[*spec.flags, *own.flags])
-        return self._launcher.setup.replica_command(spec, replica_id, own.env)
+        return self._launcher.context.replica_command(spec, replica_id, own.env)
 
     @asynccontextmanager
     async def start(self, waiting_for: Callable[[str], None]) -> AsyncIterator[Process]:
-        """It keeps the turn to load on its GPUs until it is up, or its processes are gone."""
-        if not self._seat:
-            self._seat = await self._launcher.find_seat(self._recipe, self._index, waiting_for)
-            self._settle(self._seat.placement)
+        """Starts the unit. Nothing else loads on its GPUs until it is up, or its processes are gone."""
+        if not self._reservation:
+            self._reservation = await self._launcher.find_room(self._recipe, self._index, waiting_for)
+            self._settle(self._reservation.placement)
         waiting_for("")
         async with AsyncExitStack() as turn:
-            await turn.enter_async_context(self._launcher.shares.turn_to_load(self._seat.placement.gpus))
+            await turn.enter_async_context(
+                self._launcher.shares.turn_to_load(self._reservation.placement.gpus)
+            )
             commands = [(self._command(replica_id), log) for replica_id, log in self.logs.items()]
             async with running_together(commands, on_up=turn.aclose) as children:
                 yield children
 
     async def release(self) -> None:
-        if self._seat:
-            self._launcher.vacate(self._seat)
+        if self._reservation:
+            self._launcher.release(self._reservation)

@@ -16,6 +16,8 @@ _CPU_MEMORY_SHARE = 0.6  # of what is available; vLLM's front ends and the syste
 
 @dataclass(frozen=True)
 class Machine:
+    """What this host has for replicas: the GPUs allowed, its cores and its free memory."""
+
     gpus: Sequence[str]
     cores: int
     available_memory_share: float
@@ -30,6 +32,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where one replica or rank runs, and the flags and variables that put it there."""
+
     label: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
     flags: Sequence[str] = ()

@@ -1,4 +1,4 @@
-"""Shares GPUs among all of one user's supervisors: who holds how much of each, and whose turn it is to load.
+"""How all of one user's supervisors share GPUs: who holds how much of each, and whose turn it is to load.
 
 Both are files that their holders keep locked, so a holder that is killed gives them up.
 """
@@ -28,12 +28,16 @@ _POLL_INTERVAL_S = 0.05
 
 
 class Claim(NamedTuple):
+    """The part of one GPU's memory that a model's replica holds."""
+
     gpu: str
     share: float  # of its memory
     model: str
 
 
-class Shares:
+class GpuShares:
+    """The folder of lock files in which this user's supervisors record their use of the GPUs."""
+
     def __init__(self, engine: str, uuids: Mapping[str, str]) -> None:
         """`uuids` gives the other name of each GPU that has an index. Engines keep separate books."""
         self._uuids = uuids

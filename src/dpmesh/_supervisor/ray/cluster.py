@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from dpmesh._config.mesh import MeshConfig
 from dpmesh._errors import StartError, UsageError
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address, is_loopback
-from dpmesh._supervisor.ray.shape import served_names
+from dpmesh._supervisor.ray.requirements import served_names
 
 CONNECT_LIMIT_S = 60  # left alone, Ray tries for many minutes
 
@@ -26,7 +26,7 @@ async def hosting(config: MeshConfig) -> AsyncIterator[tuple[MeshConfig, str]]:
         raise UsageError("leave out --advertise: each replica gives the address of its own node")
     names = served_names(config.models, config.ray_resources or {})  # so that a plain mistake starts nothing
     async with connected(config.ray_address) as ip:
-        from dpmesh._supervisor.ray.switch import stoppable
+        from dpmesh._supervisor.ray.stopping import stoppable
 
         if not config.listen:
             own = Address(ip, Address.parse(DEFAULT_SCHEDULER).port if config.shim else 0)

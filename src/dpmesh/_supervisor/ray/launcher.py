@@ -18,11 +18,11 @@ from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.model import ModelConfig
 from dpmesh._limits import MAX_REPLICAS
 from dpmesh._process.slot import DisplacedError, Process
-from dpmesh._supervisor.launcher import Setup
+from dpmesh._supervisor.launcher import LaunchContext
 from dpmesh._supervisor.ray.remote import FailedStart, RemoteProcess, explain, is_loss, running_remotely
+from dpmesh._supervisor.ray.requirements import read_requirements
 from dpmesh._supervisor.ray.runner import Runner
-from dpmesh._supervisor.ray.shape import read_shape
-from dpmesh._supervisor.ray.unit import RayUnit, Site
+from dpmesh._supervisor.ray.unit import Location, RayUnit
 
 _POLL_INTERVAL_S = 1.0
 _ASK_LIMIT_S = 3.0
@@ -32,70 +32,75 @@ _RUNNER: Any = ray.remote(Runner)
 class RayLauncher:
     """The launcher of one model's replicas on a Ray cluster."""
 
-    def __init__(self, model: ModelConfig, config: MeshConfig, setup: Setup, own_ip: str) -> None:
-        self._setup, self._own_ip, self._silence_limit_s = setup, own_ip, config.stall_timeout_s
+    def __init__(self, model: ModelConfig, config: MeshConfig, context: LaunchContext, own_ip: str) -> None:
+        self._context, self._own_ip, self._silence_limit_s = context, own_ip, config.stall_timeout_s
         self._resources, alone = config.ray_resources or {}, len(config.models) == 1
         on_all_interfaces = config.listen and config.listen.is_wildcard and not config.join
-        self._scheduler = setup.scheduler._replace(host=own_ip) if on_all_interfaces else setup.scheduler
-        self._shape = read_shape(model.spec, self._resources)
-        self.spec = self._revised = replace(model.spec, name=self._shape.name)
+        self._scheduler = context.scheduler._replace(host=own_ip) if on_all_interfaces else context.scheduler
+        self._needs = read_requirements(model.spec, self._resources)
+        self.spec = self._revised = replace(model.spec, name=self._needs.name)
         self.replicas, self.scaling = model.counts(min(max(1, self._room()), MAX_REPLICAS) if alone else 1)
 
     async def revise(self, spec: EngineSpec) -> None:
-        self._shape, self._revised = read_shape(spec, self._resources), spec
+        self._needs, self._revised = read_requirements(spec, self._resources), spec
 
     async def spare(self) -> int:
-        """None while Ray's head is in trouble, which must not stop the reports to the scheduler."""
+        """It is 0 while Ray's head is in trouble, which must not stop the reports to the scheduler."""
         try:
             return await asyncio.wait_for(asyncio.to_thread(self._room), _ASK_LIMIT_S)
         except (RayError, OSError):  # OSError includes the timeout
             return 0
 
     def _room(self) -> int:
-        """On the nodes that are there, since a cluster may have no autoscaler."""
+        """How many units fit on the nodes that are there now, since a cluster may have no autoscaler."""
         nodes = available_resources_per_node()  # type: ignore[no-untyped-call]
-        return self._shape.room(list(nodes.values()))
+        return self._needs.room(list(nodes.values()))
 
     def job(self, name: str, index: int) -> "_RayJob":
         spec = self._revised
         if os.path.exists(spec.model):  # each node has a working folder of its own
             spec = replace(spec, model=os.path.abspath(spec.model))
-        unit = RayUnit(name, index, spec, self._shape, self._setup, self._scheduler, self._own_ip)
+        unit = RayUnit(name, index, spec, self._needs, self._context, self._scheduler, self._own_ip)
         return _RayJob(unit, self._silence_limit_s)
 
 
 class _RayJob:
+    """One unit on a Ray cluster, with the placement group that holds its resources."""
+
     def __init__(self, unit: RayUnit, silence_limit_s: float) -> None:
-        self._unit, self._shape, self._silence_limit_s = unit, unit.shape, silence_limit_s
+        self._unit, self._needs, self._silence_limit_s = unit, unit.needs, silence_limit_s
         self._group: PlacementGroup | None = None
-        self.logs = {replica_id: unit.setup.log(replica_id) for replica_id in unit.replica_ids}
+        self.logs = {replica_id: unit.context.log(replica_id) for replica_id in unit.replica_ids}
         self.host = self.label = ""
 
     @asynccontextmanager
     async def start(self, waiting_for: Callable[[str], None]) -> AsyncIterator[Process]:
         """The group outlasts a start, and Ray places again whatever part of it a lost node held."""
-        shape, first_log = self._shape, next(iter(self.logs.values()))
+        needs, first_log = self._needs, next(iter(self.logs.values()))
         self.host = self.label = ""
         for log in self.logs.values():
             log.open_for_child().close()
         if not self._group:
-            strategy = "STRICT_PACK" if shape.bundles == 1 else "PACK"
-            self._group = ray.util.placement_group([dict(shape.bundle)] * shape.bundles, strategy)
-        runners, failed = [self._runner(index) for index in range(shape.bundles)], False
+            strategy = "STRICT_PACK" if needs.bundles == 1 else "PACK"
+            self._group = ray.util.placement_group([dict(needs.bundle)] * needs.bundles, strategy)
+        runners, failed = [self._runner(index) for index in range(needs.bundles)], False
         try:
-            sites = await self._sites(runners, waiting_for)
-            if isinstance(sites, str):
+            locations = await self._locate(runners, waiting_for)
+            if isinstance(locations, str):
                 failed = True
-                yield FailedStart(first_log, sites)
+                yield FailedStart(first_log, locations)
                 return
-            self.host, self.label = sites[0].host, ", ".join(dict.fromkeys(site.host for site in sites))
-            commands, logs = self._unit.commands(sites), list(self.logs.values()) * shape.stages
-            sharing = self._unit.spec.engine if shape.bundle.get("GPU", 0) % 1 else ""
+            self.host, self.label = (
+                locations[0].host,
+                ", ".join(dict.fromkeys(location.host for location in locations)),
+            )
+            commands, logs = self._unit.commands(locations), list(self.logs.values()) * needs.stages
+            sharing = self._unit.spec.engine if needs.bundle.get("GPU", 0) % 1 else ""
             remotes = [
                 RemoteProcess(
-                    runners[i], site.host, commands[i], logs[i], bool(shape.ranks) or not i, sharing
+                    runners[i], location.host, commands[i], logs[i], bool(needs.ranks) or not i, sharing
                 )
-                for i, site in enumerate(sites)
+                for i, location in enumerate(locations)
             ]
             async with running_remotely(remotes, self._silence_limit_s) as processes:
                 yield processes
@@ -117,18 +122,18 @@ class _RayJob:
     def _runner(self, index: int) -> Any:
         assert self._group
         strategy = PlacementGroupSchedulingStrategy(self._group, index)
-        gpus = self._shape.bundle.get("GPU", 0)
+        gpus = self._needs.bundle.get("GPU", 0)
         return _RUNNER.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy).remote()
 
-    async def _sites(self, runners: list[Any], waiting_for: Callable[[str], None]) -> list[Site] | str:
-        """Or else why they are of no use."""
-        sites = asyncio.gather(*(runner.site.remote() for runner in runners))
+    async def _locate(self, runners: list[Any], waiting_for: Callable[[str], None]) -> list[Location] | str:
+        """Where Ray has put the runners, or else why they are of no use."""
+        locations = asyncio.gather(*(runner.location.remote() for runner in runners))
         try:
-            while not (await asyncio.wait([sites], timeout=_POLL_INTERVAL_S))[0]:
+            while not (await asyncio.wait([locations], timeout=_POLL_INTERVAL_S))[0]:
                 if self._state() != "CREATED":
-                    waiting_for(self._shape.need())
-                    await asyncio.wait([sites])
-            return self._unit.out_of_reach(sites.result()) or sites.result()
+                    waiting_for(self._needs.describe())
+                    await asyncio.wait([locations])
+            return self._unit.out_of_reach(locations.result()) or locations.result()
         except RayError as error:
             if self._state() == "REMOVED":
                 self._group = None
@@ -137,4 +142,4 @@ class _RayJob:
                 raise DisplacedError("Ray lost its node, or its actor there, as it started") from None
             return explain(error)
         finally:
-            sites.cancel()
+            locations.cancel()

@@ -12,7 +12,7 @@ from dpmesh._errors import ERROR_PREFIX, one_line
 from dpmesh._process.child import Command
 from dpmesh._process.log import Log
 from dpmesh._process.slot import DisplacedError
-from dpmesh._supervisor.ray.runner import News
+from dpmesh._supervisor.ray.runner import ProcessUpdate
 from dpmesh._tasks import cancel_and_wait
 
 _UNAVAILABLE_LIMIT_S = 60  # for a node that Ray cannot reach, and has not yet declared dead
@@ -21,13 +21,15 @@ _KILL_LIMIT_S = 40.0  # after a process's own limit, for its node to say that it
 
 @dataclass(eq=False)
 class RemoteProcess:
+    """One process on a Ray node, with the actor that runs it and the latest that it reported."""
+
     runner: Any
     host: str
     command: Command | None
     log: Log
-    serves: bool  # unlike a later stage of a pipeline, which has no liveness
+    serves: bool  # unlike a later stage of a pipeline, which sends no signs of life
     sharing: str = ""  # as for Runner.start
-    news: News = field(default_factory=News)
+    update: ProcessUpdate = field(default_factory=ProcessUpdate)
 
 
 def is_loss(error: RayError) -> bool:
@@ -41,22 +43,22 @@ def explain(error: RayError) -> str:
     return f"a Ray node cannot run it{advice}: {cause}"
 
 
-async def _next_news(remote: RemoteProcess) -> News:
+async def _next_update(remote: RemoteProcess) -> ProcessUpdate:
     for _ in range(_UNAVAILABLE_LIMIT_S):
         with suppress(ActorUnavailableError):
-            return cast(News, await remote.runner.news.remote(replace(remote.news, output="")))
+            return cast(ProcessUpdate, await remote.runner.update.remote(replace(remote.update, output="")))
         await asyncio.sleep(1)
     raise RayError(f"{remote.host} does not answer")
 
 
 def _record(cause: str, log: Log) -> None:
-    """As the last word of a process that never began."""
+    """Writes the cause to the log, as the last line of a process that never began."""
     with log.path.open("a") as file:
         print(f"{ERROR_PREFIX}{one_line(cause)}", file=file)
 
 
 class FailedStart:
-    """Stands for processes that their node could not start."""
+    """A stand-in for processes that their node could not start."""
 
     fell_silent = False
 
@@ -72,7 +74,7 @@ class FailedStart:
 
 
 class RemoteProcesses:
-    """They are up when all that serve are, and have exited when the first has."""
+    """A unit's processes on Ray, which are up when all that serve are and have exited when the first has."""
 
     def __init__(self, remotes: Sequence[RemoteProcess]) -> None:
         self.log, self.fell_silent = remotes[0].log, False
@@ -86,17 +88,17 @@ class RemoteProcesses:
 
     async def announcement(self) -> str | None:
         await self._until(self._is_up)
-        heard = [remote.news.announcement for remote in self._remotes if remote.serves]
+        heard = [remote.update.announcement for remote in self._remotes if remote.serves]
         return " ".join(heard) if all(heard) else None
 
     async def wait(self, silence_limit_s: float | None = None) -> int:
-        """The nodes were given the limit at the start."""
+        """Returns the first exit code. The limit is not used, since the nodes were given it at the start."""
         await self._until(lambda: False)
         assert isinstance(self._outcome, int)
         return self._outcome
 
     def _is_up(self) -> bool:
-        return all(remote.news.announcement for remote in self._remotes if remote.serves)
+        return all(remote.update.announcement for remote in self._remotes if remote.serves)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while self._outcome is None and not condition():
@@ -110,13 +112,13 @@ class RemoteProcesses:
         try:
             limit_s = silence_limit_s if remote.serves else None
             await remote.runner.start.remote(remote.command, limit_s, remote.sharing)
-            while remote.news.exit_code is None:
-                remote.news = await _next_news(remote)
+            while remote.update.exit_code is None:
+                remote.update = await _next_update(remote)
                 with suppress(OSError), remote.log.path.open("a") as file:  # a full disk must not stop it
-                    file.write(remote.news.output)
+                    file.write(remote.update.output)
                     remote.log.rotate_if_large()
                 self._changed.set()
-            outcome = remote.news.exit_code
+            outcome = remote.update.exit_code
         except RayError as error:
             if isinstance(error, OutOfMemoryError):
                 outcome = DisplacedError(f"Ray ended it, since {remote.host} ran out of memory")
@@ -126,7 +128,7 @@ class RemoteProcesses:
                 _record(explain(error), remote.log)
         finally:
             if self._outcome is None:
-                self._outcome, self.log, self.fell_silent = outcome, remote.log, remote.news.fell_silent
+                self._outcome, self.log, self.fell_silent = outcome, remote.log, remote.update.fell_silent
             self._changed.set()
 
 

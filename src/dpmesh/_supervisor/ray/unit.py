@@ -9,9 +9,9 @@ from dpmesh._config.engine import EngineSpec
 from dpmesh._config.flags import without_flags
 from dpmesh._net.address import Address, is_loopback
 from dpmesh._process.child import Command
-from dpmesh._supervisor.launcher import Setup
+from dpmesh._supervisor.launcher import LaunchContext
 from dpmesh._supervisor.local.gpus import VISIBLE
-from dpmesh._supervisor.ray.shape import Shape
+from dpmesh._supervisor.ray.requirements import Requirements
 from dpmesh.replica._engines.ranks import GROUP_FLAG
 
 _PASSED_ON = ("HF_TOKEN", "VLLM_", "OTEL_", "DPCTL_LOG_FORMAT", "DPMESH_ADAPTER_PATHS")
@@ -20,7 +20,9 @@ _VLLM = "vllm.entrypoints.cli.main"
 
 
 @dataclass(frozen=True)
-class Site:
+class Location:
+    """The node and the GPUs that Ray gave to one bundle."""
+
     node_id: str
     host: str
     gpus: str  # as CUDA_VISIBLE_DEVICES names them
@@ -29,57 +31,59 @@ class Site:
 
 @dataclass(frozen=True)
 class RayUnit:
+    """One replica or expert-parallel group on Ray, which writes the commands of its processes."""
+
     name: str
     index: int
     spec: EngineSpec
-    shape: Shape
-    setup: Setup
+    needs: Requirements
+    context: LaunchContext
     scheduler: Address  # as the other nodes reach it
     own_ip: str
 
     @property
     def replica_ids(self) -> list[str]:
-        return [f"{self.name}.{rank}" for rank in self.shape.ranks] or [self.name]
+        return [f"{self.name}.{rank}" for rank in self.needs.ranks] or [self.name]
 
-    def out_of_reach(self, sites: Sequence[Site]) -> str:
+    def out_of_reach(self, locations: Sequence[Location]) -> str:
         """Why a replica there would never find the scheduler, or nothing."""
-        others = [site.host for site in sites if site.free.host != self.own_ip]
+        others = [location.host for location in locations if location.free.host != self.own_ip]
         if others and is_loopback(self.scheduler):
             return f"its node, {others[0]}, cannot reach a scheduler at {self.scheduler}; see --listen"
         return ""
 
-    def commands(self, sites: Sequence[Site]) -> list[Command | None]:
-        """None is for a bundle whose GPUs the first bundle's process uses, or that the sim leaves idle."""
-        shape = self.shape
-        seed = [] if shape.seed is None else [f"--seed={shape.seed + self.index}"]
-        if shape.ranks:
+    def commands(self, locations: Sequence[Location]) -> list[Command | None]:
+        """A command for each bundle, or None if the first one's process uses its GPUs or it stays idle."""
+        needs = self.needs
+        seed = [] if needs.seed is None else [f"--seed={needs.seed + self.index}"]
+        if needs.ranks:
             shared = [*seed, f"{GROUP_FLAG}={self.name}"]
             return [
                 self._replica(replica_id, [*shared, f"--data-parallel-rank={rank}"], {})
-                for rank, replica_id in zip(shape.ranks, self.replica_ids, strict=True)
+                for rank, replica_id in zip(needs.ranks, self.replica_ids, strict=True)
             ]
-        local = [site for site in sites if site.node_id == sites[0].node_id]
-        if len(local) == len(sites) or self.spec.engine == "sim":
-            gpus = ",".join(site.gpus for site in local if site.gpus)
+        local = [location for location in locations if location.node_id == locations[0].node_id]
+        if len(local) == len(locations) or self.spec.engine == "sim":
+            gpus = ",".join(location.gpus for location in local if location.gpus)
             only = self._replica(self.name, seed, {VISIBLE: gpus} if gpus else {})
-            return [only, *[None] * (len(sites) - 1)]
+            return [only, *[None] * (len(locations) - 1)]
         # The last stage samples, and with vLLM's default seed it would do so alike in every replica.
-        return self._pipeline(sites, seed or [f"--seed={secrets.randbits(31)}"])
+        return self._pipeline(locations, seed or [f"--seed={secrets.randbits(31)}"])
 
-    def _pipeline(self, sites: Sequence[Site], seed: list[str]) -> list[Command | None]:
+    def _pipeline(self, locations: Sequence[Location], seed: list[str]) -> list[Command | None]:
         """vLLM's own way to span nodes: the first stage serves, and the others run headless."""
-        host, port = sites[0].free
-        flags = [*seed, f"--nnodes={len(sites)}", f"--master-addr={host}", f"--master-port={port}"]
+        host, port = locations[0].free
+        flags = [*seed, f"--nnodes={len(locations)}", f"--master-addr={host}", f"--master-port={port}"]
         commands: list[Command | None] = [self._replica(self.name, flags, {"VLLM_HOST_IP": host})]
-        for rank, site in enumerate(sites[1:], 1):
+        for rank, location in enumerate(locations[1:], 1):
             words = ["serve", self.spec.model, *self.spec.flags, *flags, f"--node-rank={rank}", "--headless"]
-            commands.append(Command(_VLLM, words, {**_passed_on(), "VLLM_HOST_IP": site.free.host}))
+            commands.append(Command(_VLLM, words, {**_passed_on(), "VLLM_HOST_IP": location.free.host}))
         return commands
 
     def _replica(self, replica_id: str, flags: Sequence[str], env: Mapping[str, str]) -> Command:
         unknown = ["gpu-memory-utilization"] if self.spec.engine == "sim" else []
         spec = replace(self.spec, flags=[*without_flags(self.spec.flags, *unknown), *flags])
-        command = self.setup.replica_command(spec, replica_id, {**_passed_on(), **env})
+        command = self.context.replica_command(spec, replica_id, {**_passed_on(), **env})
         return replace(command, args=[*command.args, f"--scheduler={self.scheduler}"])
 
 

@@ -20,8 +20,8 @@ _TIDY_LIMIT_S = 2.0
 _KILL_LIMIT_S = 30.0  # a process that is freeing a large GPU takes a while to go
 
 
-class Family:
-    """Every process started with `environment` is killed on `end`, or when this process dies in any way."""
+class ProcessTree:
+    """All the processes that inherit `environment`. They are killed on `end`, or when this process dies."""
 
     def __init__(self) -> None:
         mark = f"DPMESH_FAMILY_{secrets.token_hex(8)}"
@@ -56,7 +56,7 @@ class Family:
 
 
 def _members(mark: str, owner: int) -> list[tuple[psutil.Process, bool]]:
-    """Each with whether it is Python's resource tracker, which frees shared memory once it is left alone."""
+    """The marked processes, and whether each is Python's resource tracker, which frees shared memory."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 from dpmesh._errors import UsageError, reason_name
 from dpmesh._net.transport import MAX_REPLY_BYTES
 from dpmesh.client._batch.dispatch import BatchReply, to_json
-from dpmesh.client._batch.source import Place, Source
+from dpmesh.client._batch.source import RowPosition, Source
 
 FORMAT_VERSION = 1
 _ID = re.compile(r"dpmesh(\d{1,9})-(.*)")
@@ -30,6 +30,8 @@ _ADVICE = "choose another output, or delete it to start again"
 
 
 class OutputFile:
+    """The open output of a batch, which knows the rows that are done."""
+
     def __init__(self, path: Path, file: BinaryIO, source: Source, settings_hash: str) -> None:
         self.path = path
         self.done = self.failed = 0
@@ -45,7 +47,7 @@ class OutputFile:
     def is_done(self, number: int) -> bool:
         return self._offsets[number] >= 0
 
-    def write(self, place: Place, custom_id: str | int | None, reply: BatchReply) -> None:
+    def write(self, place: RowPosition, custom_id: str | int | None, reply: BatchReply) -> None:
         head = to_json({"id": f"{self._id_prefix}{place.number}", "custom_id": custom_id})
         response = to_json({"status_code": reply.status, "request_id": reply.request_id})
         body, error = reply.body.replace(b"\n", b""), None
@@ -143,7 +145,7 @@ class OutputFile:
 
 
 @contextmanager
-def open_sink(
+def open_output(
     path: Path, source: Source, settings: Mapping[str, Any], *older: Mapping[str, Any]
 ) -> Iterator[OutputFile]:
     """`settings` is everything besides the input that decides the results.

@@ -15,7 +15,9 @@ from dpmesh._tasks import background
 _NAMESPACE = "dpmesh"
 
 
-class _Switch:
+class _StopActor:
+    """The named actor by which other processes find a mesh, and tell it to stop."""
+
     def __init__(self, models: Sequence[str]) -> None:
         self._models = models
         self._off = asyncio.Event()
@@ -27,7 +29,7 @@ class _Switch:
         await self._off.wait()
 
     async def turn_off(self) -> None:
-        """It ends only when the actor does."""
+        """Tells the mesh to stop, and returns only when the actor has ended with it."""
         self._off.set()
         await asyncio.Future()
 
@@ -39,7 +41,7 @@ async def stoppable(models: Sequence[str]) -> AsyncIterator[None]:
     assert owner
     here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)  # or it would keep a GPU node up
     options = {"name": context.get_job_id(), "namespace": _NAMESPACE, "scheduling_strategy": here}
-    actor: Any = ray.remote(_Switch).options(num_cpus=0, max_restarts=-1, **options).remote(models)
+    actor: Any = ray.remote(_StopActor).options(num_cpus=0, max_restarts=-1, **options).remote(models)
 
     async def obey() -> None:
         await actor.wait_off.options(max_task_retries=-1).remote()
@@ -52,6 +54,8 @@ async def stoppable(models: Sequence[str]) -> AsyncIterator[None]:
 
 @dataclass(frozen=True)
 class RayMesh:
+    """A running `dpctl ray up`, as another process in the cluster sees it."""
+
     models: Sequence[str]
     _actor: Any
 

@@ -16,19 +16,19 @@ from dpmesh._net.address import Address
 from dpmesh._supervisor.processes import MeshProcesses
 from dpmesh._supervisor.progress import Progress
 from dpmesh._supervisor.ray import cluster
-from dpmesh._supervisor.ray.shape import read_shape
-from dpmesh._supervisor.ray.unit import RayUnit, Site
+from dpmesh._supervisor.ray.requirements import read_requirements
+from dpmesh._supervisor.ray.unit import Location, RayUnit
 from dpmesh.replica._engines.engine import EngineSpec
 
 HEAD = Address("10.0.0.1", 7070)
 
 
-def shape(flags, **resources):
-    return read_shape(EngineSpec("vllm", "m", flags=shlex.split(flags)), resources)
+def needs(flags, **resources):
+    return read_requirements(EngineSpec("vllm", "m", flags=shlex.split(flags)), resources)
 
 
-def site(number, gpus):
-    return Site(f"id{number}", f"host{number}", gpus, Address(f"10.0.0.{number}", 5000 + number))
+def location(number, gpus):
+    return Location(f"id{number}", f"host{number}", gpus, Address(f"10.0.0.{number}", 5000 + number))
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def unit(tmp_path):
         args = parse(["ray", "up", "m", "--listen=0.0.0.0:7070", f"--log-dir={tmp_path}", *flags.split()])
         spec = EngineSpec("vllm", "m", "m", args.engine_flags)
         processes = MeshProcesses(mesh_config(args), AsyncExitStack(), Progress())
-        return RayUnit("u", 3, spec, shape(flags), processes, scheduler, HEAD.host)
+        return RayUnit("u", 3, spec, needs(flags), processes, scheduler, HEAD.host)
 
     return unit
 
@@ -53,18 +53,18 @@ def unit(tmp_path):
     ],
 )
 def test_a_bundle_holds_what_must_be_on_one_node(flags, gpus, bundles):
-    assert (shape(flags).bundle, shape(flags).bundles) == ({"GPU": gpus}, bundles)
+    assert (needs(flags).bundle, needs(flags).bundles) == ({"GPU": gpus}, bundles)
 
 
 def test_resources_add_to_a_bundle_or_replace_its_gpus():
-    assert shape("-tp 2", CPU=8).need() == "a Ray node with 2 GPU and 8 CPU free"
-    assert shape("--kv-cache-memory-bytes 1G", GPU=0, CPU=1).bundle == {"CPU": 1}
-    assert shape("--gpu-memory-utilization=0.1", GPU=0.1).room([{"GPU": 0.3}, {"CPU": 4}]) == 3
+    assert needs("-tp 2", CPU=8).describe() == "a Ray node with 2 GPU and 8 CPU free"
+    assert needs("--kv-cache-memory-bytes 1G", GPU=0, CPU=1).bundle == {"CPU": 1}
+    assert needs("--gpu-memory-utilization=0.1", GPU=0.1).room([{"GPU": 0.3}, {"CPU": 4}]) == 3
 
 
 @given(st.lists(st.integers(0, 8), max_size=5), st.integers(1, 4), st.integers(1, 3))
 def test_the_room_is_what_can_be_placed_one_bundle_at_a_time(free, tp, pp):
-    room, placed = shape(f"-tp {tp} -pp {pp}").room([{"GPU": gpus} for gpus in free]), 0
+    room, placed = needs(f"-tp {tp} -pp {pp}").room([{"GPU": gpus} for gpus in free]), 0
     while max(free, default=0) >= tp:
         free[free.index(max(free))] -= tp
         placed += 1
@@ -72,7 +72,7 @@ def test_the_room_is_what_can_be_placed_one_bundle_at_a_time(free, tp, pp):
 
 
 def test_stages_on_one_node_are_one_process_with_all_their_gpus(unit):
-    only, idle = unit("-tp 2 -pp 2 --seed 10").commands([site(2, "0,1"), site(2, "4,5")])
+    only, idle = unit("-tp 2 -pp 2 --seed 10").commands([location(2, "0,1"), location(2, "4,5")])
     args = parse(only.args)
     assert (args.scheduler, only.env["CUDA_VISIBLE_DEVICES"], idle) == (HEAD, "0,1,4,5", None)
     assert args.engine_flags[-1] == "--seed=13"
@@ -81,7 +81,7 @@ def test_stages_on_one_node_are_one_process_with_all_their_gpus(unit):
 def test_stages_on_several_nodes_meet_at_the_first_and_share_a_seed(unit, monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", HEAD.host)
     monkeypatch.setenv("DPCTL_TOKEN", "secret")
-    first, second = unit("-pp 2").commands([site(2, "0"), site(3, "0")])
+    first, second = unit("-pp 2").commands([location(2, "0"), location(3, "0")])
     flags = parse(first.args).engine_flags
     assert {"--nnodes=2", "--master-addr=10.0.0.2", "--master-port=5002"} < set(flags)
     assert any(flag.startswith("--seed=") for flag in flags)
@@ -93,9 +93,9 @@ def test_stages_on_several_nodes_meet_at_the_first_and_share_a_seed(unit, monkey
 
 def test_a_scheduler_on_loopback_is_out_of_reach_only_for_other_hosts(unit):
     local = unit("", Address("127.0.0.1", 7070))
-    assert "host2, cannot reach" in local.out_of_reach([site(2, "0")])
-    assert not local.out_of_reach([site(1, "0")])
-    assert not unit("").out_of_reach([site(2, "0")])
+    assert "host2, cannot reach" in local.out_of_reach([location(2, "0")])
+    assert not local.out_of_reach([location(1, "0")])
+    assert not unit("").out_of_reach([location(2, "0")])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,9 @@ _PLACEMENT_FLAGS = ("nnodes", "node-rank", "master-addr", "master-port", "device
 
 
 @dataclass(frozen=True)
-class Shape:
+class Requirements:
+    """The resources that one replica or expert-parallel group needs, as Ray's bundles."""
+
     name: str  # that the model is served under
     seed: int | None
     bundle: Mapping[str, float]  # each is within one node
@@ -29,7 +31,7 @@ class Shape:
     def bundles(self) -> int:
         return len(self.ranks) or self.stages
 
-    def need(self) -> str:
+    def describe(self) -> str:
         amounts = " and ".join(f"{amount:g} {name}" for name, amount in self.bundle.items())
         if self.bundles == 1:
             return f"a Ray node with {amounts} free"
@@ -38,8 +40,8 @@ class Shape:
 
     def room(self, nodes: Sequence[Mapping[str, float]]) -> int:
         """How many such units fit, given what is free on each node."""
-        needs = self.bundle.items()
-        fits = (min(int(free.get(name, 0) / amount + 1e-6) for name, amount in needs) for free in nodes)
+        amounts = self.bundle.items()
+        fits = (min(int(free.get(name, 0) / amount + 1e-6) for name, amount in amounts) for free in nodes)
         return sum(fits) // self.bundles
 
 
@@ -50,13 +52,13 @@ def served_names(models: Sequence[ModelConfig], resources: Mapping[str, float]) 
         with model.located():
             if model.gpus is not None:
                 raise UsageError("Ray chooses the GPUs, so they cannot be named; see --ray-resources")
-            if (name := read_shape(model.spec, resources).name) in names:
+            if (name := read_requirements(model.spec, resources).name) in names:
                 raise UsageError(f"two models are served as {name!r}; give one of them a name")
             names.append(name)
     return names
 
 
-def read_shape(spec: EngineSpec, resources: Mapping[str, float]) -> Shape:
+def read_requirements(spec: EngineSpec, resources: Mapping[str, float]) -> Requirements:
     """`resources` add to what each bundle asks for, or replace it."""
     flags, group = spec.flags, read_ranks(spec.flags)
     for name in _PLACEMENT_FLAGS:
@@ -80,4 +82,4 @@ def read_shape(spec: EngineSpec, resources: Mapping[str, float]) -> Shape:
         raise UsageError("without whole GPUs, give --gpu-memory-utilization, or one replica takes it all")
     served = last_flag(flags, "served-model-name")
     name = spec.name or (served.values[0] if served and served.values else spec.model)
-    return Shape(name, flag_value(flags, "seed", int, None), bundle, ranks, stages)
+    return Requirements(name, flag_value(flags, "seed", int, None), bundle, ranks, stages)
