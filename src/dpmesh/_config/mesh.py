@@ -126,9 +126,8 @@ class MeshConfig:
     def read(cls, values: Mapping[str, Any], **others: Any) -> Self:
         """From parsed flags. A mesh file gives `values` its "models"; without one, there is one model."""
         models = values.get("models") or [ModelConfig.read(values)]
-        return read_settings(
-            cls, values, models=models, scheduler=read_settings(SchedulerSettings, values), **others
-        )
+        scheduler = read_settings(SchedulerSettings, values)
+        return read_settings(cls, values, models=models, scheduler=scheduler, **others)
 
     @classmethod
     def private(cls, engine_flags: Sequence[str], **given: object) -> Self:
@@ -139,11 +138,7 @@ class MeshConfig:
         parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
         for kind in (ModelConfig, SchedulerSettings, ShimSettings, cls):
             add_settings(parser, kind)
-        for flag in (
-            "--model",
-            "--name",
-            "--api-key",
-        ):  # a key has no use here, and must not reach the engine
+        for flag in ("--model", "--name", "--api-key"):  # the key is dropped, or the engine would get it
             parser.add_argument(flag, type=text)
         parser.add_argument("--engine", choices=ENGINES)
         parser.set_defaults(listen=None, stall_timeout=_PRIVATE_STALL_TIMEOUT_S)

@@ -33,10 +33,10 @@ def add_settings(parser: _ActionsContainer, kind: type[Any], *keys: str) -> list
 
 
 def add_setting(parser: _ActionsContainer, flag: str, declared: Field[Any]) -> Action:
-    unit = (
-        {"metavar": "SECONDS" if declared.name.endswith("_s") else "N"} if "type" in declared.metadata else {}
-    )
-    return parser.add_argument(flag, default=declared.default, **{**unit, **declared.metadata})
+    argument = dict(declared.metadata)
+    if "type" in argument:
+        argument.setdefault("metavar", "SECONDS" if declared.name.endswith("_s") else "N")
+    return parser.add_argument(flag, default=declared.default, **argument)
 
 
 def read_settings(kind: type[T], values: Mapping[str, Any], **others: Any) -> T:

@@ -5,8 +5,6 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from dpmesh._config.engine import EngineSpec
-from dpmesh._net.address import Address
-from dpmesh._process.child import Command
 from dpmesh._process.log import Log
 from dpmesh._process.slot import Process
 from dpmesh.v1.spec_pb2 import Scaling
@@ -44,13 +42,3 @@ class Launcher(Protocol):
 
     def job(self, name: str, index: int) -> Job:
         """`name` is new. `index` is the lowest that no other of this model's jobs has."""
-
-
-class LaunchContext(Protocol):
-    """What the supervisor gives a launcher: the scheduler's address, logs and replicas' commands."""
-
-    scheduler: Address  # as this host reaches it
-
-    def log(self, name: str) -> Log: ...
-
-    def replica_command(self, spec: EngineSpec, replica_id: str, env: Mapping[str, str]) -> Command: ...

@@ -45,9 +45,8 @@ class _OwnerProgress(Progress):
     def replica_changed(self, slot: Slot, slots: Sequence[Slot]) -> None:
         states = {other.state for other in slots}
         self._troubled |= bool(slot.exits_in_a_row)
-        self.send(
-            "replicas", str(self.scheduler), READY in states, states - {FAILED} == {READY}, self._troubled
-        )
+        settled = states - {FAILED} == {READY}
+        self.send("replicas", str(self.scheduler), READY in states, settled, self._troubled)
 
 
 async def _main() -> int:

@@ -39,46 +39,45 @@ class MeshProcesses:
         self.credentials = config.credentials
         self.log_dir = log_folder(config.log_dir)
         self.changed = asyncio.Event()
-        self._config, self._stack, self._progress = config, stack, progress
+        self.config, self._stack, self._progress = config, stack, progress
         self._has_keys = bool(config.api_keys or config.api_key_file)
         self._commands: dict[str, Command] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start_servers(self) -> None:
         """Starts the scheduler and the shim, unless the replicas join a scheduler that runs elsewhere."""
-        if self._config.join:
+        if self.config.join:
             await self._join()
         else:
             await self._start_scheduler()
-            if self._config.shim:
-                await self._start_shim(self._config.shim)
+            if self.config.shim:
+                await self._start_shim(self.config.shim)
         self._progress.scheduler, self._progress.credentials = self.scheduler, self.credentials
 
     def log(self, name: str) -> Log:
         return Log(self.log_dir / f"{name}.log")
 
     def _command(self, words: list[str], env: Mapping[str, str]) -> Command:
-        words = [*words, "--insecure"] if self._config.insecure else words
+        words = [*words, "--insecure"] if self.config.insecure else words
         env = {**env, **self.credentials.environment()}
-        return Command(_DPCTL, words, env, self._config.drain_timeout_s + _STOP_LIMIT_S)
+        return Command(_DPCTL, words, env, self.config.drain_timeout_s + _STOP_LIMIT_S)
 
     async def _join(self) -> None:
         if self._has_keys:
             self._progress.say("The API keys have no effect with --join: replicas take the scheduler's.")
-        own = Address(self._config.advertise or local_host_towards(self.scheduler), 0)
-        check_exposure(own, has_token=bool(self.credentials.token), insecure=self._config.insecure)
+        own = Address(self.config.advertise or local_host_towards(self.scheduler), 0)
+        check_exposure(own, has_token=bool(self.credentials.token), insecure=self.config.insecure)
         async with Control(str(self.scheduler), self.credentials) as client:
             try:
                 await client.replicas()
             except MeshError as error:
                 if not error.retryable:
-                    raise UsageError(
-                        f"the scheduler at {self.scheduler} refuses this host: {error}"
-                    ) from None
+                    refusal = f"the scheduler at {self.scheduler} refuses this host: {error}"
+                    raise UsageError(refusal) from None
                 self._progress.say(f"The replicas will join later, since {error}")
 
     async def _start_scheduler(self) -> None:
-        config = self._config
+        config = self.config
         open_to_nodes = config.ray_address and not (config.insecure or is_loopback(self._listen))
         # Without a token, keys would guard the shim and leave the scheduler open.
         if minted := (open_to_nodes or self._has_keys) and not self.credentials.token:
@@ -94,7 +93,7 @@ class MeshProcesses:
 
     async def _start_shim(self, settings: ShimSettings) -> None:
         flags = [f"--scheduler={self.scheduler}", *settings_flags(settings)]
-        flags += [f"--workers={self._config.shim_workers}", f"--drain-timeout={self._config.drain_timeout_s}"]
+        flags += [f"--workers={self.config.shim_workers}", f"--drain-timeout={self.config.drain_timeout_s}"]
         slot = await self._start_server("shim", flags, {})
         http, grpc = map(Address.parse, slot.announcement.split())
         self._pin(slot, f"--port={http.port}", f"--grpc-port={grpc.port}")
@@ -135,7 +134,7 @@ class MeshProcesses:
         self._commands[slot.name] = replace(command, args=[*command.args, *flags])
 
     def replica_command(self, spec: EngineSpec, replica_id: str, env: Mapping[str, str]) -> Command:
-        config = self._config
+        config = self.config
         flags = [
             f"--replica-id={replica_id}",
             f"--scheduler={self.scheduler}",

@@ -84,9 +84,8 @@ class Progress:
         elif slot.state == RESTARTING:
             self.say(f"{slot.name}: will restart: {slot.cause}")
         elif slot.state == CRASH_LOOP:
-            self.say(
-                f"{slot.name}: has exited {slot.exits_in_a_row} times in a row. The first time: {slot.cause}"
-            )
+            exits = f"has exited {slot.exits_in_a_row} times in a row"
+            self.say(f"{slot.name}: {exits}. The first time: {slot.cause}")
         elif slot.state == FAILED:
             self.say(f"{slot.name}: failed. The end of {slot.log.path}:\n{slot.last_lines}", sys.stderr)
 

@@ -45,11 +45,11 @@ async def supervise(config: MeshConfig, progress: Progress) -> None:
         if config.ray_address:
             from dpmesh._supervisor.ray.launcher import RayLauncher  # Ray is an extra
 
-            launchers = [RayLauncher(model, config, processes, own_ip) for model in config.models]
+            launchers = [RayLauncher(model, processes, own_ip) for model in config.models]
         else:
             if any(model.spec.engine == "vllm" for model in config.models):
                 progress.tell("Checking the flags with vLLM")
-            launchers = await stack.enter_async_context(local.launching(config.models, processes))
+            launchers = await stack.enter_async_context(local.launching(processes))
             if unused := local.unused_gpus(launchers):
                 progress.tell(f"Left unused: GPU {', '.join(unused)}")
         progress.starting(launchers, processes.log_dir)
@@ -57,7 +57,7 @@ async def supervise(config: MeshConfig, progress: Progress) -> None:
             progress.tell("Requests wait for the first replica. Ctrl-C or `dpctl ray down` stops it all.\n")
             progress.show_usage()
         try:
-            await _Replicas(launchers, processes, progress, config.stall_timeout_s).run(stack)
+            await _Replicas(launchers, processes, progress).run(stack)
         finally:
             progress.stopping()
 
@@ -81,14 +81,8 @@ def _without_hub_token(models: Sequence[ModelConfig]) -> list[ModelConfig]:
 class _Replicas:
     """The replicas of all of a supervisor's models, with its connection to the scheduler."""
 
-    def __init__(
-        self,
-        launchers: Sequence[Launcher],
-        processes: MeshProcesses,
-        progress: Progress,
-        silence_limit_s: float,
-    ) -> None:
-        prefix = new_replica_id()
+    def __init__(self, launchers: Sequence[Launcher], processes: MeshProcesses, progress: Progress) -> None:
+        prefix, silence_limit_s = new_replica_id(), processes.config.stall_timeout_s
         names = (f"{prefix}-{number}" for number in count())
         self._models = [Reconciler(launcher, names, self, silence_limit_s) for launcher in launchers]
         self._scheduler = SchedulerConnection(str(processes.scheduler), processes.credentials)

@@ -16,8 +16,8 @@ from dpmesh._net.address import Address
 from dpmesh._supervisor.processes import MeshProcesses
 from dpmesh._supervisor.progress import Progress
 from dpmesh._supervisor.ray import cluster
-from dpmesh._supervisor.ray.requirements import read_requirements
-from dpmesh._supervisor.ray.unit import Location, RayUnit
+from dpmesh._supervisor.ray.requirements import Location, read_requirements
+from dpmesh._supervisor.ray.unit import RayUnit
 from dpmesh.replica._engines.engine import EngineSpec
 
 HEAD = Address("10.0.0.1", 7070)

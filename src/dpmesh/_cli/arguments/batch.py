@@ -24,10 +24,8 @@ def add(commands: Commands) -> None:
         "batch",
         "batch:batch",
         "answer a file of requests; run it again to resume",
-        examples=[
-            "dpctl batch in.jsonl -o out.jsonl  # on the running mesh",
-            "dpctl batch in.jsonl -o out.jsonl --model Qwen/Qwen3-8B --max-tokens 500",
-        ],
+        "dpctl batch in.jsonl -o out.jsonl  # on the running mesh",
+        "dpctl batch in.jsonl -o out.jsonl --model Qwen/Qwen3-8B --max-tokens 500",
     )
     batch.epilog = "With --model, any other flag goes to the engine, as for `dpctl up`."
     batch.add_argument(

@@ -55,13 +55,7 @@ def group(commands: Commands, name: str, summary: str) -> Commands:
 
 
 def command(
-    commands: Commands,
-    name: str,
-    run: str,
-    summary: str,
-    *,
-    examples: Sequence[str] = (),
-    uses_mesh: bool = True,
+    commands: Commands, name: str, run: str, summary: str, *examples: str, uses_mesh: bool = True
 ) -> Parser:
     """`run` is "module:function", imported from dpctl's package only when the command is given."""
     parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -11,14 +11,10 @@ def add(commands: Commands) -> None:
         "add",
         "lora:add",
         "serve an adapter on every replica of a model, or replace one",
-        examples=[
-            "dpctl lora add sql /models/sql-lora  # requests then give sql as their model",
-            "dpctl lora add sql my-org/sql-lora --model Qwen/Qwen3-8B -o json",
-        ],
+        "dpctl lora add sql /models/sql-lora  # requests then give sql as their model",
+        "dpctl lora add sql my-org/sql-lora --model Qwen/Qwen3-8B -o json",
     )
-    removing = command(
-        verbs, "remove", "lora:remove", "stop serving an adapter", examples=["dpctl lora remove sql"]
-    )
+    removing = command(verbs, "remove", "lora:remove", "stop serving an adapter", "dpctl lora remove sql")
     for parser in (adding, removing):
         parser.add_argument("name", type=text, metavar="NAME", help="what requests give as their model")
     adding.add_argument(
@@ -35,7 +31,8 @@ def add(commands: Commands) -> None:
         "list",
         "lora:list_adapters",
         "show each adapter, and the replicas that serve it",
-        examples=["dpctl lora list", "dpctl lora list -o json"],
+        "dpctl lora list",
+        "dpctl lora list -o json",
     )
     for parser in (adding, removing, listing):
         add_output(parser)

@@ -31,13 +31,13 @@ def _add_id(parser: Parser) -> None:
 def _list(verbs: Commands) -> None:
     summary = "show each replica's state and load"
     examples = ["dpctl replicas list", "dpctl replicas list -o json --watch  # a line for each change"]
-    _add_watch(command(verbs, "list", "query:list_replicas", summary, examples=examples))
+    _add_watch(command(verbs, "list", "query:list_replicas", summary, *examples))
 
 
 def _drain(verbs: Commands) -> None:
     summary = "let a replica finish its requests and take no more"
     examples = ["dpctl replicas drain gpu1-3fa2 --wait", "dpctl replicas drain --host gpu1 --undo"]
-    parser = command(verbs, "drain", "operate:drain", summary, examples=examples)
+    parser = command(verbs, "drain", "operate:drain", summary, *examples)
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument("id", type=text, metavar="ID", nargs="?", help="from `dpctl replicas list`")
     which.add_argument("--host", type=text, help="every replica on the host with this name or address")
@@ -47,7 +47,7 @@ def _drain(verbs: Commands) -> None:
 def _restart(verbs: Commands) -> None:
     summary = "drain a replica, and start it again"
     examples = ["dpctl replicas restart gpu1-3fa2 --wait"]
-    parser = command(verbs, "restart", "operate:restart", summary, examples=examples)
+    parser = command(verbs, "restart", "operate:restart", summary, *examples)
     _add_id(parser)
     parser.add_argument("--wait", action="store_true", help="return only when it is ready again")
     add_output(parser, "text")
@@ -56,7 +56,7 @@ def _restart(verbs: Commands) -> None:
 def _logs(verbs: Commands) -> None:
     summary = "show a replica's log, from any host"
     examples = ["dpctl replicas logs gpu1-3fa2 --tail 20 --follow"]
-    parser = command(verbs, "logs", "operate:logs", summary, examples=examples)
+    parser = command(verbs, "logs", "operate:logs", summary, *examples)
     _add_id(parser)
     parser.add_argument(
         "--tail", type=number(int, 0), default=200, metavar="LINES", help="default: %(default)s"
@@ -67,14 +67,12 @@ def _logs(verbs: Commands) -> None:
 def _status(commands: Commands) -> None:
     summary = "show whether each model is full"
     examples = ["dpctl status --watch", "dpctl status -o json"]
-    _add_watch(command(commands, "status", "query:status", summary, examples=examples))
+    _add_watch(command(commands, "status", "query:status", summary, *examples))
 
 
 def _top(commands: Commands) -> None:
     examples = ["dpctl top", "dpctl top --once  # every replica, for a bug report", "dpctl top -o json"]
-    top = command(
-        commands, "top", "top:top", "watch each replica, the queue and recent events", examples=examples
-    )
+    top = command(commands, "top", "top:top", "watch each replica, the queue and recent events", *examples)
     top.add_argument("--once", action="store_true", help="print it and exit, as it does in a pipe or as JSON")
     add_output(top)
 
@@ -82,7 +80,7 @@ def _top(commands: Commands) -> None:
 def _explain(commands: Commands) -> None:
     summary = "show where a recent request's time went, and why it got its replica"
     examples = ["dpctl explain 7f3c2a9e41d84b0c9a5e6f1d2b3c4d5e", "dpctl explain order-1234 -o json"]
-    parser = command(commands, "explain", "explain:explain", summary, examples=examples)
+    parser = command(commands, "explain", "explain:explain", summary, *examples)
     parser.add_argument(
         "id", type=text, metavar="REQUEST_ID", help="a reply's x-request-id header, or request_id over gRPC"
     )
@@ -91,7 +89,7 @@ def _explain(commands: Commands) -> None:
 
 def _wait(commands: Commands) -> None:
     examples = ["dpctl wait --ready 8 --timeout 600  # exits with 1 if they are not"]
-    parser = command(commands, "wait", "query:wait", "wait until replicas are ready", examples=examples)
+    parser = command(commands, "wait", "query:wait", "wait until replicas are ready", *examples)
     parser.add_argument("--ready", type=number(int, 1), default=1, metavar="N", help="default: %(default)s")
     parser.add_argument(
         "--timeout", type=number(float, 0), default=1800, metavar="SECONDS", help="default: %(default)s"
@@ -105,7 +103,7 @@ def _generate(commands: Commands) -> None:
         "dpctl generate --chat 'Why is the sky blue?'",
         "dpctl generate 'Once upon a time' -o json  # with the request's id and its usage",
     ]
-    parser = command(commands, "generate", "query:generate", "stream one answer", examples=examples)
+    parser = command(commands, "generate", "query:generate", "stream one answer", *examples)
     parser.add_argument("prompt", type=text, metavar="PROMPT", help="- reads it from standard input")
     parser.add_argument("--model", type=text, help="needed when the mesh serves several")
     parser.add_argument(
@@ -123,9 +121,7 @@ def _generate(commands: Commands) -> None:
 def _drain_shim(commands: Commands) -> None:
     summary = "let a shim finish its requests and take no more"
     examples = ["dpctl drain-shim 127.0.0.1:7071 --wait"]
-    parser = command(
-        commands, "drain-shim", "operate:drain_shim", summary, examples=examples, uses_mesh=False
-    )
+    parser = command(commands, "drain-shim", "operate:drain_shim", summary, *examples, uses_mesh=False)
     parser.add_argument("shim", type=address, metavar="HOST:PORT", help="its gRPC port")
     add_credentials(parser)
     _add_drain(parser)

@@ -15,7 +15,7 @@ def add(commands: Commands) -> None:
         "up",
         "ray:up",
         "start a scheduler and a shim here, and replicas wherever Ray finds or adds GPUs",
-        examples=["dpctl ray up Qwen/Qwen3-8B --min-replicas 0 --max-replicas 8"],
+        "dpctl ray up Qwen/Qwen3-8B --min-replicas 0 --max-replicas 8",
         uses_mesh=False,
     )
     down = command(
@@ -23,7 +23,8 @@ def add(commands: Commands) -> None:
         "down",
         "ray:down",
         "stop a `dpctl ray up` once its requests finish, from any node",
-        examples=["dpctl ray down", "dpctl ray down Qwen/Qwen3-8B  # when there are several"],
+        "dpctl ray down",
+        "dpctl ray down Qwen/Qwen3-8B  # when there are several",
         uses_mesh=False,
     )
     add_up(up)

@@ -12,22 +12,18 @@ def add(commands: Commands) -> None:
         "scale",
         "scaling:scale",
         "set how many replicas a model has, or let its load decide",
-        examples=[
-            "dpctl scale Qwen/Qwen3-8B 4 --wait",
-            "dpctl scale Qwen/Qwen3-8B --min-replicas 0 --max-replicas 8",
-            "dpctl scale Qwen/Qwen3-8B -o json  # only show the counts",
-        ],
+        "dpctl scale Qwen/Qwen3-8B 4 --wait",
+        "dpctl scale Qwen/Qwen3-8B --min-replicas 0 --max-replicas 8",
+        "dpctl scale Qwen/Qwen3-8B -o json  # only show the counts",
     )
     rollout = command(
         commands,
         "rollout",
         "scaling:rollout",
         "give a model new weights or flags, one replica at a time",
-        examples=[
-            "dpctl rollout Qwen/Qwen3-8B --weights /models/qwen3-tuned",
-            "dpctl rollout Qwen/Qwen3-8B --max-model-len 16384 --without enforce-eager",
-            "dpctl rollout Qwen/Qwen3-8B --status -o json",
-        ],
+        "dpctl rollout Qwen/Qwen3-8B --weights /models/qwen3-tuned",
+        "dpctl rollout Qwen/Qwen3-8B --max-model-len 16384 --without enforce-eager",
+        "dpctl rollout Qwen/Qwen3-8B --status -o json",
     )
     for parser in (scale, rollout):
         parser.add_argument("model", type=text, metavar="MODEL", help="the name that it is served under")

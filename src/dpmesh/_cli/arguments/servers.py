@@ -25,11 +25,9 @@ def add(commands: Commands) -> None:
         "up",
         "serve:up",
         "start a scheduler, a shim and a replica on each GPU",
-        examples=[
-            "dpctl up Qwen/Qwen3-8B --max-model-len 8192",
-            "dpctl up Qwen/Qwen3-8B --min-replicas 0 --max-replicas 4",
-            "dpctl up Qwen/Qwen3-8B --join head:7070 --token-file token  # add this host's GPUs",
-        ],
+        "dpctl up Qwen/Qwen3-8B --max-model-len 8192",
+        "dpctl up Qwen/Qwen3-8B --min-replicas 0 --max-replicas 4",
+        "dpctl up Qwen/Qwen3-8B --join head:7070 --token-file token  # add this host's GPUs",
         uses_mesh=False,
     )
     scheduler = command(
@@ -37,7 +35,7 @@ def add(commands: Commands) -> None:
         "scheduler",
         "serve:scheduler",
         "run the scheduler alone",
-        examples=["dpctl scheduler --listen 0.0.0.0:7070 --token-file token"],
+        "dpctl scheduler --listen 0.0.0.0:7070 --token-file token",
         uses_mesh=False,
     )
     replica = command(
@@ -45,14 +43,14 @@ def add(commands: Commands) -> None:
         "replica",
         "serve:replica",
         "run one replica alone",
-        examples=["dpctl replica Qwen/Qwen3-8B --scheduler head:7070 --token-file token -tp 2"],
+        "dpctl replica Qwen/Qwen3-8B --scheduler head:7070 --token-file token -tp 2",
     )
     shim = command(
         commands,
         "shim",
         "serve:shim",
         "run the OpenAI-compatible shim alone",
-        examples=["dpctl shim --scheduler head:7070 --token-file token --port 8000"],
+        "dpctl shim --scheduler head:7070 --token-file token --port 8000",
     )
     add_up(up)
     add_settings(scheduler, MeshConfig, "listen")

@@ -34,7 +34,7 @@ _rate.__name__, _speeds.__name__ = "rate", "speed"  # argparse names a bad value
 def add(commands: Commands) -> None:
     summary = "replay a trace on modelled engines, to find a fleet's capacity or the fleet for a rate"
     examples = ["dpctl simulate trace.jsonl --replicas 8", "dpctl simulate trace.csv --size-for 40 -o json"]
-    parser = command(commands, "simulate", "simulate:simulate", summary, examples=examples, uses_mesh=False)
+    parser = command(commands, "simulate", "simulate:simulate", summary, *examples, uses_mesh=False)
     parser.add_argument("trace", type=Path, metavar="TRACE", help="Mooncake JSON lines or Azure CSV")
     size = number(int, 1, 2**31)
     parser.add_argument(

@@ -19,7 +19,7 @@ def _doctor(commands: Commands) -> None:
         "dpctl doctor --port 9000  # before `dpctl up --port 9000`",
         "dpctl doctor --scheduler 10.0.0.1:7070 --engine none  # from a host that only calls the mesh",
     ]
-    parser = command(commands, "doctor", "doctor.command:doctor", summary, examples=examples)
+    parser = command(commands, "doctor", "doctor.command:doctor", summary, *examples)
     parser.add_argument(
         "--engine",
         choices=["vllm", "sim", "none"],
@@ -38,9 +38,7 @@ def _completion(commands: Commands) -> None:
         "dpctl completion fish > ~/.config/fish/completions/dpctl.fish",
     ]
     summary = "print a script that completes dpctl's words in a shell"
-    parser = command(
-        commands, "completion", "completion:completion", summary, examples=examples, uses_mesh=False
-    )
+    parser = command(commands, "completion", "completion:completion", summary, *examples, uses_mesh=False)
     parser.add_argument("shell", choices=["bash", "zsh", "fish"])
     parser.add_argument("--names", choices=["replicas", "models"], help=SUPPRESS)  # the script asks for these
     parser.set_defaults(scheduler=default_scheduler())

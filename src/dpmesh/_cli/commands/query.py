@@ -42,9 +42,8 @@ async def wait(args: Namespace) -> None:
                             ready = _count_ready(replicas, args.ready)
                             waiting_for = f"{ready} of {args.ready} replica(s) ready"
                             if ready >= args.ready:
-                                return tables.report_replicas(
-                                    replicas, f"{ready} replica(s) ready", args.output
-                                )
+                                text = f"{ready} replica(s) ready"
+                                return tables.report_replicas(replicas, text, args.output)
                 except MeshError as error:
                     if not error.retryable:
                         raise

@@ -11,12 +11,12 @@ from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_REPLICAS_PER_HOST
 from dpmesh._process.child import Command, running_together
 from dpmesh._process.slot import Process
-from dpmesh._supervisor.launcher import LaunchContext
 from dpmesh._supervisor.local import gpus
 from dpmesh._supervisor.local.allotment import fit, inspect, room_for
 from dpmesh._supervisor.local.footprint import find_footprint
 from dpmesh._supervisor.local.placement import Machine, Placement
 from dpmesh._supervisor.local.shares import Claim, GpuShares
+from dpmesh._supervisor.processes import MeshProcesses
 from dpmesh.replica._engines.engine import EngineSpec, Footprint
 
 _CHECKS_AT_ONCE = 4  # each imports vLLM
@@ -38,30 +38,28 @@ class _CheckedModel:
 
 
 @dataclass(eq=False)
-class _Reservation:
+class _Place:
     """The GPUs or cores that one unit holds, with the claims that keep other supervisors off them."""
 
     placement: Placement
     claims: ExitStack = field(default_factory=ExitStack)
 
 
-async def _check(model: ModelConfig, context: LaunchContext, log_name: str) -> _CheckedModel:
+async def _check(model: ModelConfig, mesh: MeshProcesses, log_name: str) -> _CheckedModel:
     spec, share, machine = inspect(model)
     with model.located():
-        footprint = await find_footprint(spec, context.log(log_name))
+        footprint = await find_footprint(spec, mesh.log(log_name))
     return _CheckedModel(replace(spec, name=footprint.model_name), footprint, share, machine)
 
 
 @asynccontextmanager
-async def launching(
-    models: Sequence[ModelConfig], context: LaunchContext
-) -> AsyncIterator[list["LocalLauncher"]]:
+async def launching(mesh: MeshProcesses) -> AsyncIterator[list["LocalLauncher"]]:
     """Refuses models whose first replicas do not fit beside what this user's other models hold."""
-    checking = asyncio.Semaphore(_CHECKS_AT_ONCE)
+    models, checking = mesh.config.models, asyncio.Semaphore(_CHECKS_AT_ONCE)
 
     async def check(index: int) -> _CheckedModel:
         async with checking:
-            return await _check(models[index], context, f"flags-{index}")
+            return await _check(models[index], mesh, f"flags-{index}")
 
     outcomes = await asyncio.gather(*map(check, range(len(models))), return_exceptions=True)
     launchers: list[LocalLauncher] = []
@@ -70,7 +68,7 @@ async def launching(
             raise outcome
         if (name := outcome.spec.name) in (launcher.spec.name for launcher in launchers):
             raise UsageError(model.locate(f"two models are served as {name!r}; give one of them a name"))
-        launchers.append(LocalLauncher(model, outcome, context, 1 / len(models)))
+        launchers.append(LocalLauncher(model, outcome, mesh, 1 / len(models)))
     with ExitStack() as stack:
         # Those that name their GPUs go first, and the others take what is left.
         for launcher in sorted(launchers, key=lambda launcher: launcher.model.gpus is None):
@@ -83,12 +81,7 @@ def unused_gpus(launchers: Sequence["LocalLauncher"]) -> list[str]:
     """The GPUs that are allowed and idle. There are none if a model may still grow onto them."""
     if any(launcher.replicas < launcher.scaling.max_replicas for launcher in launchers):
         return []
-    used = {
-        gpu
-        for launcher in launchers
-        for reservation in launcher.reservations
-        for gpu in reservation.placement.gpus
-    }
+    used = {gpu for launcher in launchers for place in launcher.places for gpu in place.placement.gpus}
     usable = dict.fromkeys(gpu for launcher in launchers for gpu in launcher.checked.machine.gpus)
     return [gpu for gpu in usable if gpu not in used] if used else []
 
@@ -97,14 +90,14 @@ class LocalLauncher:
     """The launcher of one model's replicas on this host."""
 
     def __init__(
-        self, model: ModelConfig, checked: _CheckedModel, context: LaunchContext, memory_part: float
+        self, model: ModelConfig, checked: _CheckedModel, mesh: MeshProcesses, memory_part: float
     ) -> None:
-        self.model, self.checked, self.context = model, checked, context
+        self.model, self.checked, self.mesh = model, checked, mesh
         self.spec = replace(model.spec, name=checked.spec.name)
         self.replicas, self.scaling = 0, ModelConfig(model.spec).counts(1)[1]
         self.shares = GpuShares(checked.spec.engine, gpus.installed() if checked.machine.gpus else {})
-        self.reservations: set[_Reservation] = set()
-        self._reserved: list[_Reservation] = []  # for the first jobs
+        self.places: set[_Place] = set()
+        self._reserved: list[_Place] = []  # for the first jobs
         self._recent = [(self.spec, checked)]  # the last two, so that a rollback need not ask the engine
         self._memory_part = memory_part  # of a CPU's main memory
         self._queue = asyncio.Lock()
@@ -127,13 +120,13 @@ class LocalLauncher:
             self._reserved = [self._take(placement, claims) for placement in placements[: self.replicas]]
 
     def close(self) -> None:
-        for reservation in list(self.reservations):
-            self.release(reservation)
+        for place in list(self.places):
+            self.release(place)
 
     async def revise(self, spec: EngineSpec) -> None:
         checked = next((checked for known, checked in self._recent if known == spec), None)
         if checked is None:
-            checked = await _check(ModelConfig(spec, 1, self.model.gpus), self.context, "flags-rollout")
+            checked = await _check(ModelConfig(spec, 1, self.model.gpus), self.mesh, "flags-rollout")
             if checked.spans_hosts:
                 raise UsageError("a rollout cannot start a group that spans hosts")
             self._fit(checked, ModelConfig(spec, 1), checked.machine, held=[])  # on an empty host, at least
@@ -147,13 +140,12 @@ class LocalLauncher:
     def job(self, name: str, index: int) -> "_LocalJob":
         return _LocalJob(self, name, index, self._reserved.pop(0) if self._reserved else None)
 
-    async def find_room(
+    async def find_place(
         self, checked: _CheckedModel, index: int, waiting_for: Callable[[str], None]
-    ) -> _Reservation:
+    ) -> _Place:
         size, seed = max(1, checked.footprint.devices_per_replica), checked.footprint.seed
-        own = replace(
-            checked, footprint=replace(checked.footprint, seed=None if seed is None else seed + index)
-        )
+        footprint = replace(checked.footprint, seed=None if seed is None else seed + index)
+        own = replace(checked, footprint=footprint)
         need = f"room on {size} GPU(s) of {socket.gethostname()}"
         if self._queue.locked():
             waiting_for(need)
@@ -166,24 +158,24 @@ class LocalLauncher:
                 waiting_for(need)
                 await asyncio.sleep(_POLL_INTERVAL_S)
 
-    def release(self, reservation: _Reservation) -> None:
-        self.reservations.discard(reservation)
-        reservation.claims.close()
+    def release(self, place: _Place) -> None:
+        self.places.discard(place)
+        place.claims.close()
 
     def _next_part(self, checked: _CheckedModel) -> tuple[ModelConfig, Machine]:
         """On a CPU, a replica shares the memory that is free now with those that may follow it."""
         if checked.footprint.device != "cpu":
             return ModelConfig(checked.spec, 1), checked.machine
-        to_come = max(1, self.scaling.max_replicas - len(self.reservations))
+        to_come = max(1, self.scaling.max_replicas - len(self.places))
         machine = Machine.inspect(self.model.gpus)
-        cores = machine.cores * to_come // (to_come + len(self.reservations))
+        cores = machine.cores * to_come // (to_come + len(self.places))
         return ModelConfig(checked.spec, to_come), replace(machine, cores=cores)
 
     def _room(self, checked: _CheckedModel) -> int:
         held = self.shares.claims(checked.machine.gpus) if checked.machine.gpus else []
         room = room_for(checked.footprint, checked.share, checked.machine, held)
         limit = 1 if checked.spans_hosts else MAX_REPLICAS_PER_HOST
-        return int(max(0, min(room, limit - len(self.reservations))))
+        return int(max(0, min(room, limit - len(self.places))))
 
     def _fit(
         self,
@@ -196,57 +188,46 @@ class LocalLauncher:
         held = self.shares.claims(machine.gpus) if held is None else held
         return fit(model, checked.footprint, checked.share, machine, held)
 
-    def _take(self, placement: Placement, claims: Sequence[Claim]) -> _Reservation:
-        reservation = _Reservation(placement)
+    def _take(self, placement: Placement, claims: Sequence[Claim]) -> _Place:
+        place = _Place(placement)
         if placement.gpus:
-            reservation.claims.enter_context(
-                self.shares.holding(claims[0]._replace(gpu=g) for g in placement.gpus)
-            )
-        self.reservations.add(reservation)
-        return reservation
+            place.claims.enter_context(self.shares.holding(claims[0]._replace(gpu=g) for g in placement.gpus))
+        self.places.add(place)
+        return place
 
 
 class _LocalJob:
     """One unit on this host, whose processes are children of the supervisor."""
 
-    def __init__(
-        self, launcher: LocalLauncher, name: str, index: int, reservation: _Reservation | None
-    ) -> None:
-        self._launcher, self._recipe, self._index, self._reservation = (
-            launcher,
-            launcher.checked,
-            index,
-            reservation,
-        )
-        self._name = name
+    def __init__(self, launcher: LocalLauncher, name: str, index: int, place: _Place | None) -> None:
+        self._launcher, self._checked = launcher, launcher.checked
+        self._name, self._index, self._place = name, index, place
         self.host = socket.gethostname()
-        self._settle(reservation.placement if reservation else Placement())
+        self._settle(place.placement if place else Placement())
 
     def _settle(self, placement: Placement) -> None:
         self._processes = placement.processes(self._name)
-        self.logs = {replica_id: self._launcher.context.log(replica_id) for replica_id in self._processes}
+        self.logs = {replica_id: self._launcher.mesh.log(replica_id) for replica_id in self._processes}
         self.label = placement.label
 
     def _command(self, replica_id: str) -> Command:
-        spec, own = self._recipe.spec, self._processes[replica_id]
+        spec, own = self._checked.spec, self._processes[replica_id]
         spec = replace(spec, flags=[*spec.flags, *own.flags])
-        return self._launcher.context.replica_command(spec, replica_id, own.env)
+        return self._launcher.mesh.replica_command(spec, replica_id, own.env)
 
     @asynccontextmanager
     async def start(self, waiting_for: Callable[[str], None]) -> AsyncIterator[Process]:
         """Starts the unit. Nothing else loads on its GPUs until it is up, or its processes are gone."""
-        if not self._reservation:
-            self._reservation = await self._launcher.find_room(self._recipe, self._index, waiting_for)
-            self._settle(self._reservation.placement)
+        if not self._place:
+            self._place = await self._launcher.find_place(self._checked, self._index, waiting_for)
+            self._settle(self._place.placement)
         waiting_for("")
         async with AsyncExitStack() as turn:
-            await turn.enter_async_context(
-                self._launcher.shares.turn_to_load(self._reservation.placement.gpus)
-            )
+            await turn.enter_async_context(self._launcher.shares.turn_to_load(self._place.placement.gpus))
             commands = [(self._command(replica_id), log) for replica_id, log in self.logs.items()]
             async with running_together(commands, on_up=turn.aclose) as children:
                 yield children
 
     async def release(self) -> None:
-        if self._reservation:
-            self._launcher.release(self._reservation)
+        if self._place:
+            self._launcher.release(self._place)

@@ -11,13 +11,7 @@ import secrets
 import stat
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    contextmanager,
-    suppress,
-)
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote
@@ -47,9 +41,11 @@ class GpuShares:
         if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
             raise UsageError(f"{self._folder} is not your own folder; set TMPDIR to one that is")
 
-    def deciding(self) -> AbstractAsyncContextManager[None]:
+    @asynccontextmanager
+    async def deciding(self) -> AsyncIterator[None]:
         """A block within which no other supervisor adds a claim."""
-        return self._locked("claims")
+        async with self._locked("claims"):
+            yield
 
     def claims(self, gpus: Iterable[str]) -> list[Claim]:
         """The live claims on these GPUs, under the names given here."""

@@ -14,15 +14,14 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dpmesh._config.engine import EngineSpec
-from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.model import ModelConfig
 from dpmesh._limits import MAX_REPLICAS
 from dpmesh._process.slot import DisplacedError, Process
-from dpmesh._supervisor.launcher import LaunchContext
+from dpmesh._supervisor.processes import MeshProcesses
 from dpmesh._supervisor.ray.remote import FailedStart, RemoteProcess, explain, is_loss, running_remotely
-from dpmesh._supervisor.ray.requirements import read_requirements
+from dpmesh._supervisor.ray.requirements import Location, read_requirements
 from dpmesh._supervisor.ray.runner import Runner
-from dpmesh._supervisor.ray.unit import Location, RayUnit
+from dpmesh._supervisor.ray.unit import RayUnit
 
 _POLL_INTERVAL_S = 1.0
 _ASK_LIMIT_S = 3.0
@@ -32,11 +31,11 @@ _RUNNER: Any = ray.remote(Runner)
 class RayLauncher:
     """The launcher of one model's replicas on a Ray cluster."""
 
-    def __init__(self, model: ModelConfig, config: MeshConfig, context: LaunchContext, own_ip: str) -> None:
-        self._context, self._own_ip, self._silence_limit_s = context, own_ip, config.stall_timeout_s
+    def __init__(self, model: ModelConfig, mesh: MeshProcesses, own_ip: str) -> None:
+        self._mesh, self._own_ip, config = mesh, own_ip, mesh.config
         self._resources, alone = config.ray_resources or {}, len(config.models) == 1
         on_all_interfaces = config.listen and config.listen.is_wildcard and not config.join
-        self._scheduler = context.scheduler._replace(host=own_ip) if on_all_interfaces else context.scheduler
+        self._scheduler = mesh.scheduler._replace(host=own_ip) if on_all_interfaces else mesh.scheduler
         self._needs = read_requirements(model.spec, self._resources)
         self.spec = self._revised = replace(model.spec, name=self._needs.name)
         self.replicas, self.scaling = model.counts(min(max(1, self._room()), MAX_REPLICAS) if alone else 1)
@@ -60,17 +59,17 @@ class RayLauncher:
         spec = self._revised
         if os.path.exists(spec.model):  # each node has a working folder of its own
             spec = replace(spec, model=os.path.abspath(spec.model))
-        unit = RayUnit(name, index, spec, self._needs, self._context, self._scheduler, self._own_ip)
-        return _RayJob(unit, self._silence_limit_s)
+        unit = RayUnit(name, index, spec, self._needs, self._mesh, self._scheduler, self._own_ip)
+        return _RayJob(unit)
 
 
 class _RayJob:
     """One unit on a Ray cluster, with the placement group that holds its resources."""
 
-    def __init__(self, unit: RayUnit, silence_limit_s: float) -> None:
-        self._unit, self._needs, self._silence_limit_s = unit, unit.needs, silence_limit_s
+    def __init__(self, unit: RayUnit) -> None:
+        self._unit, self._needs = unit, unit.needs
         self._group: PlacementGroup | None = None
-        self.logs = {replica_id: unit.context.log(replica_id) for replica_id in unit.replica_ids}
+        self.logs = {replica_id: unit.mesh.log(replica_id) for replica_id in unit.replica_ids}
         self.host = self.label = ""
 
     @asynccontextmanager
@@ -90,19 +89,15 @@ class _RayJob:
                 failed = True
                 yield FailedStart(first_log, locations)
                 return
-            self.host, self.label = (
-                locations[0].host,
-                ", ".join(dict.fromkeys(location.host for location in locations)),
-            )
+            hosts = [location.host for location in locations]
+            self.host, self.label = hosts[0], ", ".join(dict.fromkeys(hosts))
             commands, logs = self._unit.commands(locations), list(self.logs.values()) * needs.stages
             sharing = self._unit.spec.engine if needs.bundle.get("GPU", 0) % 1 else ""
             remotes = [
-                RemoteProcess(
-                    runners[i], location.host, commands[i], logs[i], bool(needs.ranks) or not i, sharing
-                )
-                for i, location in enumerate(locations)
+                RemoteProcess(runners[i], host, commands[i], logs[i], bool(needs.ranks) or not i, sharing)
+                for i, host in enumerate(hosts)
             ]
-            async with running_remotely(remotes, self._silence_limit_s) as processes:
+            async with running_remotely(remotes, self._unit.mesh.config.stall_timeout_s) as processes:
                 yield processes
                 failed = processes.failed_to_start
         finally:

@@ -1,4 +1,4 @@
-"""What a unit asks of Ray, read from the engine's flags on a head that may have no vLLM."""
+"""What a unit asks of Ray and what it gets. The engine's flags are read on a head that may have no vLLM."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from dpmesh._config.engine import EngineSpec, flag_value
 from dpmesh._config.flags import last_flag
 from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
+from dpmesh._net.address import Address
 from dpmesh.replica._engines.ranks import read_ranks
 
 MAX_GPUS = 4096  # for one replica or group
@@ -43,6 +44,16 @@ class Requirements:
         amounts = self.bundle.items()
         fits = (min(int(free.get(name, 0) / amount + 1e-6) for name, amount in amounts) for free in nodes)
         return sum(fits) // self.bundles
+
+
+@dataclass(frozen=True)
+class Location:
+    """The node and the GPUs that Ray gave to one bundle."""
+
+    node_id: str
+    host: str
+    gpus: str  # as CUDA_VISIBLE_DEVICES names them
+    free: Address  # a port that the other nodes can reach
 
 
 def served_names(models: Sequence[ModelConfig], resources: Mapping[str, float]) -> list[str]:

@@ -15,7 +15,7 @@ from dpmesh._process.child import Child, Command, running
 from dpmesh._process.log import Log
 from dpmesh._supervisor.local.gpus import VISIBLE, installed
 from dpmesh._supervisor.local.shares import GpuShares
-from dpmesh._supervisor.ray.unit import Location
+from dpmesh._supervisor.ray.requirements import Location
 from dpmesh._tasks import first_of
 
 _POLL_INTERVAL_S = 0.25

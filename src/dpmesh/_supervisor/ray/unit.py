@@ -9,24 +9,14 @@ from dpmesh._config.engine import EngineSpec
 from dpmesh._config.flags import without_flags
 from dpmesh._net.address import Address, is_loopback
 from dpmesh._process.child import Command
-from dpmesh._supervisor.launcher import LaunchContext
 from dpmesh._supervisor.local.gpus import VISIBLE
-from dpmesh._supervisor.ray.requirements import Requirements
+from dpmesh._supervisor.processes import MeshProcesses
+from dpmesh._supervisor.ray.requirements import Location, Requirements
 from dpmesh.replica._engines.ranks import GROUP_FLAG
 
 _PASSED_ON = ("HF_TOKEN", "VLLM_", "OTEL_", "DPCTL_LOG_FORMAT", "DPMESH_ADAPTER_PATHS")
 _OF_ONE_HOST = ("VLLM_HOST_IP", "VLLM_PORT", "VLLM_API_KEY", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT")
 _VLLM = "vllm.entrypoints.cli.main"
-
-
-@dataclass(frozen=True)
-class Location:
-    """The node and the GPUs that Ray gave to one bundle."""
-
-    node_id: str
-    host: str
-    gpus: str  # as CUDA_VISIBLE_DEVICES names them
-    free: Address  # a port that the other nodes can reach
 
 
 @dataclass(frozen=True)
@@ -37,7 +27,7 @@ class RayUnit:
     index: int
     spec: EngineSpec
     needs: Requirements
-    context: LaunchContext
+    mesh: MeshProcesses
     scheduler: Address  # as the other nodes reach it
     own_ip: str
 
@@ -83,7 +73,7 @@ class RayUnit:
     def _replica(self, replica_id: str, flags: Sequence[str], env: Mapping[str, str]) -> Command:
         unknown = ["gpu-memory-utilization"] if self.spec.engine == "sim" else []
         spec = replace(self.spec, flags=[*without_flags(self.spec.flags, *unknown), *flags])
-        command = self.context.replica_command(spec, replica_id, {**_passed_on(), **env})
+        command = self.mesh.replica_command(spec, replica_id, {**_passed_on(), **env})
         return replace(command, args=[*command.args, f"--scheduler={self.scheduler}"])
 
 
