@@ -9,7 +9,7 @@ import dpmesh
 from dpmesh._tasks import background
 from dpmesh.client._batch import dispatch
 from dpmesh.client._batch.dispatch import BatchRequest, Dispatcher, to_json
-from dpmesh.v1.error_pb2 import NO_SCHEDULER
+from dpmesh.v1.error_pb2 import NO_REPLICA, NO_SCHEDULER
 from tests.support.local import FAST
 from tests.support.scripted import ScriptedEngine
 from tests.support.waiting import until
@@ -72,5 +72,7 @@ async def test_a_mesh_that_dies_under_a_batch_stops_it_too(mesh, monkeypatch):
         await caller.until_sequences(5)
         await mesh.scheduler_part.aclose()
         await mesh.replicas[0].kill()
-        with pytest.raises(dpmesh.MeshError, match="cannot connect to replica"):
+        # Its port stays open for a moment as it stops, and on a slow machine patience runs out first.
+        with pytest.raises(dpmesh.MeshError, match=r"cannot connect to replica|r0 is draining") as raised:
             await run
+    assert raised.value.reason == NO_REPLICA
