@@ -98,3 +98,9 @@ def test_values_from_python_have_the_limits_of_the_flags(given, complaint):
 def test_no_secret_shows_in_a_config(monkeypatch):
     monkeypatch.setenv("DPCTL_TOKEN", "sk-token")
     assert "sk-" not in repr(serve.mesh_config(parse(["up", "m", "--api-key", "sk-one"])))
+
+
+@pytest.mark.parametrize("flag", ["--port", "--api-key", "--api-key-file", "--shim-workers"])
+def test_a_private_mesh_warns_of_a_setting_that_only_a_shim_would_use(flag, caplog):
+    assert MeshConfig.private([flag, "17"], model="m", engine="sim").models[0].spec.flags == []
+    assert caplog.messages == [f"{flag} has no effect, since these replicas have no shim"]

@@ -2,6 +2,7 @@
 # ruff: noqa: RUF009  (`setting` gives a field)
 
 import json
+import logging
 from argparse import ArgumentError, ArgumentParser, ArgumentTypeError
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +11,14 @@ from typing import Any, Self
 from dpmesh._config.engine import ENGINES
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.scheduler import SchedulerSettings
-from dpmesh._config.setting import add_settings, flag_name, number, read_settings, setting, text
+from dpmesh._config.setting import add_settings, flag_name, number, read_settings, setting, settings_of, text
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_WAIT_S, STALL_TIMEOUT_S
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.transport import MAX_REQUEST_BYTES
 
+_log = logging.getLogger(__name__)
 KEY_VARIABLES = ("DPCTL_API_KEYS", "VLLM_API_KEY")  # each may hold callers' keys
 MAX_SHIM_WORKERS = 64
 _MAX_RAY_AMOUNT = 10**15
@@ -138,7 +140,7 @@ class MeshConfig:
         parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
         for kind in (ModelConfig, SchedulerSettings, ShimSettings, cls):
             add_settings(parser, kind)
-        for flag in ("--model", "--name", "--api-key"):  # the key is dropped, or the engine would get it
+        for flag in ("--model", "--name", "--api-key", "--api-key-file"):
             parser.add_argument(flag, type=text)
         parser.add_argument("--engine", choices=ENGINES)
         parser.set_defaults(listen=None, stall_timeout=_PRIVATE_STALL_TIMEOUT_S)
@@ -151,4 +153,7 @@ class MeshConfig:
             args, engine_flags = parser.parse_known_args([*engine_flags, *own])
         except ArgumentError as error:
             raise UsageError(str(error)) from None
+        for key in ("api_key", "api_key_file", "shim_workers", *settings_of(ShimSettings)):
+            if getattr(args, key) != parser.get_default(key):
+                _log.warning("%s has no effect, since these replicas have no shim", flag_name(key))
         return cls.read(vars(args) | {"engine_flags": engine_flags}, drain_timeout_s=0)

@@ -91,6 +91,13 @@ async def test_a_time_limit_ends_a_call_whose_scheduler_is_silent(stage):
         assert await stage.call(timeout_s=0.001) == reasons.TIMED_OUT
 
 
+async def test_a_call_on_a_replica_that_the_scheduler_evicts_moves_to_another(stage):
+    call = asyncio.create_task(stage.call(Outcome(tokens=1, hangs=True)))
+    await until(lambda: stage.starts)
+    await stage.publish("bc", evicted=["a"])
+    assert (await asyncio.wait_for(call, 10), stage.tried) == ("ok", "ab")
+
+
 async def test_a_client_that_closes_says_so_and_blames_no_replica(stage):
     call = asyncio.create_task(stage.call(Outcome(tokens=1, can_continue=False, hangs=True)))
     await until(lambda: stage.starts)
