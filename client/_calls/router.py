@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from itertools import count
 
 from dpmesh import _requests
@@ -131,11 +131,13 @@ class Router:
         now = time.monotonic()
         self._quarantined = {key: until for key, until in self._quarantined.items() if until > now}
         self._quarantined[fingerprint] = now + _requests.QUARANTINE_S
-        # It fails if the scheduler is away, or if this client has only an API key.
-        with suppress(MeshError), self._scheduler.calling() as channel:
-            request = operations_pb2.QuarantineRequest(fingerprint=fingerprint)
-            await OperationsStub(channel).Quarantine(request, timeout=2)
-            self._quarantined[fingerprint] = time.monotonic() + _SHUN_S  # until the directory has it
+        # It fails if the scheduler is away, or if this client has only an API key. On the shared connection,
+        # closing the client would cancel the caller's task.
+        async with aclosing(SchedulerConnection(self._scheduler.address, self._scheduler.credentials)) as own:
+            with suppress(MeshError), own.calling() as channel:
+                request = operations_pb2.QuarantineRequest(fingerprint=fingerprint)
+                await OperationsStub(channel).Quarantine(request, timeout=2)
+                self._quarantined[fingerprint] = time.monotonic() + _SHUN_S  # until the directory has it
 
     def _follow(self, directory: operations_pb2.Directory) -> None:
         for link in self._links.values():

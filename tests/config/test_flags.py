@@ -53,6 +53,11 @@ def test_the_last_of_a_switch_and_its_negation_counts():
     assert not is_on(["-ep", "--no-enable_expert_parallel"], "enable-expert-parallel")
 
 
+def test_a_dotted_key_with_any_characters_is_a_flag_and_not_the_value_of_the_one_before():
+    words = ["--hf-token", "secret", "--hf-overrides.a:b", "1", "--speculative-config.x/y=1"]
+    assert without_flags(words, "hf-token") == words[2:]
+
+
 def test_a_one_letter_flag_may_touch_its_value():
     assert meant(["-n2", "-qgptq_marlin"]) == [("nnodes", "2"), ("quantization", "gptq_marlin")]
 

@@ -100,7 +100,8 @@ def test_no_secret_shows_in_a_config(monkeypatch):
     assert "sk-" not in repr(serve.mesh_config(parse(["up", "m", "--api-key", "sk-one"])))
 
 
-@pytest.mark.parametrize("flag", ["--port", "--api-key", "--api-key-file", "--shim-workers"])
-def test_a_private_mesh_warns_of_a_setting_that_only_a_shim_would_use(flag, caplog):
-    assert MeshConfig.private([flag, "17"], model="m", engine="sim").models[0].spec.flags == []
-    assert caplog.messages == [f"{flag} has no effect, since these replicas have no shim"]
+@pytest.mark.parametrize("flag", ["--port", "--api-key", "--api-key-file", "--shim-workers", "--listen"])
+def test_a_private_mesh_warns_of_a_setting_for_other_callers_and_stays_on_loopback(flag, caplog):
+    config = MeshConfig.private([flag, "0.0.0.0:17" if flag == "--listen" else "17"], model="m", engine="sim")
+    assert (config.models[0].spec.flags, config.listen) == ([], None)
+    assert caplog.messages == [f"{flag} has no effect, since only this process calls these replicas"]

@@ -24,7 +24,7 @@ SHORT_FORMS = {
     "n": "nnodes",
     "q": "quantization",
 }
-_FLAG = re.compile(r"(--?)([A-Za-z][\w.+-]*)(?:=(.*))?", re.S)
+_FLAG = re.compile(r"(--?)([A-Za-z][^=\s]*)(?:=(.*))?", re.S)
 
 
 class Flag(NamedTuple):

@@ -153,7 +153,9 @@ class MeshConfig:
             args, engine_flags = parser.parse_known_args([*engine_flags, *own])
         except ArgumentError as error:
             raise UsageError(str(error)) from None
-        for key in ("api_key", "api_key_file", "shim_workers", *settings_of(ShimSettings)):
+        unused = ["api_key", "api_key_file", "shim_workers", *settings_of(ShimSettings)]
+        for key in unused if args.ray_address else [*unused, "listen"]:  # only Ray's nodes must reach it
             if getattr(args, key) != parser.get_default(key):
-                _log.warning("%s has no effect, since these replicas have no shim", flag_name(key))
+                _log.warning("%s has no effect, since only this process calls these replicas", flag_name(key))
+                setattr(args, key, parser.get_default(key))
         return cls.read(vars(args) | {"engine_flags": engine_flags}, drain_timeout_s=0)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import NoReturn, TypeVar
 
 import grpc
@@ -22,13 +21,17 @@ class SchedulerConnection:
 
     def __init__(self, address: str, credentials: Credentials) -> None:
         self.address, self.credentials = address, credentials
+        self._channels: dict[asyncio.AbstractEventLoop, grpc.aio.Channel] = {}  # at most one
 
-    @cached_property
+    @property
     def channel(self) -> grpc.aio.Channel:
-        return transport.channel(self.address, self.credentials)
+        """A channel dies with its event loop, so a second `asyncio.run` gets a new one."""
+        if (loop := asyncio.get_running_loop()) not in self._channels:
+            self._channels = {loop: transport.channel(self.address, self.credentials)}
+        return self._channels[loop]
 
     async def aclose(self) -> None:
-        if channel := self.__dict__.pop("channel", None):
+        if channel := self._channels.pop(asyncio.get_running_loop(), None):
             await channel.close()
 
     @contextmanager
