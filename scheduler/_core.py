@@ -191,7 +191,7 @@ class Core:
         endpoint.last_turn, context.served.last_leased = self._turn, endpoint.id
         leased = record.leased = LeasedRequest(request, best.tokens, cached, cached, best.unheld_tokens)
         record.answered_at = now
-        record.note_choice(best, context.scored)
+        record.note_choice(context, best)
         endpoint.lease(leased, now)
         self.datastore.index.record(request.prompt, endpoint.id, best.tokens)
         if not request.batch:

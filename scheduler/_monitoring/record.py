@@ -5,9 +5,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 
 from dpmesh.scheduler._request import LeasedRequest, QueueEntry
-from dpmesh.scheduler._routing.candidate import Candidate
+from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.v1 import explain_pb2 as pb
 from dpmesh.v1.error_pb2 import ERROR_REASON_UNSPECIFIED, ErrorReason
 
@@ -16,7 +17,13 @@ TROUBLED_REQUESTS = 10_000  # older ones that were retried, refused or slow to s
 _SLOW_START_S = 2.0
 _MAX_ATTEMPTS = 64
 _RIVALS = 4
-_CANDIDATE_FIELDS = ("replica_id", "cost", "harm", "cached_tokens", "wait_s", "prefill_s", "sequences")
+# What is kept of each candidate, by its name in explain.proto.
+_CANDIDATE_FIELDS = {"replica_id": "endpoint.id", "sequences": "ahead.sequences"} | {
+    name: name
+    for name in ("cost", "affinity_cost", "pace_cost", "harm", "cached_tokens", "wait_s", "prefill_s")
+}
+_candidate_values = attrgetter(*_CANDIDATE_FIELDS.values())
+_TERM_FIELDS = ("choice", "slo_ttft_s", "slo_tpot_s", "error_budget", "weight", "common_tokens")
 
 
 @dataclass(slots=True, eq=False)
@@ -28,12 +35,13 @@ class Record:
     refusal: ErrorReason.ValueType = ERROR_REASON_UNSPECIFIED
     leased: LeasedRequest | None = None
     candidates: Sequence[tuple[object, ...]] = ()  # the values of _CANDIDATE_FIELDS; the chosen one first
+    terms: tuple[object, ...] = ()  # the values of _TERM_FIELDS
 
-    def note_choice(self, best: Candidate, scored: Sequence[Candidate]) -> None:
-        self.candidates = [
-            (c.endpoint.id, c.score, c.harm, c.cached_tokens, c.queued_s, c.prefill_s, c.ahead.sequences)
-            for c in (best, *(rival for rival in scored[:_RIVALS] if rival is not best))
-        ]
+    def note_choice(self, context: RoutingContext, best: Candidate) -> None:
+        rivals = [rival for rival in context.scored[:_RIVALS] if rival is not best]
+        self.candidates = list(map(_candidate_values, (best, *rivals)))
+        slo, budget = context.pool.slo, context.pool.budget.left
+        self.terms = best.choice, slo.ttft_s, slo.tpot_s, budget, context.weight, context.match.common_tokens
 
 
 class RequestLog:
@@ -72,8 +80,11 @@ def _attempt(record: Record, now: float) -> pb.Attempt:
         late=record.entry.late and not request.batch,
         prompt_tokens=min((leased and leased.tokens) or request.prompt_tokens, 2**32 - 1),
     )
+    for name, value in zip(_TERM_FIELDS, record.terms, strict=False):
+        setattr(attempt, name, value)
     for values in record.candidates:
-        attempt.candidates.add(**dict(zip(_CANDIDATE_FIELDS, values, strict=True)))
+        each = attempt.candidates.add(**dict(zip(_CANDIDATE_FIELDS, values, strict=True)))
+        each.delay_cost = max(0, each.cost - each.affinity_cost - each.pace_cost)
     if leased and leased.found_tokens is not None:
         attempt.cached_tokens = leased.found_tokens
         attempt.first_token_s = leased.first_token_at - record.answered_at

@@ -9,6 +9,7 @@ from dpmesh.scheduler._fleet.names import ServedName
 from dpmesh.scheduler._fleet.pool import Pool
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
 from dpmesh.scheduler._request import QueueEntry, Request
+from dpmesh.v1.explain_pb2 import CHOICE_LOWEST_SCORE, Choice
 
 _SAMPLED_RANKS = 4
 
@@ -18,20 +19,23 @@ class Candidate:
     """The predictions for a request on one replica, and then the policy's verdict on them."""
 
     endpoint: Endpoint
-    ahead: LatencyPredictor
+    ahead: LatencyPredictor  # the forecast of what lies ahead of it there
     tokens: int  # in the engine's count
     cached_tokens: int
     unheld_tokens: int  # new KV room
     prefill_s: float
-    queued_s: float  # until the prefill ahead of it ends
+    wait_s: float  # until the prefill ahead of it ends
     full_s: float  # a guess at the wait for a sequence slot, an adapter's slot or KV room; zero without one
     fits: bool  # it could start in the replica's next step
 
-    score: float = 0.0  # the lowest wins, once the harm is added; `dpctl explain` calls it the cost
+    cost: float = 0.0  # with the harm, this is its score, and the lowest wins
+    affinity_cost: float = 0.0  # this and the next are parts of the cost, and the rest is for delay
+    pace_cost: float = 0.0
     harm: float | None = None  # the TPOT violations that it would cause, once they are weighed
     bearable_harm: float = math.inf
     in_time: bool = True  # for its own TTFT
     go: bool = False
+    choice: Choice.ValueType = CHOICE_LOWEST_SCORE  # why it won, if it did
     waits_by_choice: bool = False  # for the replica that has its prefix, though another has room
     reserves: bool = False  # no later request may have this replica first
 
@@ -46,7 +50,7 @@ class Candidate:
         if ranks := list(map(pool.predictor, self.endpoint.other_ranks)):
             # A group's step lasts as long as its slowest rank's. So a prefill stalls every rank, but for the
             # part that runs beside a longer one.
-            beside_s = max(0.0, max(each.free_at for each in ranks) - now - self.queued_s)
+            beside_s = max(0.0, max(each.free_at for each in ranks) - now - self.wait_s)
             stall_s, sample = max(0.0, stall_s - beside_s), ranks[:_SAMPLED_RANKS]
             sampled = sum(each.harm(stall_s, tokens, now, enough) for each in sample)
             others = sampled * len(ranks) / len(sample)
@@ -63,6 +67,7 @@ class RoutingContext:
         self.claims = claims  # by replica: seconds of prefill that wait for it ahead; infinity reserves it
         self.news: Endpoint | None = None  # a replica that has just gained room
         self.choosy = True  # it may wait for a better replica while a worse one has room
+        self.weight = 1.0  # of delay and affinity, as `score` set it
         self.scored: Sequence[Candidate] = ()  # the policy leaves here what it compared, the best first
 
     def assess(self, endpoint: Endpoint) -> Candidate:
@@ -79,8 +84,8 @@ class RoutingContext:
                 full_s = _wait_for_room_s(request, endpoint, ahead, unheld)
             fits = not (full_s or ahead.fed)
         prefill_s = load.speed.prefill_s(cached, tokens)
-        queued_s = ahead.free_at - now if ahead.free_at > now else 0.0
-        return Candidate(endpoint, ahead, tokens, cached, unheld, prefill_s, queued_s, full_s, fits)
+        wait_s = ahead.free_at - now if ahead.free_at > now else 0.0
+        return Candidate(endpoint, ahead, tokens, cached, unheld, prefill_s, wait_s, full_s, fits)
 
 
 def _wait_for_room_s(request: Request, endpoint: Endpoint, ahead: LatencyPredictor, unheld: int) -> float:

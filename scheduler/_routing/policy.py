@@ -10,6 +10,12 @@ from dpmesh.scheduler._request import QueueEntry
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.scheduler._routing.filters import MAX_CANDIDATES, allowed, has_limits, homes, worth_scoring
 from dpmesh.scheduler._routing.score import moving_cost, score
+from dpmesh.v1.explain_pb2 import (
+    CHOICE_IDLE_IS_SOONER,
+    CHOICE_IN_TURN,
+    CHOICE_LONGEST_IDLE,
+    CHOICE_LOWEST_SCORE,
+)
 
 # The harm that a request may do rather than wait.
 _SLIGHT_HARM = 0.02
@@ -34,7 +40,7 @@ def least_loaded(context: RoutingContext) -> Candidate:
     candidates = list(map(context.assess, endpoints))
     if candidates and match.longest_tokens > match.common_tokens:
         best = _pick(context, candidates)
-        if best.go and best.score + (best.harm or 0) <= moving_cost(match, best.cached_tokens, 0):
+        if best.go and best.cost + (best.harm or 0) <= moving_cost(match, best.cached_tokens, 0):
             return best  # no replica without the conversation could score lower
     for count in (2 + (match.tokens - match.common_tokens) // _TOKENS_PER_CANDIDATE, MAX_CANDIDATES):
         more = served.next_open(min(count, MAX_CANDIDATES - len(endpoints)), endpoints)
@@ -48,18 +54,18 @@ def least_loaded(context: RoutingContext) -> Candidate:
 
 
 def _pick(context: RoutingContext, candidates: list[Candidate]) -> Candidate:
-    """Takes the lowest sum of score and harm. It may go if it fits there and the harm is bearable."""
+    """Takes the lowest sum of cost and harm. It may go if it fits there and the harm is bearable."""
     pool, now, common = context.pool, context.now, context.match.common_tokens
     if context.claims or not all(each.fits for each in candidates):
         candidates = worth_scoring(context, candidates)
     score(context, candidates)
     if len(candidates) > 1:
-        candidates.sort(key=lambda each: (each.score, each.endpoint.last_turn))
+        candidates.sort(key=lambda each: (each.cost, each.endpoint.last_turn))
     best, lowest = candidates[0], math.inf
     for each in candidates:
-        if each.score >= lowest:
+        if each.cost >= lowest:
             break  # harm is slow to weigh, and never negative
-        if (total := each.score + each.weigh_harm(pool, now, lowest - each.score)) < lowest:
+        if (total := each.cost + each.weigh_harm(pool, now, lowest - each.cost)) < lowest:
             best, lowest = each, total
     if best.fits and not best.ahead.sequences and best.idle:
         best = _longest_idle(best, candidates, common)
@@ -68,10 +74,10 @@ def _pick(context: RoutingContext, candidates: list[Candidate]) -> Candidate:
         best.bearable_harm = _bearable_harm(context)
         best.go = best.fits and (best.harm or 0) <= best.bearable_harm
     if not best.go:
-        wait_s = max(best.queued_s + best.full_s, now - context.request.arrived_at)
+        held_s = max(best.wait_s + best.full_s, now - context.request.arrived_at)
         for each in candidates:
-            if each.fits and each.idle and each.prefill_s <= wait_s + best.prefill_s:
-                best, each.go = each, True  # an idle replica would be sooner
+            if each.fits and each.idle and each.prefill_s <= held_s + best.prefill_s:
+                best, each.go, each.choice = each, True, CHOICE_IDLE_IS_SOONER
                 break
         has_more = best.cached_tokens > common
         best.waits_by_choice = not best.fits and has_more and any(each.fits for each in candidates)
@@ -83,8 +89,10 @@ def _longest_idle(best: Candidate, candidates: list[Candidate], common_tokens: i
     """Idle replicas that are about as good take turns, or noise in their speeds would send all to one."""
     needed = best.cached_tokens if best.cached_tokens > common_tokens else 0
     idle = (each for each in candidates if each.fits and each.idle and each.cached_tokens >= needed)
-    alike = (each for each in idle if each.score <= ALIKE * best.score)
-    return min(alike, key=lambda each: each.endpoint.last_turn)
+    alike = (each for each in idle if each.cost <= ALIKE * best.cost)
+    longest = min(alike, key=lambda each: each.endpoint.last_turn)
+    longest.choice = CHOICE_LOWEST_SCORE if longest is best else CHOICE_LONGEST_IDLE
+    return longest
 
 
 def _bearable_harm(context: RoutingContext) -> float:
@@ -101,7 +109,7 @@ def round_robin(context: RoutingContext) -> Candidate:
     in_turn = allowed(context, sorted(context.served.ready, key=lambda endpoint: endpoint.last_turn))
     for endpoint in in_turn:
         if context.claims.get(endpoint.id) != math.inf and (candidate := context.assess(endpoint)).fits:
-            candidate.go = True
+            candidate.go, candidate.choice = True, CHOICE_IN_TURN
             return candidate
     candidate = context.assess(next(iter(in_turn)))
     candidate.fits, candidate.reserves = False, True

@@ -1,4 +1,4 @@
-"""Scores candidates in one unit: the requests that are expected to miss the SLO if this one goes there."""
+"""Works out what each candidate would cost, on a scale where one request that misses the SLO costs 1."""
 
 import math
 
@@ -9,7 +9,6 @@ from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 _WAIT_COST = 0.6
 _PREFILL_COST = 1.2  # more than waiting, since the time is taken from every later request too
 _SHARING_COST = 6.0  # for prefill that would share its step, since both then wait for both
-_HASTE = 8.0  # multiplies these for a prompt of one step, while the model has error budget left
 _STALL_COST = 0.02  # for each sequence that it holds up
 # For moving a conversation from the replica that has it, which leaves a useless copy in that cache.
 _MOVING_COST = 0.9
@@ -19,43 +18,46 @@ _ADAPTER_COST = 0.3  # for loading a LoRA adapter onto the GPU, which may push a
 _DECODE_COST = 0.3  # times its square, without prefill
 _PACE_COST = 1.0  # times the excess over _SAFE_PACE lately, with prefill
 _SAFE_PACE = 0.8
+# While there is error budget, a prefill of one step weighs delay and affinity this much more than TPOT.
+_TTFT_FIRST_WEIGHT = 8.0
 
 
 def score(context: RoutingContext, candidates: list[Candidate]) -> None:
-    """Sets each `score` and `in_time`. The harm to other requests is slow to weigh, and is added later."""
+    """Sets each `cost` and `in_time`. The harm to other requests is slow to weigh, and is added later."""
     request, claims, common = context.request, context.claims, context.match.common_tokens
     slo, left_s = context.pool.slo, math.inf
     if not (context.entry.late or request.batch):
         cold_s = context.served.cold_prefill_s(request)
         left_s = request.arrived_at + slo.ttft_s + slo.prefill_factor * cold_s - context.now
-    haste, most_cached = 1.0, 0
+    weight, most_cached = 1.0, 0
     for each in candidates:
         if each.cached_tokens > most_cached:
             most_cached = each.cached_tokens
-        if haste == 1 and each.tokens - each.cached_tokens <= each.endpoint.load.step_budget:
-            haste = _HASTE if context.pool.budget.left else 1
+        if weight == 1 and each.tokens - each.cached_tokens <= each.endpoint.load.step_budget:
+            weight = _TTFT_FIRST_WEIGHT if context.pool.budget.left else 1
     for each in candidates:
         endpoint, load, ahead, cached = each.endpoint, each.endpoint.load, each.ahead, each.cached_tokens
-        queued_s = each.queued_s + min(claims.get(endpoint.id, 0), 1e6) if claims else each.queued_s
+        wait_s = each.wait_s + min(claims.get(endpoint.id, 0), 1e6) if claims else each.wait_s
         steps = 1 + (each.tokens - cached) // load.step_budget
-        each.in_time = queued_s + each.prefill_s + steps * ahead.step_s <= left_s
+        each.in_time = wait_s + each.prefill_s + steps * ahead.step_s <= left_s
         own_s = each.prefill_s
         if cached < common < each.tokens:  # computing a common prefix pays for itself later
             own_s = load.speed.prefill_s(common, each.tokens)
-        delay_s = _WAIT_COST * (queued_s + each.full_s)
+        delay_s = _WAIT_COST * (wait_s + each.full_s)
         delay_s += (_PREFILL_COST + _STALL_COST * ahead.sequences) * own_s
         if ahead.next_step_s:
-            shared_s = min(ahead.next_step_s, each.queued_s)
+            shared_s = min(ahead.next_step_s, each.wait_s)
             delay_s += _SHARING_COST * shared_s * min(1, own_s / (2 * slo.tpot_s))
-        misses = delay_s / slo.ttft_s + (not each.in_time)
-        if cached < most_cached:
-            misses += moving_cost(context.match, most_cached, cached)
+        affinity = moving_cost(context.match, most_cached, cached) if cached < most_cached else 0.0
         if endpoint.adapters and endpoint.adapters.must_load(request.model):
-            misses += _ADAPTER_COST
+            affinity += _ADAPTER_COST
         decode = (ahead.step_s + load.speed.decode_s(request.sequences, each.tokens)) / slo.tpot_s
-        each.score = haste * misses + _DECODE_COST * decode * decode
+        pace = _DECODE_COST * decode * decode
         if load.pace_s > _SAFE_PACE * slo.tpot_s and ahead.sequences:
-            each.score += _PACE_COST * min(1, load.pace_s / slo.tpot_s - _SAFE_PACE)
+            pace += _PACE_COST * min(1, load.pace_s / slo.tpot_s - _SAFE_PACE)
+        each.cost = weight * (delay_s / slo.ttft_s + (not each.in_time) + affinity) + pace
+        each.affinity_cost, each.pace_cost = weight * affinity, pace
+    context.weight = weight
 
 
 def moving_cost(match: Match, from_cached: int, to_cached: int) -> float:

@@ -28,7 +28,7 @@ async def test_it_finds_a_request_by_each_id_that_its_caller_has():
 
         text = up.dpctl("explain", "order-1").stdout
         assert "tenant [b]team" in text
+        assert (attempt["choice"], "lowest cost plus harm" in text) == ("lowest_score", True)
         assert f"chosen  {replica}" in text
         assert "with 0 of" in up.dpctl("explain", first["id"]).stdout
         assert "remembers no request 'other'" in error_line(up.dpctl("explain", "other"))
-        print(text)

@@ -20,6 +20,38 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Choice:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Choice.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CHOICE_UNSPECIFIED: _Choice.ValueType  # 0
+    """None was, or the scheduler is too old to say."""
+    CHOICE_LOWEST_SCORE: _Choice.ValueType  # 1
+    """It had the lowest cost plus harm. Of equals, the one that was given a request longest ago wins."""
+    CHOICE_LONGEST_IDLE: _Choice.ValueType  # 2
+    """Idle replicas within a quarter of the lowest cost take turns, and it was this one's."""
+    CHOICE_IDLE_IS_SOONER: _Choice.ValueType  # 3
+    """The best replica could not start the request yet, and this idle one would be sooner."""
+    CHOICE_IN_TURN: _Choice.ValueType  # 4
+    """The policy is round-robin."""
+
+class Choice(_Choice, metaclass=_ChoiceEnumTypeWrapper):
+    """Why a replica was chosen."""
+
+CHOICE_UNSPECIFIED: Choice.ValueType  # 0
+"""None was, or the scheduler is too old to say."""
+CHOICE_LOWEST_SCORE: Choice.ValueType  # 1
+"""It had the lowest cost plus harm. Of equals, the one that was given a request longest ago wins."""
+CHOICE_LONGEST_IDLE: Choice.ValueType  # 2
+"""Idle replicas within a quarter of the lowest cost take turns, and it was this one's."""
+CHOICE_IDLE_IS_SOONER: Choice.ValueType  # 3
+"""The best replica could not start the request yet, and this idle one would be sooner."""
+CHOICE_IN_TURN: Choice.ValueType  # 4
+"""The policy is round-robin."""
+Global___Choice: _TypeAlias = Choice  # noqa: Y015
+
 class _Outcome:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -128,6 +160,12 @@ class Attempt(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_S_FIELD_NUMBER: _builtins.int
     DECODING_S_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    SLO_TTFT_S_FIELD_NUMBER: _builtins.int
+    SLO_TPOT_S_FIELD_NUMBER: _builtins.int
+    ERROR_BUDGET_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    COMMON_TOKENS_FIELD_NUMBER: _builtins.int
     age_s: _builtins.float
     """How long ago it was asked for."""
     model: _builtins.str
@@ -154,6 +192,22 @@ class Attempt(_message.Message):
     """From the lease to the first token. Unset before it."""
     decoding_s: _builtins.float
     """From the first token to the end. Unset before that."""
+    choice: Global___Choice.ValueType
+    """Why the first candidate was chosen."""
+    slo_ttft_s: _builtins.float
+    """The model's TTFT objective at that moment, for a prompt of no length. Zero until a replica is chosen,
+    like the fields below.
+    """
+    slo_tpot_s: _builtins.float
+    """Its TPOT objective."""
+    error_budget: _builtins.float
+    """How many more of the model's requests could miss the SLO."""
+    weight: _builtins.float
+    """What each candidate's delay and affinity costs were multiplied by: 8 for a prefill of one step while
+    there is error budget, and otherwise 1.
+    """
+    common_tokens: _builtins.int
+    """Leading tokens that many prompts share. A replica that lacks them is not charged for computing them."""
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """The replica that was chosen, then up to four others that were scored, the lowest cost first."""
@@ -175,10 +229,16 @@ class Attempt(_message.Message):
         cached_tokens: _builtins.int | None = ...,
         first_token_s: _builtins.float | None = ...,
         decoding_s: _builtins.float | None = ...,
+        choice: Global___Choice.ValueType = ...,
+        slo_ttft_s: _builtins.float = ...,
+        slo_tpot_s: _builtins.float = ...,
+        error_budget: _builtins.float = ...,
+        weight: _builtins.float = ...,
+        common_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_decoding_s", b"_decoding_s", "_first_token_s", b"_first_token_s", "cached_tokens", b"cached_tokens", "decoding_s", b"decoding_s", "first_token_s", b"first_token_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_decoding_s", b"_decoding_s", "_first_token_s", b"_first_token_s", "age_s", b"age_s", "batch", b"batch", "cached_tokens", b"cached_tokens", "candidates", b"candidates", "decoding_s", b"decoding_s", "first_token_s", b"first_token_s", "late", b"late", "model", b"model", "outcome", b"outcome", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "refusal", b"refusal", "retry", b"retry", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_decoding_s", b"_decoding_s", "_first_token_s", b"_first_token_s", "age_s", b"age_s", "batch", b"batch", "cached_tokens", b"cached_tokens", "candidates", b"candidates", "choice", b"choice", "common_tokens", b"common_tokens", "decoding_s", b"decoding_s", "error_budget", b"error_budget", "first_token_s", b"first_token_s", "late", b"late", "model", b"model", "outcome", b"outcome", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "refusal", b"refusal", "retry", b"retry", "slo_tpot_s", b"slo_tpot_s", "slo_ttft_s", b"slo_ttft_s", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
@@ -208,12 +268,15 @@ class Candidate(_message.Message):
     WAIT_S_FIELD_NUMBER: _builtins.int
     PREFILL_S_FIELD_NUMBER: _builtins.int
     SEQUENCES_FIELD_NUMBER: _builtins.int
+    DELAY_COST_FIELD_NUMBER: _builtins.int
+    AFFINITY_COST_FIELD_NUMBER: _builtins.int
+    PACE_COST_FIELD_NUMBER: _builtins.int
     replica_id: _builtins.str
     """ReplicaInfo.id."""
     cost: _builtins.float
-    """Its score, in requests expected to miss the SLO, without harm. Zero under round-robin."""
+    """Its score without the harm: the sum of the three costs below. Zero under round-robin."""
     harm: _builtins.float
-    """The running requests that it would push past their TPOT. Unset if it lost without that being counted."""
+    """The running requests that it would push past their TPOT. Unset if the choice did not need it."""
     cached_tokens: _builtins.int
     """Prompt tokens expected in its cache."""
     wait_s: _builtins.float
@@ -222,6 +285,12 @@ class Candidate(_message.Message):
     """This prompt's own prefill."""
     sequences: _builtins.int
     """Its running and waiting sequences."""
+    delay_cost: _builtins.float
+    """For the wait there, this prompt's prefill, and missing its own TTFT objective."""
+    affinity_cost: _builtins.float
+    """For leaving the replica that has its conversation, or for loading its adapter."""
+    pace_cost: _builtins.float
+    """For how near the replica's steps are to the TPOT objective."""
     def __init__(
         self,
         *,
@@ -232,10 +301,13 @@ class Candidate(_message.Message):
         wait_s: _builtins.float = ...,
         prefill_s: _builtins.float = ...,
         sequences: _builtins.int = ...,
+        delay_cost: _builtins.float = ...,
+        affinity_cost: _builtins.float = ...,
+        pace_cost: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_harm", b"_harm", "harm", b"harm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_harm", b"_harm", "cached_tokens", b"cached_tokens", "cost", b"cost", "harm", b"harm", "prefill_s", b"prefill_s", "replica_id", b"replica_id", "sequences", b"sequences", "wait_s", b"wait_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_harm", b"_harm", "affinity_cost", b"affinity_cost", "cached_tokens", b"cached_tokens", "cost", b"cost", "delay_cost", b"delay_cost", "harm", b"harm", "pace_cost", b"pace_cost", "prefill_s", b"prefill_s", "replica_id", b"replica_id", "sequences", b"sequences", "wait_s", b"wait_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__harm: _TypeAlias = _typing.Literal["harm"]  # noqa: Y015
     _WhichOneofArgType__harm: _TypeAlias = _typing.Literal["_harm", b"_harm"]  # noqa: Y015

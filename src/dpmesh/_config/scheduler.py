@@ -10,7 +10,9 @@ class SchedulerSettings:
     """The scheduler's settings. Each is a mesh-file key, and a flag of `up`, `ray up` and `scheduler`."""
 
     policy: str = setting("least-loaded", "how to choose a replica", choices=("least-loaded", "round-robin"))
-    max_queue: int = setting(10_000, "requests that may wait for each model", number(int, 0, 1_000_000))
+    max_queue: int = setting(
+        10_000, "requests that may wait for each name and priority", number(int, 0, 1_000_000)
+    )
     max_queue_tokens: int = setting(
-        100_000_000, "prompt tokens that may wait for each model", number(int, 0, 10**12)
+        100_000_000, "prompt tokens that may wait for each name and priority", number(int, 0, 10**12)
     )

@@ -52,7 +52,7 @@ class Stage:
     def __init__(self):
         self.now, self.refusal = 0.0, None
         self.asks, self.starts, self.released, self.pauses_s, self.reports = [], [], [], [], []
-        self.outcomes, self.credentials = iter(()), Credentials()
+        self.outcomes, self.address, self.credentials = iter(()), "scheduler", Credentials()
 
     async def call(self, *outcomes, model="m", prompt="Once", **options):
         """Returns "ok", or the error's reason. Any attempt after the last of `outcomes` succeeds."""

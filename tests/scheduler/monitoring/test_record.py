@@ -1,5 +1,7 @@
 """The scheduler remembers what became of recent requests."""
 
+import pytest
+
 from dpmesh.scheduler._monitoring import record
 from dpmesh.v1 import explain_pb2 as pb
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND
@@ -61,3 +63,30 @@ def test_it_is_bounded_and_keeps_troubled_requests_longer(monkeypatch):
     known = [f"{kind}{n}" for kind in ("bad", "good") for n in range(10) if story(fleet, f"{kind}{n}")]
     assert known == ["bad7", "bad8", "bad9", "good8", "good9"]
     assert story(fleet, "bad7")[0].refusal == MODEL_NOT_FOUND
+
+
+def test_the_parts_of_a_cost_add_up_and_show_what_kept_a_conversation_on_its_replica():
+    fleet = Fleet()
+    fleet.join("a")
+    fleet.serve(fleet.ask(tokens=2000, prefix=1), 2000)
+    fleet.join("b")
+    fleet.ask(tokens=2200, prefix=1, request_id="x")
+    (attempt,) = story(fleet, "x")
+    home, rival = attempt.candidates
+    assert (attempt.choice, attempt.weight, home.affinity_cost) == (pb.CHOICE_LOWEST_SCORE, 8, 0)
+    assert rival.affinity_cost > rival.delay_cost > home.delay_cost > 0
+    assert rival.cost == pytest.approx(rival.delay_cost + rival.affinity_cost + rival.pace_cost)
+    assert attempt.slo_ttft_s > attempt.slo_tpot_s > 0 < attempt.error_budget
+
+
+def test_a_winner_without_the_lowest_cost_says_why_it_won():
+    fleet = Fleet()
+    fleet.join("a")
+    fleet.serve(fleet.ask(), 10)
+    fleet.join("b")
+    fleet.core.datastore.endpoints["a"].load.speed.base_s *= 0.95
+    fleet.ask(tokens=1, request_id="x")
+    (attempt,) = story(fleet, "x")
+    chosen, cheaper = attempt.candidates
+    assert (attempt.choice, chosen.replica_id) == (pb.CHOICE_LONGEST_IDLE, "b")
+    assert chosen.cost > cheaper.cost

@@ -19,6 +19,13 @@ _COLUMNS = {
     "PREFILL-AHEAD": "{wait}",
     "OWN-PREFILL": "{prefill}",
     "SEQUENCES": "{sequences}",
+    "DELAY+AFFINITY+PACE": "{delay_cost:.3f} + {affinity_cost:.3f} + {pace_cost:.3f}",
+}
+_CHOICES = {
+    pb.CHOICE_LOWEST_SCORE: "it had the lowest cost plus harm",
+    pb.CHOICE_LONGEST_IDLE: "idle replicas of about the same cost take turns",
+    pb.CHOICE_IDLE_IS_SOONER: "it was idle, and waiting for a better replica would have taken longer",
+    pb.CHOICE_IN_TURN: "it was next in turn, under --policy round-robin",
 }
 _ENDINGS = {
     pb.OUTCOME_QUEUED: "It is still in the queue.",
@@ -42,7 +49,8 @@ async def explain(args: Namespace) -> None:
         return tables.show_json([_row(attempt) for attempt in attempts])
     for number, attempt in enumerate(attempts, 1):
         retried = number < len(attempts) and attempts[number].retry
-        title = f"Attempt {number} of {len(attempts)}" if len(attempts) > 1 else "Request"
+        noun = "Attempt" if any(each.retry for each in attempts) else "Request"  # callers can reuse an id
+        title = f"{noun} {number} of {len(attempts)}" if len(attempts) > 1 else "Request"
         print("\n" * (number > 1) + one_line(f"{title}, {duration(attempt.age_s)} ago: {_subject(attempt)}"))
         _show(attempt, retried)
 
@@ -53,7 +61,7 @@ def _subject(attempt: pb.Attempt) -> str:
 
 
 def _show(attempt: pb.Attempt, retried: bool) -> None:
-    late = ", too long to start in time, so others could go first" if attempt.late else ""
+    late = ", and it could no longer meet its TTFT objective" if attempt.late else ""
     print(f"  Queued       {duration(attempt.queued_s)}{late}")
     if attempt.HasField("first_token_s"):
         cached = f"{attempt.cached_tokens} of {attempt.prompt_tokens} prompt tokens cached"
@@ -64,6 +72,16 @@ def _show(attempt: pb.Attempt, retried: bool) -> None:
         print(f"  The scheduler refused it: {ErrorReason.Name(attempt.refusal).lower()}.")
     elif ending := _ENDINGS.get(attempt.outcome, "Its replica failed or refused it." * retried):
         print(f"  {ending}")
+    elif not attempt.HasField("first_token_s"):
+        print("  Its lease ended before any token, or was never used.")
+    if attempt.choice in _CHOICES:
+        slo = f"TTFT {duration(attempt.slo_ttft_s)} plus prefill, TPOT {duration(attempt.slo_tpot_s)}"
+        print(f"  SLO          {slo}, with an error budget of {attempt.error_budget:.0f} requests")
+        common = f"; the first {attempt.common_tokens} tokens are common, so free" * bool(
+            attempt.common_tokens
+        )
+        print(f"  Costs        delay and affinity count {attempt.weight:g}x{common}")
+        print(f"  Why there    {_CHOICES[attempt.choice]}")
     if attempt.candidates:
         rows = [
             _fields(each)
@@ -79,9 +97,11 @@ def _show(attempt: pb.Attempt, retried: bool) -> None:
 
 
 def _row(attempt: pb.Attempt) -> tables.Row:
+    choice = pb.Choice.Name(attempt.choice) if attempt.choice in _CHOICES else ""
     return _fields(attempt) | {
         "outcome": pb.Outcome.Name(attempt.outcome).removeprefix("OUTCOME_").lower(),
         "refusal": ErrorReason.Name(attempt.refusal).lower() if attempt.refusal else None,
+        "choice": choice.removeprefix("CHOICE_").lower() or None,
         "candidates": list(map(_fields, attempt.candidates)),
     }
 
