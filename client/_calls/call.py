@@ -32,6 +32,7 @@ async def calling(
     callers_id: str = "",
 ) -> AsyncIterator["Call"]:
     """Enters when the answer has begun. Leaving early, or reaching the time limit, aborts it."""
+    router.check_usable()  # first, since a forked child may have no event loop
     if len(model) > MAX_MODEL_NAME_CHARS:
         raise MeshError(reasons.MODEL_NOT_FOUND, f"model {model[:100]!r}… does not exist")
     if priority not in _PRIORITIES:
