@@ -18,7 +18,7 @@ from dpmesh.client._calls.starts import http_start, too_large
 from dpmesh.client._control import Control
 from dpmesh.client._shim.admission import AdmittedRequest, ShimAdmission
 from dpmesh.client._shim.chunks import UNSENT_LIMIT_BYTES, Chunks
-from dpmesh.client._shim.monitoring import PAGE_ROUTE, Monitoring
+from dpmesh.client._shim.monitoring.routes import PAGE_ROUTE, Monitoring
 from dpmesh.client._shim.observer import Observed
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.fleet_pb2 import ModelStatus

@@ -1,0 +1,1 @@
+"""Shows what the mesh is doing: its metrics and its dashboard."""
