@@ -14,8 +14,8 @@ from dpmesh import _errors, _logs, _telemetry
 from dpmesh._errors import MeshError
 from dpmesh.client._calls.call import Call
 from dpmesh.client._control import Control
-from dpmesh.client._shim.monitoring.gauges import Gauges
-from dpmesh.client._shim.monitoring.metrics import Metrics
+from dpmesh.client._shim.metrics.gauges import Gauges
+from dpmesh.client._shim.metrics.instruments import Metrics
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
 from dpmesh.v1.scheduler_pb2 import AssignRequest
 

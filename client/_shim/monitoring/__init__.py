@@ -1,1 +1,1 @@
-"""Shows what the mesh is doing: its metrics and its dashboard."""
+"""Serves the routes for watching the mesh, and the dashboard's page."""

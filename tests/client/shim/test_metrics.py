@@ -90,7 +90,7 @@ async def test_a_scheduler_that_is_frozen_or_gone_takes_only_the_fleets_gauges_w
     assert await scrape(caller, "dpmesh_model_ready_replicas", "model") == {("m",): 1}
 
     frozen = True
-    monkeypatch.setattr("dpmesh.client._shim.monitoring.gauges.ANSWER_LIMIT_S", 0.05)
+    monkeypatch.setattr("dpmesh.client._shim.metrics.gauges.ANSWER_LIMIT_S", 0.05)
     assert await scrape(caller, "dpmesh_scheduler_up") == {(): 0}
     await mesh.scheduler_part.aclose()
     assert await scrape(caller, "dpmesh_model_ready_replicas", "model") == {}

@@ -8,7 +8,7 @@ from functools import partial
 from dpmesh._errors import MeshError
 from dpmesh.client._control import Control
 from dpmesh.client._overview import state_name
-from dpmesh.client._shim.monitoring.metrics import Labels, Metrics, Reading
+from dpmesh.client._shim.metrics.instruments import Labels, Metrics, Reading
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 
 ANSWER_LIMIT_S = 5.0  # half of a scrape's usual limit, so that a frozen scheduler does not fail the scrape

@@ -1,0 +1,1 @@
+"""Makes the metrics that the shim exports: its own, the fleet's and the engines'."""
