@@ -8,8 +8,9 @@ from typing import Any
 from dpmesh import _bodies
 from dpmesh._errors import MeshError
 from dpmesh._net.transport import MAX_REQUEST_BYTES
-from dpmesh._requests import ENGINE_ROUTES
+from dpmesh._routes import ROUTES, RouteKind
 
+_URLS = [route.path for route in ROUTES.values() if route.kind is RouteKind.ENGINE and route.has_json]
 _PLAIN_ROUTES = {"messages": "/v1/chat/completions", "prompt": "/v1/completions"}
 _MAX_ID_CHARS = 1024
 
@@ -79,8 +80,8 @@ def _request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if "body" in fields:
         if str(fields.get("method", "POST")).upper() != "POST":
             raise ValueError("method must be POST")
-        if fields.get("url") not in ENGINE_ROUTES:
-            raise ValueError(f"url must be one of {', '.join(ENGINE_ROUTES)}")
+        if fields.get("url") not in _URLS:
+            raise ValueError(f"url must be one of {', '.join(_URLS)}")
         if not isinstance(fields["body"], dict):
             raise ValueError("body must be a JSON object")
         return fields["url"], fields["body"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from copy import copy
 from hashlib import sha256
@@ -12,8 +12,10 @@ from dpmesh._errors import MeshError, invalid
 from dpmesh._limits import MAX_MODEL_NAME_CHARS
 from dpmesh.client._calls.retries import Retries, Setback
 from dpmesh.client._calls.router import Router
-from dpmesh.client._streams.link import Attempt, Sink
+from dpmesh.client._streams.link import Attempt, Sink, TokenCounts
 from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1.lease_pb2 import Lease
+from dpmesh.v1.operations_pb2 import Route
 from dpmesh.v1.replica_pb2 import Start
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, PRIORITY_INTERACTIVE, AssignRequest
 
@@ -30,8 +32,12 @@ async def calling(
     priority: str = "interactive",
     tenant: str = "",
     callers_id: str = "",
+    only: Route | None = None,
 ) -> AsyncIterator["Call"]:
-    """Enters when the answer has begun. Leaving early, or reaching the time limit, aborts it."""
+    """Enters when the answer has begun. Leaving early, or reaching the time limit, aborts it.
+
+    A request that `only` one replica can answer goes straight there, and is not tried again.
+    """
     router.check_usable()  # first, since a forked child may have no event loop
     if len(model) > MAX_MODEL_NAME_CHARS:
         raise MeshError(reasons.MODEL_NOT_FOUND, f"model {model[:100]!r}… does not exist")
@@ -46,7 +52,7 @@ async def calling(
         request_id=f"{start.request_id} {callers_id}" if callers_id else start.request_id,
     )
     del start.demand.prefix_hashes[:], start.demand.prefix_ends[:]  # only the scheduler reads them
-    call = Call(router, start, ask, timeout_s)
+    call = Call(router, start, ask, timeout_s, only)
     timer = timeout_s and asyncio.get_running_loop().call_later(timeout_s, call.abort, call.timed_out())
     try:
         await call.begin()
@@ -60,10 +66,13 @@ async def calling(
 class Call:
     """Iterates over the parts of an answer, whichever replicas they come from."""
 
-    def __init__(self, router: Router, start: Start, ask: AssignRequest, timeout_s: float | None) -> None:
+    def __init__(
+        self, router: Router, start: Start, ask: AssignRequest, timeout_s: float | None, only: Route | None
+    ) -> None:
         self.replica_id = ""  # the one that began the answer
         self.status = 0
         self.content_type = ""
+        self.headers: Sequence[tuple[bytes, bytes]] = ()
         self.expected_cached_tokens = 0
         self.sink: Sink | None = None  # gets the parts that arrive while the reader waits for one
         self._router = router
@@ -73,13 +82,34 @@ class Call:
         self._asked_at = time.monotonic()
         self._timeout_s = timeout_s
         self._deadline = None if timeout_s is None else asyncio.get_running_loop().time() + timeout_s
+        self._only = only and Lease(replica_id=only.replica_id, address=only.address)
         self._retries = Retries()
         self._attempt: Attempt | None = None
+
+    @property
+    def usage(self) -> TokenCounts | None:
+        """None until the whole answer has arrived."""
+        return self._attempt.usage if self._attempt else None
+
+    @property
+    def progress(self) -> int:
+        """A number that changes whenever a part arrives."""
+        return self._attempt.progress if self._attempt else 0
+
+    @property
+    def parts(self) -> int:
+        """How many have arrived, from all replicas."""
+        return self._attempt.parts if self._attempt else 0
+
+    @property
+    def first_part(self) -> bytes:
+        """The next that the reader will get, if it has arrived."""
+        return self._attempt.peek() if self._attempt else b""
 
     async def begin(self) -> None:
         attempt = await self._next_attempt(None)
         self.replica_id = attempt.replica_id
-        self.status, self.content_type = attempt.status, attempt.content_type
+        self.status, self.content_type, self.headers = attempt.status, attempt.content_type, attempt.headers
         self.expected_cached_tokens = self._start.lease.cached_tokens
 
     def __aiter__(self) -> Self:
@@ -121,7 +151,10 @@ class Call:
                     if self._timeout_s is not None:
                         self._ask.timeout_s = max(0, self._timeout_s - waited_s)
                     try:
-                        self._attempt = await self._router.send(self._ask, self._start)
+                        if self._only:
+                            self._attempt = self._router.send_to(self._only, self._start)
+                        else:
+                            self._attempt = await self._router.send(self._ask, self._start)
                         await self._attempt.wait()
                     except MeshError as failure:
                         error = failure
@@ -163,6 +196,8 @@ class Call:
         attempt = self._attempt
         if self._router.is_closed:
             raise self._router.closed_error()
+        if self._only:
+            return None
         if attempt is None:  # it got no replica
             return Setback.NOT_STARTED if self._router.may_find(self._ask.model, error) else None
         if error.reason == reasons.REPLICA_LOST and attempt.link.was_connected:

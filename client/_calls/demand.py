@@ -4,11 +4,12 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
-from typing import Any
+from typing import Any, TypeGuard
 
-from dpmesh import _bodies, _requests
+from dpmesh import _requests
 from dpmesh._errors import invalid
 from dpmesh._limits import MAX_PREFIX_HASHES
+from dpmesh._routes import HttpRoute, RouteKind
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from dpmesh.v1.lease_pb2 import Demand
 
@@ -19,7 +20,6 @@ _CUTS = sorted({cut << doubling for cut in _FIRST_CUTS for doubling in range(16)
 _TURN_MARKUP = bytes(8)  # stands for a chat template's tokens around a message
 _PREAMBLE_FIELDS = ("tools", "system", "instructions")  # templates put these first
 _OUTPUT_LIMIT_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
-_PROMPT_LISTS = {"/v1/completions": "prompt", "/v1/embeddings": "input"}
 _MEDIA_FIELDS = {"image_url", "audio_url", "video_url", "input_audio", "image_embeds", "audio_embeds"}
 _MEDIA_FIELDS |= {"file_data", "source"}  # of the Responses and Messages APIs
 
@@ -70,12 +70,16 @@ def _texts(value: object, media: list[bytes]) -> Iterator[bytes]:
                 yield from _texts(value[key], media)
 
 
+def _is_token_ids(prompt: object) -> TypeGuard[list[int]]:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], int)
+
+
 def _prompt_bytes(prompt: object) -> bytes:
     """A token id takes as many bytes as a token of text is assumed to."""
     if isinstance(prompt, str):
         return prompt.encode()
     try:
-        return array("I", prompt).tobytes() if isinstance(prompt, list) else b"".join(_texts(prompt, []))
+        return array("I", prompt).tobytes() if _is_token_ids(prompt) else b"".join(_texts(prompt, []))
     except (TypeError, OverflowError):
         return b""  # the engine refuses it in its own words
 
@@ -89,37 +93,42 @@ def demand_of_generate(request: GenerateRequest) -> Demand:
     return demand
 
 
-def demand_of_http(path: str, body: bytes) -> tuple[str, Demand]:
-    """Returns the model that the body names, and the request's demand."""
-    fields = _bodies.parse(body)
+def demand_of_http(route: HttpRoute, fields: Mapping[str, Any]) -> tuple[str, Demand]:
+    """Returns the model that the body's fields name, and the request's demand."""
     model = fields.get("model")
     if not isinstance(model, str | None):
         raise invalid("model must be a string")
     try:
         model = (model or "").encode().decode()
-        demand = _of_fields(path, model, fields)
+        demand = _of_fields(route, model, fields)
     except UnicodeEncodeError:
         raise invalid("the text holds a lone surrogate, which is not a character") from None
-    return model, Demand(sequences=0) if path in _requests.TOKENIZER_ROUTES else demand
+    return model, demand if route.kind is RouteKind.ENGINE else Demand(sequences=0)
 
 
-def _of_fields(path: str, model: str, fields: Mapping[str, Any]) -> Demand:
+def _of_fields(route: HttpRoute, model: str, fields: Mapping[str, Any]) -> Demand:
     limit = next(filter(None, (_count(fields.get(name)) for name in _OUTPUT_LIMIT_FIELDS)), 0)
-    demand = Demand(max_output_tokens=1 if path == "/v1/embeddings" else min(limit, 2**31))
+    demand = Demand(max_output_tokens=min(limit, 2**31) if route.generates else 1)
     prefix = _Prefix(demand, model, fields.get("cache_salt"))
-    prompts = fields.get(_PROMPT_LISTS.get(path, ""))
-    if not isinstance(prompts, list) or not prompts or isinstance(prompts[0], int):
-        prompts = [prompts]
-    demand.sequences = _requests.check_sequences(len(prompts) * (_count(fields.get("n")) or 1))
-    turns = fields.get("messages") or (path not in _PROMPT_LISTS and fields.get("input"))
-    for turn in (*map(fields.get, _PREAMBLE_FIELDS), *(turns if isinstance(turns, list) else [turns])):
-        if turn:
-            prefix.add_turn(turn)
-    prefix.add(_prompt_bytes(prompts[0] or fields.get("prompt")))
-    demand.prompt_tokens += _requests.estimate_tokens(sum(len(_prompt_bytes(p)) for p in prompts[1:]))
+    # With two of these, such as a query and its documents, each sequence takes a prompt from both.
+    sides = [_as_list(given) for name in route.prompts if (given := fields.get(name))]
+    width = max(map(len, sides), default=1)
+    demand.sequences = _requests.check_sequences(width * (_count(fields.get("n")) or 1))
+    turns = (turn for name in route.turns for turn in _as_list(fields.get(name)))
+    for turn in filter(None, (*map(fields.get, _PREAMBLE_FIELDS), *turns)):
+        prefix.add_turn(turn)
+    other_bytes = 0
+    for first, *others in sides:
+        prefix.add(part := _prompt_bytes(first))
+        other_bytes += sum(map(len, map(_prompt_bytes, others))) if others else (width - 1) * len(part)
+    demand.prompt_tokens = min(demand.prompt_tokens + _requests.estimate_tokens(other_bytes), 2**31)
     return demand
+
+
+def _as_list(given: object) -> list[Any]:
+    return given if isinstance(given, list) and not _is_token_ids(given) else [given]
 
 
 def _count(value: object) -> int:
     """A value of the wrong kind counts as unset, and the engine refuses it in its own words."""
-    return value if isinstance(value, int) and value > 0 else 0
+    return value if type(value) is int and value > 0 else 0

@@ -87,6 +87,9 @@ class Router:
             if not self.may_find(ask.model, error) or not (known := self._next_known(ask)):
                 raise
             lease = known
+        return self.send_to(lease, start)
+
+    def send_to(self, lease: Lease, start: Start) -> Attempt:
         start.lease.CopyFrom(lease)
         size_bytes = start.ByteSize()
         return self.link(lease.address, bulk=size_bytes > _BULK_BYTES).start(start, size_bytes)

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
-from dpmesh import _requests
+from dpmesh import _bodies, _requests
 from dpmesh._errors import MeshError
 from dpmesh._net.transport import MAX_REQUEST_BYTES
+from dpmesh._routes import ROUTES
 from dpmesh.client._calls.demand import demand_of_generate, demand_of_http
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.inference_pb2 import GenerateRequest
@@ -22,22 +23,16 @@ def generate_start(request: GenerateRequest, trace_context: Mapping[str, str]) -
     )
 
 
-def http_start(
-    path: str,
-    body: bytes,
-    trace_context: Mapping[str, str],
-    content_type: str = "application/json",
-    request_id: str = "",
-) -> tuple[str, Start]:
-    """Returns the model that the body names, and the Start."""
+def http_start(path: str, body: bytes, trace_context: Mapping[str, str]) -> tuple[str, Start]:
+    """Returns the model that a JSON body names, and the Start."""
     if len(body) > MAX_REQUEST_BYTES:
         raise too_large(MAX_REQUEST_BYTES)
-    model, demand = demand_of_http(path, body)
+    model, demand = demand_of_http(ROUTES[path], _bodies.parse(body))
     return model, Start(
-        request_id=request_id or _requests.new_request_id(),
+        request_id=_requests.new_request_id(),
         demand=demand,
         trace_context=trace_context,
-        http=HttpRequest(path=path, content_type=content_type, body=body),
+        http=HttpRequest(path=path, content_type="application/json", body=body),
     )
 
 

@@ -13,8 +13,9 @@ from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.starts import too_large
 from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters, cell_of
 from dpmesh.client._shim.observer import Observed, Observer
+from dpmesh.client._shim.usage import TokenQuota
 from dpmesh.v1.error_pb2 import QUEUE_FULL, SHUTTING_DOWN
-from dpmesh.v1.operations_pb2 import ApiKey
+from dpmesh.v1.operations_pb2 import ApiKey, Route
 from dpmesh.v1.replica_pb2 import Start
 
 MAX_HELD_BYTES = 2 << 30  # of all open requests together, in each worker
@@ -30,6 +31,7 @@ class AdmittedRequest:
     _priority: str
     _tenant: str
     _timeout_s: float | None
+    _quota_key: ApiKey | None
     held_bytes: int = 0
 
     def hold(self, size_bytes: int) -> None:
@@ -43,7 +45,9 @@ class AdmittedRequest:
             raise MeshError(QUEUE_FULL, f"the shim holds its limit of {MAX_HELD_BYTES >> 30} GiB of requests")
 
     @asynccontextmanager
-    async def call(self, model: str, start: Start, callers_id: str = "") -> AsyncIterator[Call]:
+    async def call(
+        self, model: str, start: Start, callers_id: str = "", only: Route | None = None
+    ) -> AsyncIterator[Call]:
         self.observed.asked(model, callers_id or start.request_id, chat=start.generate.HasField("chat"))
         begun = calling(
             self._admission.router,
@@ -53,10 +57,21 @@ class AdmittedRequest:
             priority=self._priority,
             tenant=self._tenant,
             callers_id=callers_id,
+            only=only,
         )
-        async with begun as call:
-            self.observed.began(call)
-            yield call
+        admission, runs, estimate = self._admission, start.demand.sequences > 0, start.demand.prompt_tokens
+        if key := runs and self._quota_key:
+            admission.quota.take(key, estimate)
+        call = None
+        try:
+            async with begun as call:
+                self.observed.began(call)
+                yield call
+        finally:
+            if runs and call and call.usage and call.status < 400:
+                admission.observer.usages.add(self._tenant, call.usage)
+            if key:
+                admission.quota.settle(key, _tokens_used(call, start, estimate) - estimate)
 
 
 class ShimAdmission:
@@ -70,6 +85,7 @@ class ShimAdmission:
         self.observer = observer
         self.max_request_bytes = max_request_bytes
         self.counters = counters
+        self.quota = TokenQuota(counters)
         self.stopping = False
         self.held_bytes = 0
         self.empty = asyncio.Event()
@@ -85,16 +101,23 @@ class ShimAdmission:
 
     @contextmanager
     def admit(
-        self, route: str, headers: Mapping[str, str], key: ApiKey | None, timeout_s: float | None = None
+        self,
+        route: str,
+        headers: Mapping[str, str],
+        key: ApiKey | None,
+        timeout_s: float | None = None,
+        *,
+        method: str = "POST",
     ) -> Iterator[AdmittedRequest]:
-        with self.observer.request(route, headers) as observed:
+        with self.observer.request(route, headers, method) as observed:
             priority = headers.get("x-dpmesh-priority", "interactive").lower()
             tenant = headers.get("x-dpmesh-tenant", "").encode(errors="replace").decode()
             if key:
                 priority, tenant = "batch" if key.batch_only else priority, key.tenant
             if text := headers.get("x-dpmesh-timeout"):
                 timeout_s = _seconds(text)
-            admitted = AdmittedRequest(observed, self, priority, tenant, timeout_s)
+            quota_key = key if key and key.tokens_per_minute else None
+            admitted = AdmittedRequest(observed, self, priority, tenant, timeout_s, quota_key)
             cells = (OPEN_REQUESTS, cell_of(key.digest)) if key else (OPEN_REQUESTS,)
             for cell in cells:  # before the checks, so that no other worker's check or drain misses it
                 self.counters.add(cell, 1)
@@ -110,6 +133,15 @@ class ShimAdmission:
                     self.counters.add(cell, -1)
                 if not self.counters.own[OPEN_REQUESTS]:
                     self.empty.set()
+
+
+def _tokens_used(call: Call | None, start: Start, estimate: int) -> int:
+    """An answer that was cut short has no usage. Its prompt counts as estimated, and each part as a token."""
+    if call is None:
+        return estimate if start.HasField("lease") else 0
+    if call.status >= 400:
+        return 0
+    return (call.usage.prompt or estimate) + call.usage.output if call.usage else estimate + call.parts
 
 
 def _seconds(text: str) -> float:

@@ -1,11 +1,16 @@
-"""What the workers of one shim share: counts of open requests, and whether they are draining.
+"""What the workers of one shim share: counts of open requests, keys' quotas, and whether it is draining.
 
 Each worker has a sparse file of 64-bit cells that only it writes, so there is no lock for a dead worker to
-hold, and emptying its file takes back all that it counted. A lone shim keeps the same cells in memory.
+hold, and emptying its file takes back all that it counted. One more file has the cells that any worker may
+set. A lone shim keeps the same cells in memory.
 """
 
+import fcntl
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 OPEN_REQUESTS, DRAINING = range(2)  # cells; the others are named by keys
@@ -13,17 +18,24 @@ _CELL_BYTES = 8
 
 
 def cell_of(digest: bytes) -> int:
-    """The cell that counts the requests of the API key with this digest."""
+    """An API key's cell, which has its requests in a worker's file and its quota in the common one."""
     # 40 bits keep a file within what ext4 allows, and two of 1,000 keys alike once in two million meshes.
     return DRAINING + 1 + int.from_bytes(digest[:5])
 
 
+@dataclass
+class Cell:
+    """A copy of a common cell, which is written back when its block ends."""
+
+    value: int
+
+
 class Counters:
-    """The open-request counts and drain flag of a single-process shim."""
+    """The open-request counts and common cells of a single-process shim."""
 
     def __init__(self) -> None:
         self.own = Counter[int]()
-        self._draining = False
+        self._cells = Counter[int]()
 
     def add(self, cell: int, amount: int) -> None:
         self.own[cell] += amount
@@ -32,14 +44,23 @@ class Counters:
         return self.own[cell]
 
     def is_draining(self) -> bool:
-        return self._draining
+        return bool(self._common_value(DRAINING))
 
     def set_draining(self, draining: bool) -> None:
-        self._draining = draining
+        with self.changing(DRAINING) as cell:
+            cell.value = draining
+
+    def _common_value(self, cell: int) -> int:
+        return self._cells[cell]
+
+    @contextmanager
+    def changing(self, cell: int) -> Iterator[Cell]:
+        yield (copy := Cell(self._cells[cell]))
+        self._cells[cell] = copy.value
 
 
 class SharedCounters(Counters):
-    """One worker's view of the counts and drain flag that all of a shim's workers share.
+    """One worker's view of the counts and common cells that all of a shim's workers share.
 
     Add first and then read the total: of two workers that race, at least one sees the other.
     """
@@ -57,11 +78,17 @@ class SharedCounters(Counters):
     def total(self, cell: int) -> int:
         return sum(_read(file, cell) for file in self._files)
 
-    def is_draining(self) -> bool:
-        return bool(_read(self._common, DRAINING))
+    def _common_value(self, cell: int) -> int:
+        return _read(self._common, cell)
 
-    def set_draining(self, draining: bool) -> None:
-        _write(self._common, DRAINING, draining)
+    @contextmanager
+    def changing(self, cell: int) -> Iterator[Cell]:
+        fcntl.lockf(self._common, fcntl.LOCK_EX, 1, cell)  # the kernel lets go of a dead worker's
+        try:
+            yield (copy := Cell(_read(self._common, cell)))
+            _write(self._common, cell, copy.value)
+        finally:
+            fcntl.lockf(self._common, fcntl.LOCK_UN, 1, cell)
 
     def forget(self) -> None:
         """Takes back all that this worker counted. The parent calls it when the worker has died."""

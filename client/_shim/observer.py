@@ -12,10 +12,12 @@ from opentelemetry.metrics import Meter, NoOpMeter
 
 from dpmesh import _errors, _logs, _telemetry
 from dpmesh._errors import MeshError
+from dpmesh._routes import ROUTES
 from dpmesh.client._calls.call import Call
 from dpmesh.client._control import Control
 from dpmesh.client._shim.metrics.gauges import Gauges
 from dpmesh.client._shim.metrics.instruments import Metrics
+from dpmesh.client._shim.usage import TenantUsages
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
 from dpmesh.v1.scheduler_pb2 import AssignRequest
 
@@ -25,14 +27,7 @@ _REFRESH_INTERVAL_S = 5.0
 
 _RPC_ROUTE, _RPC_METHOD = "Generate", "dpmesh.v1.Inference/Generate"
 _PROVIDER = "dpmesh"
-_OPERATIONS = {  # the tokenizer's routes are not GenAI operations
-    "/v1/chat/completions": "chat",
-    "/v1/responses": "chat",
-    "/v1/messages": "chat",
-    "/v1/completions": "text_completion",
-    "/v1/embeddings": "embeddings",
-    _RPC_ROUTE: "text_completion",
-}
+_OPERATIONS = {route.path: route.operation for route in ROUTES.values()} | {_RPC_ROUTE: "text_completion"}
 # The others are refusals, which can come by the thousand each second.
 _LOGGED_OUTCOMES = frozenset({"internal", "replica_lost", "timed_out", "reader_too_slow", "quarantined"})
 
@@ -53,9 +48,10 @@ class Observed:
     grpc_code = "OK"
     http_status = 0  # none has gone out
 
-    def __init__(self, observer: "Observer", route: str, span: trace.Span) -> None:
+    def __init__(self, observer: "Observer", route: str, method: str, span: trace.Span) -> None:
         self._observer = observer
         self.route = route
+        self.method = method
         self.span = span
         self.operation = _OPERATIONS.get(route, "")
         self.started_at = time.monotonic()
@@ -84,9 +80,12 @@ class Observed:
         self.first_output_s = time.monotonic() - self.started_at
         self.replica_id = call.replica_id
         self.streamed = self.route == _RPC_ROUTE or call.content_type.startswith("text/event-stream")
-        self.http_status = call.status
-        if call.status >= 400:
-            self.outcome = "invalid_request" if call.status < 500 else "internal"
+        self.answered(call.status)
+
+    def answered(self, http_status: int) -> None:
+        self.http_status = http_status
+        if http_status >= 400:
+            self.outcome = "invalid_request" if http_status < 500 else "internal"
 
     def failed(self, error: MeshError) -> None:
         self.outcome, self.grpc_code = _errors.reason_name(error), _errors.grpc_status(error)
@@ -103,6 +102,7 @@ class Observer:
         self._models: set[str] = set()
         self.metrics = metrics = Metrics(meter)
         self.gauges = Gauges(control, metrics)
+        self.usages = TenantUsages(metrics)
         self._duration = metrics.seconds(
             "dpmesh.request.duration", "Whole requests", ("route", "model", "outcome"), _SECONDS
         )
@@ -129,9 +129,9 @@ class Observer:
             _CALLS,
         )
 
-    def request(self, route: str, parent: Mapping[str, str]) -> Observed:
-        name = _RPC_METHOD if route == _RPC_ROUTE else f"POST {route}"
-        return Observed(self, route, _telemetry.start_span(self._tracer, name, parent))
+    def request(self, route: str, parent: Mapping[str, str], method: str) -> Observed:
+        name = _RPC_METHOD if route == _RPC_ROUTE else f"{method} {route}"
+        return Observed(self, route, method, _telemetry.start_span(self._tracer, name, parent))
 
     def attempt_failed(self, ask: AssignRequest, replica_id: str, error: MeshError) -> None:
         """A replica that is killed exports no span, so this one shows where the request was."""
@@ -200,7 +200,7 @@ def _end_span(seen: Observed, model: str, error_type: str) -> None:
         attributes |= {"rpc.system.name": "grpc", "rpc.method": _RPC_METHOD}
         attributes["rpc.status_code"] = seen.grpc_code
     else:
-        attributes |= {"http.request.method": "POST", "http.route": seen.route}
+        attributes |= {"http.request.method": seen.method, "http.route": seen.route}
         attributes["http.response.status_code"] = seen.http_status
     if seen.operation:
         span.update_name(f"{seen.operation} {model}".rstrip())

@@ -1,18 +1,15 @@
 """Runs the shim: its HTTP port, and its gRPC port with the routed Generate."""
 
 import asyncio
-import logging
-import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from opentelemetry import trace
 from opentelemetry.metrics import Meter
 
 from dpmesh import _telemetry
+from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import UsageError
 from dpmesh._net import transport
 from dpmesh._net.address import Address, listening_socket
@@ -24,16 +21,14 @@ from dpmesh.client._calls.starts import generate_start
 from dpmesh.client._control import Control
 from dpmesh.client._shim.admission import ShimAdmission
 from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters
-from dpmesh.client._shim.http import Routes
+from dpmesh.client._shim.http.app import Routes
+from dpmesh.client._shim.http.port import serve_http
 from dpmesh.client._shim.observer import Observer
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
-from dpmesh.v1.operations_pb2 import ShimDrainRequest, ShimDrainResponse
+from dpmesh.v1.operations_pb2 import ShimDrainRequest, ShimDrainResponse, UsageRequest, UsageResponse
 from dpmesh.v1.operations_pb2_grpc import add_ShimServicer_to_server
 
-IDLE_LIMIT_S = 75.0  # for a connection to send a request's headers; just above load balancers' usual 60
-UNREAD_LIMIT_S = 300  # for a caller whose connection is full to read something
-MAX_HEADER_BYTES = 8190
 _FOLLOW_INTERVAL_S = 0.25
 _FAREWELL_LIMIT_S = 2.0  # for callers to be told that their requests were cut
 
@@ -69,6 +64,9 @@ class _Service:
         await self.server.set_serving(self._admission.is_open)
         return ShimDrainResponse(open_requests=self._admission.counters.total(OPEN_REQUESTS))
 
+    async def GetUsage(self, request: UsageRequest, context: Context) -> UsageResponse:
+        return await asyncio.to_thread(self._admission.observer.usages.totals)
+
     async def follow_counters(self) -> None:
         """Another worker may be the one that is told to drain."""
         while True:
@@ -87,6 +85,7 @@ async def serve_shim(
     drain_limit_s: float,
     max_request_bytes: int = MAX_REQUEST_BYTES,
     counters: Counters | None = None,
+    settings: ShimSettings = ShimSettings(),  # noqa: B008
 ) -> AsyncIterator[Addresses]:
     """Leaving lets open requests finish for up to `drain_limit_s`, and then fails them.
 
@@ -95,8 +94,6 @@ async def serve_shim(
     credentials, shared = gate.credentials, counters is not None
     async with AsyncExitStack() as stack:
         http_socket = stack.enter_context(listening_socket(listen.http, shared=shared))
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux; each connection inherits it
-            http_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_LIMIT_S * 1000)
         client = Control(str(scheduler), credentials)
         stack.push_async_callback(client.close)
         router = Router(str(scheduler), credentials, lambda directory: gate.learn(directory.keys))
@@ -116,19 +113,9 @@ async def serve_shim(
         }
         serving = transport.serve(listen.grpc, services, gate, grace_s=_FAREWELL_LIMIT_S, shared=shared)
         service.server = await stack.enter_async_context(serving)
-        runner = web.AppRunner(
-            Routes(client, admission).app(),
-            access_log=None,
-            logger=_quiet_on_junk(),
-            handler_cancellation=True,  # a caller that leaves must abort its request, even an unstreamed one
-            shutdown_timeout=_FAREWELL_LIMIT_S,
-            keepalive_timeout=IDLE_LIMIT_S,
-            max_field_size=MAX_HEADER_BYTES,
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
+        routes, tls = Routes(client, admission, settings), credentials.http_context()
+        await stack.enter_async_context(serve_http(routes, http_socket, settings, tls, _FAREWELL_LIMIT_S))
         stack.push_async_callback(router.close)  # before the ports close, so that callers hear why
-        await web.SockSite(runner, http_socket, backlog=4096, ssl_context=credentials.http_context()).start()
         await service.server.set_serving(admission.is_open)
         if shared:
             await stack.enter_async_context(background(service.follow_counters()))
@@ -138,12 +125,3 @@ async def serve_shim(
             admission.stopping = True
             await service.server.set_serving(False)
             await wait_up_to(admission.empty, drain_limit_s)
-
-
-def _quiet_on_junk() -> logging.Logger:
-    """aiohttp logs a request that it cannot parse along with its bytes, which may hold a key or a prompt."""
-    logger = logging.getLogger(f"{__name__}.aiohttp")
-    logger.filters = [
-        lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-    ]
-    return logger

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import count
+from typing import NamedTuple
 
 import grpc
 
@@ -14,7 +15,7 @@ from dpmesh._net import transport
 from dpmesh._net.credentials import Credentials
 from dpmesh.client._streams.stream import SharedStream
 from dpmesh.v1.error_pb2 import READER_TOO_SLOW, REPLICA_LOST
-from dpmesh.v1.replica_pb2 import ClientFrame, Event, ReplicaFrame, Start
+from dpmesh.v1.replica_pb2 import ClientFrame, Event, Journal, ReplicaFrame, Start
 from dpmesh.v1.replica_pb2_grpc import ReplicaStub
 
 UNREAD_LIMIT_BYTES = 16 << 20
@@ -22,6 +23,14 @@ ALL_UNREAD_LIMIT_BYTES = 1 << 30  # in this process; past it, an answer may be o
 _SLIGHTLY_BEHIND_BYTES = 64 << 10
 # Takes a part at once, from within the frame's reader, or returns False to have it buffered.
 Sink = Callable[[bytes], bool]
+
+
+class TokenCounts(NamedTuple):
+    """The usage of one answer. The cached tokens are among the prompt's."""
+
+    prompt: int
+    cached: int
+    output: int
 
 
 class _Unread:
@@ -44,6 +53,8 @@ class Attempt:
         self.replica_id = start.lease.replica_id
         self.status = 0
         self.content_type = ""
+        self.headers: Sequence[tuple[bytes, bytes]] = ()
+        self.usage: TokenCounts | None = None  # once it is complete
         self.complete = False  # the last part has arrived, though it may be unread
         self.suspects = 0  # Error.suspects
         self._id = start.call_id
@@ -71,6 +82,18 @@ class Attempt:
                 await self._arrival
         finally:
             self._sink = None
+
+    @property
+    def progress(self) -> int:
+        """A number that changes with each part that arrives, at no cost to the parts."""
+        return len(self._unmerged)
+
+    @property
+    def parts(self) -> int:
+        return max(self._journal.delivered, Journal.FromString(bytes(self._unmerged)).delivered)
+
+    def peek(self) -> bytes:
+        return self._parts[0] if self._parts else b""
 
     def take(self) -> bytes | None:
         if not self._parts:
@@ -109,12 +132,16 @@ class Attempt:
             return False
         else:
             if event.HasField("head"):
-                self.status, self.content_type = event.head.status, event.head.content_type
+                head = event.head
+                self.status, self.content_type = head.status, head.content_type
+                self.headers = [(header.name, header.value) for header in head.headers]
             if part := body or event.generate.SerializeToString():
                 self._parts.append(part)
                 self._count_unread(len(part))
             self._unmerged += event.journal.SerializeToString()
-            self.complete = event.end
+            if event.end:
+                self.complete, usage = True, event.usage
+                self.usage = TokenCounts(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
         self._wake()
         return self.complete or self._error is not None
 

@@ -57,7 +57,7 @@ class _Status:
 
     status = 0
 
-    def start(self, status: int, content_type: str) -> None:
+    def start(self, status: int, content_type: str, headers: object = ()) -> None:
         self.status = status
 
     def write(self, body: bytes, *, last: bool) -> None:

@@ -1,5 +1,6 @@
 """States the contract between the replica server and an engine."""
 
+import asyncio
 import re
 import secrets
 import socket
@@ -12,6 +13,7 @@ from typing import Literal, Protocol, cast
 
 from dpmesh._config.engine import EngineSpec as EngineSpec  # part of this contract
 from dpmesh._errors import UsageError
+from dpmesh._headers import Headers
 from dpmesh.replica._engines.journal import Journal
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
@@ -45,12 +47,23 @@ class Work:
     on_first_token: Callable[[int, int], None] = lambda prompt_tokens, cached_tokens: None
     # The engine replays what it holds from an earlier replica, and records new tokens before it yields them.
     journal: Journal = field(default_factory=Journal)
+    # For the usage of an answer that states none. The engine adds each output token itself.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    check_only: bool = False
+
+    async def stop_if_check(self) -> None:
+        """The engine calls this once it has found no fault in the request. A check is cancelled here."""
+        if self.check_only:
+            self.on_submit()
+            await asyncio.Future()
 
 
 class HttpReply(Protocol):
     """Where an engine writes an HTTP answer: first its head, and then the pieces of its body."""
 
-    def start(self, status: int, content_type: str) -> None: ...
+    def start(self, status: int, content_type: str, headers: Headers = ()) -> None: ...
 
     def write(self, body: bytes, *, last: bool) -> None: ...
 
@@ -95,6 +108,9 @@ class Engine(Protocol):
 
     async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
         """Answers as `vllm serve` would, and writes nothing once the engine is dead."""
+
+    def can_check(self, request: HttpRequest) -> bool:
+        """Whether `http` honours `Work.check_only` for this request, and such a call leaves no trace."""
 
     async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
         """Loads from an absolute path or a name on the Hub, or raises AdapterError."""

@@ -2,13 +2,15 @@
 
 import re
 
-from dpmesh import _errors
+from dpmesh import _errors, _headers
 from dpmesh._errors import MeshError
 from dpmesh._net.outbox import Outbox
 from dpmesh._net.transport import MAX_REPLY_BYTES
+from dpmesh.replica._engines.engine import Work
 from dpmesh.replica._engines.journal import Journal, cannot_continue
+from dpmesh.replica._serving import usage
 from dpmesh.v1 import error_pb2 as reasons
-from dpmesh.v1.inference_pb2 import GenerateResponse
+from dpmesh.v1.inference_pb2 import GenerateResponse, Usage
 from dpmesh.v1.replica_pb2 import Event, HttpHead, ReplicaFrame
 
 UNSENT_LIMIT_BYTES = 2 * MAX_REPLY_BYTES  # on one stream, whose client has stopped reading
@@ -22,9 +24,11 @@ class Reply:
     def __init__(self, outbox: Outbox[ReplicaFrame], call_id: int, journal: Journal) -> None:
         self.journal = journal
         self.status = 0
+        self.work: Work | None = None  # once the engine has the request
         self._outbox = outbox
         self._call_id = call_id
         self._head: HttpHead | None = None
+        self._with_usage = b""  # the latest part that states the usage
         self._created = b"%d" % journal.earlier.created if journal.earlier.created else None
         self._wants_created = not self._created
 
@@ -35,10 +39,16 @@ class Reply:
     def respond(self, response: GenerateResponse) -> None:
         if event := self._event(response.ByteSize(), last=response.HasField("usage")):
             event.generate.CopyFrom(response)
+            if event.end:
+                event.usage.CopyFrom(response.usage)
 
-    def start(self, status: int, content_type: str) -> None:
+    def end(self) -> None:
+        """Ends an answer that has no content."""
+        self._add(0).end = True
+
+    def start(self, status: int, content_type: str, headers: _headers.Headers = ()) -> None:
         self.status = status
-        self._head = HttpHead(status=status, content_type=content_type)
+        self._head = HttpHead(status=status, content_type=content_type, headers=_headers.of_reply(headers))
 
     def write(self, body: bytes, *, last: bool) -> None:
         if self.status == 500 or (body.startswith(b'data: {"error"') and _FAULT.search(body)):
@@ -52,8 +62,21 @@ class Reply:
             event: Event | None = self._add(len(body))
         else:
             event = self._event(len(body), last=last)
+        if usage.MARK in body:
+            self._with_usage = body
         if event:
             event.body = body
+            if last and self.work:
+                event.usage.CopyFrom(self._usage(self.work))
+
+    def _usage(self, work: Work) -> Usage:
+        earlier = self.journal.earlier  # whose tokens this engine took as part of the prompt
+        counted = Usage(
+            prompt_tokens=max(0, work.prompt_tokens - len(earlier.token_ids)),
+            cached_tokens=earlier.cached_tokens if earlier.token_ids else work.cached_tokens,
+            completion_tokens=work.output_tokens + len(earlier.token_ids),
+        )
+        return usage.stated_usage(self._with_usage, counted) if self._with_usage else counted
 
     def _event(self, size_bytes: int, *, last: bool) -> Event | None:
         if not self.journal.count_event():

@@ -11,16 +11,18 @@ from typing import Any
 
 from opentelemetry import trace
 
-from dpmesh import _bodies, _logs, _requests, _telemetry
-from dpmesh._errors import MeshError, invalid
+from dpmesh import _logs, _requests, _telemetry
+from dpmesh._errors import MeshError
 from dpmesh._net.gate import Gate, text_metadata
 from dpmesh._net.outbox import Outbox, PacedOutbox
 from dpmesh._net.transport import Context
+from dpmesh._routes import METRICS, route_of
 from dpmesh._tasks import background, cancel_and_wait, wait_up_to
 from dpmesh.replica._engines.engine import Engine, Work
 from dpmesh.replica._engines.journal import Journal
 from dpmesh.replica._serving.admission import Admission, OpenRequest
 from dpmesh.replica._serving.reply import UNSENT_LIMIT_BYTES, Reply
+from dpmesh.replica._serving.vetting import check, vetted
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import ClientFrame, ReplicaFrame, Start
@@ -107,26 +109,25 @@ class ReplicaService:
             await cancel_and_wait(*calls.values())
 
     async def _call(self, start: Start, outbox: Outbox[ReplicaFrame], trusted: bool) -> None:
-        path = start.http.path
-        continuable = start.demand.sequences <= 1 and (not path or path in _requests.CONTINUABLE_ROUTES)
+        is_typed, route = start.HasField("generate"), route_of(start.http.path)
+        continuable = start.demand.sequences <= 1 and (route.continuable if route else is_typed)
         reply = Reply(outbox, start.call_id, Journal(start.journal, continuable=continuable))
-        running = None
+        running, engine = None, self._admission.engine
         try:
-            if path == _requests.METRICS_ROUTE and (engine := self._admission.engine):
-                return await engine.http(start.http, Work(start.request_id, {}), reply)
+            if engine and start.HasField("check"):
+                return await check(engine, vetted(start.check, trusted), start.request_id, reply)
+            if engine and route is METRICS:
+                return await engine.http(vetted(start.http, trusted), Work(start.request_id, {}), reply)
             with self._admitted("dpmesh.v1.Replica/Exchange", start, reply.journal) as running:
                 reply.journal.bind(self._admission.info.weights, running.engine.adapters.values())
-                if start.HasField("generate"):
+                if is_typed:
                     async with aclosing(self._generate(start.generate, running)) as responses:
                         async for response in responses:
                             reply.respond(response)
-                elif path in _requests.ENGINE_ROUTES + _requests.TOKENIZER_ROUTES:
-                    if not trusted:
-                        _bodies.parse(start.http.body)
-                    await running.engine.http(start.http, running.work, reply)
-                    running.served = reply.status < 400
                 else:
-                    raise invalid(f"{path!r} is not an inference route")
+                    reply.work = running.work
+                    await running.engine.http(vetted(start.http, trusted), running.work, reply)
+                    running.served = reply.status < 400
         except MeshError as error:
             lost = running and error.reason == reasons.REPLICA_LOST
             reply.fail(error, self._admission.suspects_with(running.entry) if running and lost else 0)
@@ -155,13 +156,14 @@ class ReplicaService:
         assert task
         attributes = {"dpmesh.request.id": start.request_id, "dpmesh.replica.id": admission.info.id}
         span = _telemetry.start_rpc_span(self._tracer, method, start.trace_context, attributes)
-        work = Work(
-            start.request_id,
-            _telemetry.trace_context(span),
-            partial(admission.submitted, entry),
-            partial(admission.first_token, entry),
-            journal,
-        )
+
+        def first_token(prompt_tokens: int, cached_tokens: int) -> None:
+            work.prompt_tokens += prompt_tokens
+            work.cached_tokens += cached_tokens
+            admission.first_token(entry, prompt_tokens, cached_tokens)
+
+        submitted = partial(admission.submitted, entry)
+        work = Work(start.request_id, _telemetry.trace_context(span), submitted, first_token, journal)
         running = _Running(admission.engine, work, entry)
         self._tasks.add(task)
         try:
@@ -176,6 +178,7 @@ class ReplicaService:
             raise _recorded(span, self._judge(error, start, span)) from None
         finally:
             self._tasks.remove(task)
+            work.on_first_token = lambda prompt_tokens, cached_tokens: None  # or the two would make a cycle
             admission.close(entry, served=running.served)
             span.end()
 

@@ -1,5 +1,6 @@
 """Defines the errors that dpmesh raises, and what each one is in gRPC and in HTTP."""
 
+from http import HTTPStatus
 from typing import Any, NamedTuple, NoReturn
 
 import grpc
@@ -10,6 +11,15 @@ ERROR_PREFIX = "dpctl: error: "
 RETRY_AFTER_S = 1
 MAX_MESSAGE_CHARS = 600  # percent-encoded and sent twice, it must fit in gRPC's 8 KiB of trailers
 _DOMAIN = "dpmesh"
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class _Kind(NamedTuple):
@@ -44,6 +54,8 @@ _KINDS = {
 class MeshError(Exception):
     """A call to the mesh failed. `reason` is a `dpmesh.v1.error_pb2.ErrorReason`."""
 
+    _retry_after_s = RETRY_AFTER_S
+
     def __init__(self, reason: reasons.ErrorReason.ValueType, message: str) -> None:
         self.reason = reason if reason in _KINDS else reasons.INTERNAL
         self.message = one_line(message)
@@ -74,6 +86,15 @@ def invalid(message: str) -> MeshError:
     return MeshError(reasons.INVALID_REQUEST, message)
 
 
+def try_again_in(seconds: int, error: MeshError) -> MeshError:
+    error._retry_after_s = seconds
+    return error
+
+
+def retry_after_s(error: MeshError) -> int:
+    return error._retry_after_s
+
+
 def printable(text: str) -> str:
     """Escapes all that a terminal would act on, except newlines and tabs."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
@@ -98,6 +119,19 @@ def reason_name(error: MeshError) -> str:
     return reasons.ErrorReason.Name(error.reason).lower()
 
 
+def http_body(message: str, status: int, code: str | None, path: str) -> dict[str, Any]:
+    """An error in the shape that the SDK for this route reads: Anthropic's, or else OpenAI's."""
+    if path.startswith("/v1/messages"):
+        kind = _ANTHROPIC_KINDS.get(status, "invalid_request_error" if status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
+    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"  # as vLLM names them
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def http_body_of(error: MeshError, path: str) -> dict[str, Any]:
+    return http_body(error.message, http_status(error), reason_name(error), path)
+
+
 def to_proto(error: MeshError) -> reasons.Error:
     return reasons.Error(reason=error.reason, message=error.message)
 
@@ -115,7 +149,7 @@ async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: MeshError)
     status = status_pb2.Status(code=code.value[0], message=error.message)
     status.details.add().Pack(error_details_pb2.ErrorInfo(domain=_DOMAIN, reason=reason_name(error).upper()))
     if error.retryable:
-        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": RETRY_AFTER_S}))
+        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": retry_after_s(error)}))
     await context.abort(code, error.message, rpc_status.to_status(status).trailing_metadata)
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
@@ -58,6 +59,16 @@ def configure() -> None:
     log.addHandler(handler)
     log.setLevel(level.upper())
     log.propagate = False
+
+
+def info_in_bulk(log: logging.Logger, messages: Sequence[str]) -> None:
+    """Logs each at the cost of one record in all. They must be printable, with no quote or backslash."""
+    for handler in logging.getLogger("dpmesh").handlers if messages else ():
+        if isinstance(handler, logging.StreamHandler):
+            record = log.makeRecord(log.name, logging.INFO, "", 0, "<>", (), None)
+            before, after = handler.format(record).split("<>")
+            with suppress(OSError):  # as logging itself would
+                handler.stream.write("".join([f"{before}{line}{after}\n" for line in messages]))
 
 
 def _setting(variable: str, choices: Sequence[str]) -> str:

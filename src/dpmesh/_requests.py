@@ -1,4 +1,4 @@
-"""Holds what client and replica must agree on about a request: its route, its size and its id."""
+"""Holds what client and replica must agree on about a request: its size and its id."""
 
 import random
 
@@ -10,10 +10,6 @@ from dpmesh.v1.lease_pb2 import Demand
 BYTES_PER_TOKEN = 4
 MAX_MESSAGES = 100_000
 QUARANTINE_S = 3600.0
-METRICS_ROUTE = "/metrics"
-CONTINUABLE_ROUTES = ("/v1/chat/completions", "/v1/completions")
-ENGINE_ROUTES = (*CONTINUABLE_ROUTES, "/v1/embeddings", "/v1/responses", "/v1/messages")
-TOKENIZER_ROUTES = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 
 _random = random.SystemRandom()  # a user's random.seed() must not make two processes mint the same ids
 

@@ -1,8 +1,10 @@
 """Every door of a closed mesh, with each kind of credential."""
 
 import asyncio
+import re
 import ssl
 from dataclasses import replace
+from unittest.mock import Mock
 
 import aiohttp
 import grpc
@@ -14,14 +16,16 @@ from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 import dpmesh
 from dpmesh import MeshError
+from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import UsageError
 from dpmesh._net import transport
 from dpmesh._net.credentials import Credentials, Tls
 from dpmesh._net.gate import Gate, digest
+from dpmesh._routes import ROUTES, RouteKind
 from dpmesh.client._calls.call import calling
 from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.starts import http_start
-from dpmesh.client._shim.http import Routes
+from dpmesh.client._shim.http.app import Routes
 from dpmesh.v1.operations_pb2 import ApiKey, DirectoryRequest
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from tests.support.caller import COMPLETIONS
@@ -30,7 +34,7 @@ from tests.support.local import FAST
 TOKEN, KEY = "the-mesh-token", "a-callers-key"
 ANYONE, CALLER, ADMIN = {None, "wrong", KEY, TOKEN}, {KEY, TOKEN}, {TOKEN}
 
-# Who gets through. An RPC that is not listed needs the mesh token, and a new route must be listed.
+# Who gets through. An RPC that is not listed needs the mesh token.
 RPCS = {
     "Health/Check": ANYONE,
     "Health/Watch": ANYONE,
@@ -43,24 +47,8 @@ RPCS = {
     "Scheduler/WatchStatus": CALLER,
     "Operations/WatchDirectory": CALLER,
 }
-ROUTES = {
-    "/health": ANYONE,
-    "/dashboard": CALLER,
-    "/dashboard/data": CALLER,
-    "/metrics": CALLER,
-    "/replicas/targets": CALLER,
-    "/replicas/{id}/metrics": CALLER,
-    "/v1/models": CALLER,
-    "/v1/models/{name}": CALLER,
-    "/v1/chat/completions": CALLER,
-    "/v1/completions": CALLER,
-    "/v1/embeddings": CALLER,
-    "/v1/responses": CALLER,
-    "/v1/messages": CALLER,
-    "/v1/messages/count_tokens": CALLER,
-    "/tokenize": CALLER,
-    "/detokenize": CALLER,
-}
+PUBLIC_ROUTES = {"/health", "/ping", "/health_generate"}
+ADMIN_ROUTES = {path for path, route in ROUTES.items() if route.kind in (RouteKind.ADMIN, RouteKind.CLOSED)}
 
 
 def closed(tls=None, **key):
@@ -104,14 +92,19 @@ async def test_every_rpc_on_every_port_needs_its_role_and_survives_junk(mesh):
 
 async def test_every_route_needs_its_role(mesh):
     caller = await mesh.start(*FAST, gate=closed())
-    routes = [(r.method, r.resource.canonical) for r in Routes(None, None).app().router.routes()]
-    assert {path for _, path in routes} == ROUTES.keys()
+    app = Routes(Mock(), Mock(), ShimSettings()).app
+    routes = [(r.method.replace("*", "POST"), r.resource.canonical) for r in app.router.routes()]
+    assert {path for _, path in routes} > ROUTES.keys()
+    assert {"/sleep", "/collective_rpc", "/v1/load_lora_adapter", "/server_info"} < ADMIN_ROUTES
     async with aiohttp.ClientSession() as http:
         for method, path in routes:
+            allowed = ANYONE if path in PUBLIC_ROUTES else ADMIN if path in ADMIN_ROUTES else CALLER
             for secret in ANYONE:
                 headers = {"authorization": f"Bearer {secret}"} if secret else {}
-                async with http.request(method, caller.url + path, headers=headers) as response:
-                    assert (response.status != 401) == (secret in ROUTES[path]), (path, secret)
+                async with http.request(
+                    method, caller.url + re.sub("[{}]", "", path), headers=headers
+                ) as response:
+                    assert (response.status not in (401, 403)) == (secret in allowed), (path, secret)
         async with http.post(
             caller.url + COMPLETIONS, json={"prompt": "a"}, headers={"x-api-key": KEY}
         ) as response:
@@ -135,6 +128,12 @@ async def test_a_key_generates_through_the_python_client_and_learns_no_other_key
     ("path", "body", "cause"),
     [
         ("/v1/load_lora_adapter", b"{}", "not an inference route"),
+        ("/reset_prefix_cache", b"", "needs the mesh token"),
+        (
+            "/inference/v1/generate",
+            b'{"sampling_params": {"extra_args": {"kv_transfer_params": 1}}}',
+            "be set",
+        ),
         (COMPLETIONS, b'{"prompt": "a", "kv_\\u0074ransfer_params": {"remote_host": "x"}}', "cannot be set"),
     ],
 )

@@ -12,14 +12,15 @@ from aiohttp import web
 
 from dpmesh._errors import MeshError
 from dpmesh._net.gate import Role
-from dpmesh._requests import METRICS_ROUTE
+from dpmesh._routes import METRICS
 from dpmesh.client._control import Control
 from dpmesh.client._overview import describe
 from dpmesh.client._shim.admission import ShimAdmission
 from dpmesh.v1.error_pb2 import REPLICA_LOST, REPLICA_NOT_FOUND
 from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
-PAGE_ROUTE = "/dashboard"  # it checks the key itself
+PAGE_ROUTE = "/dashboard"
+PAGE_ROUTES = (PAGE_ROUTE,)  # these check the key themselves, or need none
 SHARED_FOR_S = 1.0  # however many are watching, the scheduler is asked no more often
 _SCRAPE_LIMIT_S = 10.0
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
@@ -92,7 +93,7 @@ class Monitoring:
             for replica in await self._control.replicas()
             if replica.info.id == wanted and replica.info.HasField("capacity")
         ]:
-            start = Start(http=HttpRequest(path=METRICS_ROUTE))
+            start = Start(http=HttpRequest(path=METRICS.path))
             attempt, body = self._admission.router.link(address).start(start), b""
             silent = MeshError(REPLICA_LOST, f"replica {wanted!r} does not answer")
             timer = asyncio.get_running_loop().call_later(_SCRAPE_LIMIT_S, attempt.abort, silent)

@@ -26,7 +26,7 @@ from dpmesh.v1 import fleet_pb2 as dpmesh_dot_v1_dot_fleet__pb2
 from dpmesh.v1 import spec_pb2 as dpmesh_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64pmesh/v1/operations.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/fleet.proto\x1a\x14\x64pmesh/v1/spec.proto\"\x12\n\x10\x44irectoryRequest\"\"\n\x0fOwnRouteRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\xac\x01\n\tDirectory\x12 \n\x06routes\x18\x01 \x03(\x0b\x32\x10.dpmesh.v1.Route\x12\x10\n\x08settling\x18\x02 \x01(\x08\x12\x13\n\x0bquarantined\x18\x03 \x03(\x06\x12\x1f\n\x04keys\x18\x04 \x03(\x0b\x32\x11.dpmesh.v1.ApiKey\x12\x16\n\treachable\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x07\x65victed\x18\x06 \x03(\tB\x0c\n\n_reachable\"Q\n\x05Route\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0e\n\x06models\x18\x04 \x03(\t\"R\n\x06\x41piKey\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x12\n\nbatch_only\x18\x03 \x01(\x08\x12\x14\n\x0cmax_requests\x18\x04 \x01(\r\"(\n\x11QuarantineRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x06\"\x14\n\x12QuarantineResponse\"|\n\x11SupervisorMessage\x12-\n\x06report\x18\x01 \x01(\x0b\x32\x1b.dpmesh.v1.SupervisorReportH\x00\x12-\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x1b.dpmesh.v1.SupervisorAnswerH\x00\x42\t\n\x07message\"}\n\x10SupervisorReport\x12\x15\n\rsupervisor_id\x18\x01 \x01(\x06\x12*\n\x08replicas\x18\x02 \x03(\x0b\x32\x18.dpmesh.v1.ReplicaStatus\x12&\n\x06models\x18\x03 \x03(\x0b\x32\x16.dpmesh.v1.ModelReport\"\xab\x01\n\x0bModelReport\x12\"\n\x04plan\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelPlan\x12\x1f\n\x03own\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Scaling\x12\r\n\x05spare\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x16\n\x0erevision_error\x18\x05 \x01(\t\x12\x1e\n\x05units\x18\x06 \x03(\x0b\x32\x0f.dpmesh.v1.Unit\"\x98\x01\n\x04Unit\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0breplica_ids\x18\x02 \x03(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12&\n\x05state\x18\x04 \x01(\x0e\x32\x17.dpmesh.v1.ReplicaState\x12\x0f\n\x07leaving\x18\x05 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x06 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x07 \x01(\t\"\x7f\n\tModelPlan\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelSpec\x12\x10\n\x08replicas\x18\x02 \x01(\r\x12\r\n\x05surge\x18\x03 \x01(\x08\x12\x0e\n\x06retire\x18\x04 \x03(\t\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x0f\n\x07\x61liases\x18\x06 \x03(\t\"\x1d\n\x0cModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xe4\x01\n\rModelProgress\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelSpec\x12#\n\x07scaling\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Scaling\x12\x17\n\x0fwanted_replicas\x18\x03 \x01(\r\x12\x0c\n\x04room\x18\x04 \x01(\r\x12\x1e\n\x05units\x18\x05 \x03(\x0b\x32\x0f.dpmesh.v1.Unit\x12\x0f\n\x07rolling\x18\x06 \x01(\x08\x12\x13\n\x0bsupervisors\x18\x07 \x01(\r\x12\x1d\n\x15unsupervised_replicas\x18\x08 \x01(\r\"\xbc\x01\n\x0cScaleRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x19\n\x0cmin_replicas\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x0cmax_replicas\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x12scale_down_after_s\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05reset\x18\x05 \x01(\x08\x42\x0f\n\r_min_replicasB\x0f\n\r_max_replicasB\x15\n\x13_scale_down_after_s\"c\n\x0eRolloutRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x07\x63hanges\x18\x02 \x01(\x0b\x32\x13.dpmesh.v1.Revision\x12\r\n\x05reset\x18\x03 \x01(\x08\x12\r\n\x05\x61\x62ort\x18\x04 \x01(\x08\"\xa5\x01\n\x0fSupervisorOrder\x12\n\n\x02id\x18\x01 \x01(\x06\x12,\n\x07restart\x18\x02 \x01(\x0b\x32\x19.dpmesh.v1.RestartRequestH\x00\x12)\n\x08read_log\x18\x03 \x01(\x0b\x32\x15.dpmesh.v1.LogRequestH\x00\x12$\n\x04plan\x18\x04 \x01(\x0b\x32\x14.dpmesh.v1.ModelPlanH\x00\x42\x07\n\x05order\"C\n\x10SupervisorAnswer\x12\n\n\x02id\x18\x01 \x01(\x06\x12#\n\x03log\x18\x02 \x01(\x0b\x32\x16.dpmesh.v1.LogResponse\"$\n\x0eRestartRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\"\x11\n\x0fRestartResponse\"@\n\nLogRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x13\n\x06offset\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_offset\"0\n\x0bLogResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x0bnext_offset\x18\x02 \x01(\x04\" \n\x10ShimDrainRequest\x12\x0c\n\x04undo\x18\x01 \x01(\x08\"*\n\x11ShimDrainResponse\x12\x15\n\ropen_requests\x18\x01 \x01(\r2\xe5\x04\n\nOperations\x12\x45\n\x0eWatchDirectory\x12\x1b.dpmesh.v1.DirectoryRequest\x1a\x14.dpmesh.v1.Directory0\x01\x12\x43\n\rWatchOwnRoute\x12\x1a.dpmesh.v1.OwnRouteRequest\x1a\x14.dpmesh.v1.Directory0\x01\x12I\n\nQuarantine\x12\x1c.dpmesh.v1.QuarantineRequest\x1a\x1d.dpmesh.v1.QuarantineResponse\x12I\n\tSupervise\x12\x1c.dpmesh.v1.SupervisorMessage\x1a\x1a.dpmesh.v1.SupervisorOrder(\x01\x30\x01\x12@\n\x07Restart\x12\x19.dpmesh.v1.RestartRequest\x1a\x1a.dpmesh.v1.RestartResponse\x12\x38\n\x07ReadLog\x12\x15.dpmesh.v1.LogRequest\x1a\x16.dpmesh.v1.LogResponse\x12=\n\x08GetModel\x12\x17.dpmesh.v1.ModelRequest\x1a\x18.dpmesh.v1.ModelProgress\x12:\n\x05Scale\x12\x17.dpmesh.v1.ScaleRequest\x1a\x18.dpmesh.v1.ModelProgress\x12>\n\x07Rollout\x12\x19.dpmesh.v1.RolloutRequest\x1a\x18.dpmesh.v1.ModelProgress2J\n\x04Shim\x12\x42\n\x05\x44rain\x12\x1b.dpmesh.v1.ShimDrainRequest\x1a\x1c.dpmesh.v1.ShimDrainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64pmesh/v1/operations.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/fleet.proto\x1a\x14\x64pmesh/v1/spec.proto\"\x12\n\x10\x44irectoryRequest\"\"\n\x0fOwnRouteRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\xac\x01\n\tDirectory\x12 \n\x06routes\x18\x01 \x03(\x0b\x32\x10.dpmesh.v1.Route\x12\x10\n\x08settling\x18\x02 \x01(\x08\x12\x13\n\x0bquarantined\x18\x03 \x03(\x06\x12\x1f\n\x04keys\x18\x04 \x03(\x0b\x32\x11.dpmesh.v1.ApiKey\x12\x16\n\treachable\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x07\x65victed\x18\x06 \x03(\tB\x0c\n\n_reachable\"Q\n\x05Route\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0e\n\x06models\x18\x04 \x03(\t\"m\n\x06\x41piKey\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x12\n\nbatch_only\x18\x03 \x01(\x08\x12\x14\n\x0cmax_requests\x18\x04 \x01(\r\x12\x19\n\x11tokens_per_minute\x18\x05 \x01(\x04\"(\n\x11QuarantineRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x06\"\x14\n\x12QuarantineResponse\"|\n\x11SupervisorMessage\x12-\n\x06report\x18\x01 \x01(\x0b\x32\x1b.dpmesh.v1.SupervisorReportH\x00\x12-\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x1b.dpmesh.v1.SupervisorAnswerH\x00\x42\t\n\x07message\"}\n\x10SupervisorReport\x12\x15\n\rsupervisor_id\x18\x01 \x01(\x06\x12*\n\x08replicas\x18\x02 \x03(\x0b\x32\x18.dpmesh.v1.ReplicaStatus\x12&\n\x06models\x18\x03 \x03(\x0b\x32\x16.dpmesh.v1.ModelReport\"\xab\x01\n\x0bModelReport\x12\"\n\x04plan\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelPlan\x12\x1f\n\x03own\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Scaling\x12\r\n\x05spare\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x16\n\x0erevision_error\x18\x05 \x01(\t\x12\x1e\n\x05units\x18\x06 \x03(\x0b\x32\x0f.dpmesh.v1.Unit\"\x98\x01\n\x04Unit\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0breplica_ids\x18\x02 \x03(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12&\n\x05state\x18\x04 \x01(\x0e\x32\x17.dpmesh.v1.ReplicaState\x12\x0f\n\x07leaving\x18\x05 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x06 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x07 \x01(\t\"\x7f\n\tModelPlan\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelSpec\x12\x10\n\x08replicas\x18\x02 \x01(\r\x12\r\n\x05surge\x18\x03 \x01(\x08\x12\x0e\n\x06retire\x18\x04 \x03(\t\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x0f\n\x07\x61liases\x18\x06 \x03(\t\"\x1d\n\x0cModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xe4\x01\n\rModelProgress\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelSpec\x12#\n\x07scaling\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Scaling\x12\x17\n\x0fwanted_replicas\x18\x03 \x01(\r\x12\x0c\n\x04room\x18\x04 \x01(\r\x12\x1e\n\x05units\x18\x05 \x03(\x0b\x32\x0f.dpmesh.v1.Unit\x12\x0f\n\x07rolling\x18\x06 \x01(\x08\x12\x13\n\x0bsupervisors\x18\x07 \x01(\r\x12\x1d\n\x15unsupervised_replicas\x18\x08 \x01(\r\"\xbc\x01\n\x0cScaleRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x19\n\x0cmin_replicas\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x0cmax_replicas\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x12scale_down_after_s\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05reset\x18\x05 \x01(\x08\x42\x0f\n\r_min_replicasB\x0f\n\r_max_replicasB\x15\n\x13_scale_down_after_s\"c\n\x0eRolloutRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x07\x63hanges\x18\x02 \x01(\x0b\x32\x13.dpmesh.v1.Revision\x12\r\n\x05reset\x18\x03 \x01(\x08\x12\r\n\x05\x61\x62ort\x18\x04 \x01(\x08\"\xa5\x01\n\x0fSupervisorOrder\x12\n\n\x02id\x18\x01 \x01(\x06\x12,\n\x07restart\x18\x02 \x01(\x0b\x32\x19.dpmesh.v1.RestartRequestH\x00\x12)\n\x08read_log\x18\x03 \x01(\x0b\x32\x15.dpmesh.v1.LogRequestH\x00\x12$\n\x04plan\x18\x04 \x01(\x0b\x32\x14.dpmesh.v1.ModelPlanH\x00\x42\x07\n\x05order\"C\n\x10SupervisorAnswer\x12\n\n\x02id\x18\x01 \x01(\x06\x12#\n\x03log\x18\x02 \x01(\x0b\x32\x16.dpmesh.v1.LogResponse\"$\n\x0eRestartRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\"\x11\n\x0fRestartResponse\"@\n\nLogRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x13\n\x06offset\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_offset\"0\n\x0bLogResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x0bnext_offset\x18\x02 \x01(\x04\" \n\x10ShimDrainRequest\x12\x0c\n\x04undo\x18\x01 \x01(\x08\"*\n\x11ShimDrainResponse\x12\x15\n\ropen_requests\x18\x01 \x01(\r\"\x0e\n\x0cUsageRequest\"8\n\rUsageResponse\x12\'\n\x07tenants\x18\x01 \x03(\x0b\x32\x16.dpmesh.v1.TenantUsage\"t\n\x0bTenantUsage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08requests\x18\x02 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x04\x12\x15\n\rcached_tokens\x18\x04 \x01(\x04\x12\x15\n\routput_tokens\x18\x05 \x01(\x04\x32\xe5\x04\n\nOperations\x12\x45\n\x0eWatchDirectory\x12\x1b.dpmesh.v1.DirectoryRequest\x1a\x14.dpmesh.v1.Directory0\x01\x12\x43\n\rWatchOwnRoute\x12\x1a.dpmesh.v1.OwnRouteRequest\x1a\x14.dpmesh.v1.Directory0\x01\x12I\n\nQuarantine\x12\x1c.dpmesh.v1.QuarantineRequest\x1a\x1d.dpmesh.v1.QuarantineResponse\x12I\n\tSupervise\x12\x1c.dpmesh.v1.SupervisorMessage\x1a\x1a.dpmesh.v1.SupervisorOrder(\x01\x30\x01\x12@\n\x07Restart\x12\x19.dpmesh.v1.RestartRequest\x1a\x1a.dpmesh.v1.RestartResponse\x12\x38\n\x07ReadLog\x12\x15.dpmesh.v1.LogRequest\x1a\x16.dpmesh.v1.LogResponse\x12=\n\x08GetModel\x12\x17.dpmesh.v1.ModelRequest\x1a\x18.dpmesh.v1.ModelProgress\x12:\n\x05Scale\x12\x17.dpmesh.v1.ScaleRequest\x1a\x18.dpmesh.v1.ModelProgress\x12>\n\x07Rollout\x12\x19.dpmesh.v1.RolloutRequest\x1a\x18.dpmesh.v1.ModelProgress2\x89\x01\n\x04Shim\x12\x42\n\x05\x44rain\x12\x1b.dpmesh.v1.ShimDrainRequest\x1a\x1c.dpmesh.v1.ShimDrainResponse\x12=\n\x08GetUsage\x12\x17.dpmesh.v1.UsageRequest\x1a\x18.dpmesh.v1.UsageResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,47 +42,53 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ROUTE']._serialized_start=317
   _globals['_ROUTE']._serialized_end=398
   _globals['_APIKEY']._serialized_start=400
-  _globals['_APIKEY']._serialized_end=482
-  _globals['_QUARANTINEREQUEST']._serialized_start=484
-  _globals['_QUARANTINEREQUEST']._serialized_end=524
-  _globals['_QUARANTINERESPONSE']._serialized_start=526
-  _globals['_QUARANTINERESPONSE']._serialized_end=546
-  _globals['_SUPERVISORMESSAGE']._serialized_start=548
-  _globals['_SUPERVISORMESSAGE']._serialized_end=672
-  _globals['_SUPERVISORREPORT']._serialized_start=674
-  _globals['_SUPERVISORREPORT']._serialized_end=799
-  _globals['_MODELREPORT']._serialized_start=802
-  _globals['_MODELREPORT']._serialized_end=973
-  _globals['_UNIT']._serialized_start=976
-  _globals['_UNIT']._serialized_end=1128
-  _globals['_MODELPLAN']._serialized_start=1130
-  _globals['_MODELPLAN']._serialized_end=1257
-  _globals['_MODELREQUEST']._serialized_start=1259
-  _globals['_MODELREQUEST']._serialized_end=1288
-  _globals['_MODELPROGRESS']._serialized_start=1291
-  _globals['_MODELPROGRESS']._serialized_end=1519
-  _globals['_SCALEREQUEST']._serialized_start=1522
-  _globals['_SCALEREQUEST']._serialized_end=1710
-  _globals['_ROLLOUTREQUEST']._serialized_start=1712
-  _globals['_ROLLOUTREQUEST']._serialized_end=1811
-  _globals['_SUPERVISORORDER']._serialized_start=1814
-  _globals['_SUPERVISORORDER']._serialized_end=1979
-  _globals['_SUPERVISORANSWER']._serialized_start=1981
-  _globals['_SUPERVISORANSWER']._serialized_end=2048
-  _globals['_RESTARTREQUEST']._serialized_start=2050
-  _globals['_RESTARTREQUEST']._serialized_end=2086
-  _globals['_RESTARTRESPONSE']._serialized_start=2088
-  _globals['_RESTARTRESPONSE']._serialized_end=2105
-  _globals['_LOGREQUEST']._serialized_start=2107
-  _globals['_LOGREQUEST']._serialized_end=2171
-  _globals['_LOGRESPONSE']._serialized_start=2173
-  _globals['_LOGRESPONSE']._serialized_end=2221
-  _globals['_SHIMDRAINREQUEST']._serialized_start=2223
-  _globals['_SHIMDRAINREQUEST']._serialized_end=2255
-  _globals['_SHIMDRAINRESPONSE']._serialized_start=2257
-  _globals['_SHIMDRAINRESPONSE']._serialized_end=2299
-  _globals['_OPERATIONS']._serialized_start=2302
-  _globals['_OPERATIONS']._serialized_end=2915
-  _globals['_SHIM']._serialized_start=2917
-  _globals['_SHIM']._serialized_end=2991
+  _globals['_APIKEY']._serialized_end=509
+  _globals['_QUARANTINEREQUEST']._serialized_start=511
+  _globals['_QUARANTINEREQUEST']._serialized_end=551
+  _globals['_QUARANTINERESPONSE']._serialized_start=553
+  _globals['_QUARANTINERESPONSE']._serialized_end=573
+  _globals['_SUPERVISORMESSAGE']._serialized_start=575
+  _globals['_SUPERVISORMESSAGE']._serialized_end=699
+  _globals['_SUPERVISORREPORT']._serialized_start=701
+  _globals['_SUPERVISORREPORT']._serialized_end=826
+  _globals['_MODELREPORT']._serialized_start=829
+  _globals['_MODELREPORT']._serialized_end=1000
+  _globals['_UNIT']._serialized_start=1003
+  _globals['_UNIT']._serialized_end=1155
+  _globals['_MODELPLAN']._serialized_start=1157
+  _globals['_MODELPLAN']._serialized_end=1284
+  _globals['_MODELREQUEST']._serialized_start=1286
+  _globals['_MODELREQUEST']._serialized_end=1315
+  _globals['_MODELPROGRESS']._serialized_start=1318
+  _globals['_MODELPROGRESS']._serialized_end=1546
+  _globals['_SCALEREQUEST']._serialized_start=1549
+  _globals['_SCALEREQUEST']._serialized_end=1737
+  _globals['_ROLLOUTREQUEST']._serialized_start=1739
+  _globals['_ROLLOUTREQUEST']._serialized_end=1838
+  _globals['_SUPERVISORORDER']._serialized_start=1841
+  _globals['_SUPERVISORORDER']._serialized_end=2006
+  _globals['_SUPERVISORANSWER']._serialized_start=2008
+  _globals['_SUPERVISORANSWER']._serialized_end=2075
+  _globals['_RESTARTREQUEST']._serialized_start=2077
+  _globals['_RESTARTREQUEST']._serialized_end=2113
+  _globals['_RESTARTRESPONSE']._serialized_start=2115
+  _globals['_RESTARTRESPONSE']._serialized_end=2132
+  _globals['_LOGREQUEST']._serialized_start=2134
+  _globals['_LOGREQUEST']._serialized_end=2198
+  _globals['_LOGRESPONSE']._serialized_start=2200
+  _globals['_LOGRESPONSE']._serialized_end=2248
+  _globals['_SHIMDRAINREQUEST']._serialized_start=2250
+  _globals['_SHIMDRAINREQUEST']._serialized_end=2282
+  _globals['_SHIMDRAINRESPONSE']._serialized_start=2284
+  _globals['_SHIMDRAINRESPONSE']._serialized_end=2326
+  _globals['_USAGEREQUEST']._serialized_start=2328
+  _globals['_USAGEREQUEST']._serialized_end=2342
+  _globals['_USAGERESPONSE']._serialized_start=2344
+  _globals['_USAGERESPONSE']._serialized_end=2400
+  _globals['_TENANTUSAGE']._serialized_start=2402
+  _globals['_TENANTUSAGE']._serialized_end=2518
+  _globals['_OPERATIONS']._serialized_start=2521
+  _globals['_OPERATIONS']._serialized_end=3134
+  _globals['_SHIM']._serialized_start=3137
+  _globals['_SHIM']._serialized_end=3274
 # @@protoc_insertion_point(module_scope)

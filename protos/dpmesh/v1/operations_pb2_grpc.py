@@ -471,6 +471,11 @@ class ShimStub(object):
                 request_serializer=dpmesh_dot_v1_dot_operations__pb2.ShimDrainRequest.SerializeToString,
                 response_deserializer=dpmesh_dot_v1_dot_operations__pb2.ShimDrainResponse.FromString,
                 _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/dpmesh.v1.Shim/GetUsage',
+                request_serializer=dpmesh_dot_v1_dot_operations__pb2.UsageRequest.SerializeToString,
+                response_deserializer=dpmesh_dot_v1_dot_operations__pb2.UsageResponse.FromString,
+                _registered_method=True)
 
 
 class ShimServicer(object):
@@ -485,6 +490,13 @@ class ShimServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetUsage(self, request, context):
+        """What each tenant has used of this shim since it started.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShimServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -492,6 +504,11 @@ def add_ShimServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=dpmesh_dot_v1_dot_operations__pb2.ShimDrainRequest.FromString,
                     response_serializer=dpmesh_dot_v1_dot_operations__pb2.ShimDrainResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=dpmesh_dot_v1_dot_operations__pb2.UsageRequest.FromString,
+                    response_serializer=dpmesh_dot_v1_dot_operations__pb2.UsageResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -522,6 +539,33 @@ class Shim(object):
             '/dpmesh.v1.Shim/Drain',
             dpmesh_dot_v1_dot_operations__pb2.ShimDrainRequest.SerializeToString,
             dpmesh_dot_v1_dot_operations__pb2.ShimDrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/dpmesh.v1.Shim/GetUsage',
+            dpmesh_dot_v1_dot_operations__pb2.UsageRequest.SerializeToString,
+            dpmesh_dot_v1_dot_operations__pb2.UsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -182,6 +182,8 @@ class ShimStub:
     """Makes the shim finish its requests, refuse new ones with SHUTTING_DOWN, and fail its health checks.
     Repeating the call changes nothing, and shows how many requests are left.
     """
+    GetUsage: _grpc.UnaryUnaryMultiCallable[_operations_pb2.UsageRequest, _operations_pb2.UsageResponse]
+    """What each tenant has used of this shim since it started."""
 
 @_typing.type_check_only
 class ShimAsyncStub(ShimStub):
@@ -192,6 +194,8 @@ class ShimAsyncStub(ShimStub):
     """Makes the shim finish its requests, refuse new ones with SHUTTING_DOWN, and fail its health checks.
     Repeating the call changes nothing, and shows how many requests are left.
     """
+    GetUsage: _aio.UnaryUnaryMultiCallable[_operations_pb2.UsageRequest, _operations_pb2.UsageResponse]  # type: ignore[assignment]
+    """What each tenant has used of this shim since it started."""
 
 class ShimServicer(metaclass=_abc_1.ABCMeta):
     """Served on the shim's gRPC port."""
@@ -205,5 +209,13 @@ class ShimServicer(metaclass=_abc_1.ABCMeta):
         """Makes the shim finish its requests, refuse new ones with SHUTTING_DOWN, and fail its health checks.
         Repeating the call changes nothing, and shows how many requests are left.
         """
+
+    @_abc_1.abstractmethod
+    def GetUsage(
+        self,
+        request: _operations_pb2.UsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operations_pb2.UsageResponse, _abc.Awaitable[_operations_pb2.UsageResponse]]:
+        """What each tenant has used of this shim since it started."""
 
 def add_ShimServicer_to_server(servicer: ShimServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

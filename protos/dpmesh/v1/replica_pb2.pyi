@@ -88,6 +88,7 @@ class Start(_message.Message):
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     GENERATE_FIELD_NUMBER: _builtins.int
     HTTP_FIELD_NUMBER: _builtins.int
+    CHECK_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
     ISOLATE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.int
@@ -119,6 +120,12 @@ class Start(_message.Message):
         """Answered by Event.head and Event.body."""
 
     @_builtins.property
+    def check(self) -> Global___HttpRequest:
+        """Asks whether vLLM would refuse this request, and runs nothing. The answer is the refusal, or an event
+        with no head if the replica finds no fault.
+        """
+
+    @_builtins.property
     def journal(self) -> Global___Journal:
         """To continue a stream that another replica began: its journals, merged. The events that the journal
         counts as delivered are not sent again.
@@ -134,14 +141,15 @@ class Start(_message.Message):
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         generate: _inference_pb2.GenerateRequest | None = ...,
         http: Global___HttpRequest | None = ...,
+        check: Global___HttpRequest | None = ...,
         journal: Global___Journal | None = ...,
         isolate: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "generate", b"generate", "http", b"http", "journal", b"journal", "lease", b"lease", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "demand", b"demand", "generate", b"generate", "http", b"http", "journal", b"journal", "lease", b"lease", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "demand", b"demand", "generate", b"generate", "http", b"http", "isolate", b"isolate", "journal", b"journal", "lease", b"lease", "request", b"request", "request_id", b"request_id", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "check", b"check", "demand", b"demand", "generate", b"generate", "http", b"http", "isolate", b"isolate", "journal", b"journal", "lease", b"lease", "request", b"request", "request_id", b"request_id", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["generate", "http"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["generate", "http", "check"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -214,26 +222,80 @@ class HttpRequest(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     CONTENT_TYPE_FIELD_NUMBER: _builtins.int
     BODY_FIELD_NUMBER: _builtins.int
+    METHOD_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
+    HEADERS_FIELD_NUMBER: _builtins.int
+    CLIENT_FIELD_NUMBER: _builtins.int
+    HTTPS_FIELD_NUMBER: _builtins.int
+    ROOT_PATH_FIELD_NUMBER: _builtins.int
     path: _builtins.str
-    """One of the inference routes, which are sent as POST, or "/metrics". Any other is INVALID_REQUEST."""
+    """A route that the shim sends on to replicas, or "/metrics", without percent-encoding. Any other is
+    INVALID_REQUEST, and an administrative one is FORBIDDEN without the mesh token.
+    """
     content_type: _builtins.str
     """The Content-Type header."""
     body: _builtins.bytes
     """Reaches the app byte for byte."""
+    method: _builtins.str
+    """Empty means the route's usual one."""
+    query: _builtins.bytes
+    """What follows the "?" in the URL, as it was sent."""
+    client: _builtins.str
+    """The caller's IP address. It counts only from a holder of the mesh token, as do the next two."""
+    https: _builtins.bool
+    """The caller came over TLS."""
+    root_path: _builtins.str
+    """The shim's --root-path."""
+    @_builtins.property
+    def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___HttpHeader]:
+        """The caller's other headers, less those that concern one connection or the mesh."""
+
     def __init__(
         self,
         *,
         path: _builtins.str = ...,
         content_type: _builtins.str = ...,
         body: _builtins.bytes = ...,
+        method: _builtins.str = ...,
+        query: _builtins.bytes = ...,
+        headers: _abc.Iterable[Global___HttpHeader] | None = ...,
+        client: _builtins.str = ...,
+        https: _builtins.bool = ...,
+        root_path: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "content_type", b"content_type", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "client", b"client", "content_type", b"content_type", "headers", b"headers", "https", b"https", "method", b"method", "path", b"path", "query", b"query", "root_path", b"root_path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HttpRequest: _TypeAlias = HttpRequest  # noqa: Y015
+
+@_typing.final
+class HttpHeader(_message.Message):
+    """One header of a request or a reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    name: _builtins.bytes
+    """In lower case."""
+    value: _builtins.bytes
+    """As it was sent."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.bytes = ...,
+        value: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HttpHeader: _TypeAlias = HttpHeader  # noqa: Y015
 
 @_typing.final
 class ReplicaFrame(_message.Message):
@@ -278,6 +340,7 @@ class Event(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.int
     """Start.call_id. Ignore an id that you have cancelled."""
     body: _builtins.bytes
@@ -300,6 +363,10 @@ class Event(_message.Message):
     def journal(self) -> Global___Journal:
         """Unset in a last event."""
 
+    @_builtins.property
+    def usage(self) -> _inference_pb2.Usage:
+        """In a last event, the tokens of the whole answer: its own "usage" if it has one, or the engine's count."""
+
     def __init__(
         self,
         *,
@@ -310,10 +377,11 @@ class Event(_message.Message):
         end: _builtins.bool = ...,
         error: _error_pb2.Error | None = ...,
         journal: Global___Journal | None = ...,
+        usage: _inference_pb2.Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "generate", b"generate", "head", b"head", "journal", b"journal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "generate", b"generate", "head", b"head", "journal", b"journal", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "call_id", b"call_id", "end", b"end", "error", b"error", "generate", b"generate", "head", b"head", "journal", b"journal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "call_id", b"call_id", "end", b"end", "error", b"error", "generate", b"generate", "head", b"head", "journal", b"journal", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -327,19 +395,25 @@ class HttpHead(_message.Message):
 
     STATUS_FIELD_NUMBER: _builtins.int
     CONTENT_TYPE_FIELD_NUMBER: _builtins.int
+    HEADERS_FIELD_NUMBER: _builtins.int
     status: _builtins.int
     """The status code."""
     content_type: _builtins.str
     """The Content-Type header."""
+    @_builtins.property
+    def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___HttpHeader]:
+        """The other headers, less those that concern one connection or the mesh."""
+
     def __init__(
         self,
         *,
         status: _builtins.int = ...,
         content_type: _builtins.str = ...,
+        headers: _abc.Iterable[Global___HttpHeader] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_type", b"content_type", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content_type", b"content_type", "headers", b"headers", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

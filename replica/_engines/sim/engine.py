@@ -113,6 +113,9 @@ class SimEngine:
     async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
         await openai.answer(self, request, work, reply)
 
+    def can_check(self, request: HttpRequest) -> bool:
+        return True
+
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         while await self._has_work.wait():
@@ -130,11 +133,13 @@ class SimEngine:
     async def generate(
         self, request: pb.GenerateRequest, work: Work
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        self._drill(text.prompt_text(request))
+        if not work.check_only:
+            self._drill(text.prompt_text(request))
         prompt, params, journal = text.prompt_ids(request), request.sampling, work.journal
         max_tokens = self._check(len(prompt), params)
         if request.model and request.model not in self.models:
             raise MeshError(MODEL_NOT_FOUND, f"model {request.model[:100]!r} does not exist")
+        await work.stop_if_check()
         adapter = self.adapters.get(request.model, 0)
         journal.bind_adapter(adapter)
         weights = self.weights ^ adapter
@@ -220,6 +225,7 @@ class SimEngine:
         choice = self._choices[seq]
         stream, params, token = choice.stream, choice.stream.params, choice.sampler.next()
         choice.generated += 1
+        stream.work.output_tokens += 1
         if not stream.has_begun and choice.index == 0:
             stream.has_begun = True
             stream.work.on_first_token(seq.prompt_tokens, seq.cached_tokens or 0)

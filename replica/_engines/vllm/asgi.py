@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any
+from urllib.parse import quote
 
 from dpmesh._errors import MeshError
-from dpmesh._requests import METRICS_ROUTE
 from dpmesh.replica._engines.engine import HttpReply
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
 from dpmesh.v1.replica_pb2 import HttpRequest
@@ -27,17 +27,25 @@ async def call(
     reply: HttpReply,
     check_alive: Callable[[], None],
 ) -> None:
-    headers = {**headers, "content-type": request.content_type, "content-length": str(len(request.body))}
+    """`headers` are added to the request's own, unless it has them."""
+    sent = [(header.name, header.value) for header in request.headers]
+    added = {**headers, "content-type": request.content_type, "content-length": str(len(request.body))}
+    given = dict(sent)
+    sent += [
+        (key, text.encode()) for name, text in added.items() if text and (key := name.encode()) not in given
+    ]
     scope = {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": spec_version},
         "http_version": "1.1",
-        "method": "GET" if request.path == METRICS_ROUTE else "POST",
-        "scheme": "http",
+        "method": request.method or "POST",
+        "scheme": "https" if request.https else "http",
         "path": request.path,
-        "root_path": "",
-        "query_string": b"",
-        "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
+        "raw_path": quote(request.path).encode(),
+        "root_path": request.root_path,
+        "query_string": request.query,
+        "headers": sent,
+        "client": (request.client, 0) if request.client else None,
         "server": ("replica", 80),
     }
     unread = [{"type": "http.request", "body": request.body}]
@@ -66,9 +74,10 @@ async def call(
         try:
             check_alive()
             if message["type"] == "http.response.start":
-                reply.start(status, dict(message["headers"]).get(b"content-type", b"").decode())
+                head = list(message.get("headers", ()))
+                reply.start(status, dict(head).get(b"content-type", b"").decode(), head)
             elif status == 503:  # one of vLLM's own queue limits; another replica may have room
-                raise MeshError(REPLICA_REFUSED, message["body"].decode())
+                raise MeshError(REPLICA_REFUSED, message.get("body", b"").decode(errors="replace"))
             else:
                 answered = not message.get("more_body")
                 reply.write(message.get("body", b""), last=answered)

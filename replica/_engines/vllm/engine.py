@@ -1,12 +1,16 @@
 """Puts vLLM's AsyncLLMEngine and its OpenAI app behind the Engine contract."""
 
 import asyncio
+import json
+import os
+import re
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.engine.async_llm_engine import AsyncLLMEngine
@@ -17,7 +21,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from dpmesh._errors import MeshError
-from dpmesh._requests import ENGINE_ROUTES
+from dpmesh._routes import RESPONSES, ROUTES
 from dpmesh.replica._engines.engine import EngineSpec, HttpReply, LoadedAdapter, Work
 from dpmesh.replica._engines.fingerprint import fingerprint, identity
 from dpmesh.replica._engines.scratch import scratch_folder
@@ -30,6 +34,7 @@ from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import HttpRequest
 
 _DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
+_MEDIA = re.compile(r'"\w*(image|audio|video|file|source|embeds|features|uuid)\w*":')  # as a key in JSON
 _UNKNOWN_STEP = PrefillProgress(0, 0, 0)  # under a --scheduler-cls of the user's own
 
 
@@ -100,8 +105,8 @@ class VllmEngine:
             disable_log_stats=engine_args.disable_log_stats,
         )
         self._proxy = EngineProxy(self._llm)
-        has_middleware = bool(args.middleware or envs.VLLM_DEBUG_LOG_API_SERVER_RESPONSE)
-        self._spec_version = asgi.spec_version_for(has_middleware=has_middleware)
+        self._has_middleware = bool(args.middleware or envs.VLLM_DEBUG_LOG_API_SERVER_RESPONSE)
+        self._spec_version = asgi.spec_version_for(has_middleware=self._has_middleware)
         self._names: list[str] = []
         self.adapters: Mapping[str, int] = {}
         self.capacity = _capacity(self._llm.vllm_config, len(self._listeners))
@@ -117,8 +122,11 @@ class VllmEngine:
             await llm.reset_mm_cache()
             tasks = await llm.get_supported_tasks()
             self._app = app = build_app(self._args, tasks, llm.model_config)
+            trusted = os.environ.get("FORWARDED_ALLOW_IPS", "127.0.0.1")  # uvicorn's own default
+            self._behind_proxy = ProxyHeadersMiddleware(app, trusted)
             # Each request is matched against the routes in turn, twice, and most of them are never called.
-            app.routes.sort(key=lambda route: getattr(route, "path", None) not in ENGINE_ROUTES)
+            busiest = [route.path for route in ROUTES.values() if route.operation]
+            app.routes.sort(key=lambda route: getattr(route, "path", None) not in busiest)
             await init_app_state(self._proxy, app.state, self._args, tasks)
             app.state.server = SimpleNamespace()  # vLLM's handler for a dead engine sets should_exit on it
             served = app.state.openai_serving_models
@@ -158,7 +166,15 @@ class VllmEngine:
         headers = {"x-request-id": work.request_id}
         if self._args.otlp_traces_endpoint:
             headers.update(work.trace_context)
-        await asgi.call(self._app, self._spec_version, request, headers, reply, self._check_alive)
+        await asgi.call(self._behind_proxy, self._spec_version, request, headers, reply, self._check_alive)
+
+    def can_check(self, request: HttpRequest) -> bool:
+        """A middleware would count the request twice, and the store would keep it. Rendering media tells
+        the front end's cache that the engine has it."""
+        if self._has_middleware or (request.path == RESPONSES.path and envs.VLLM_ENABLE_RESPONSES_API_STORE):
+            return False
+        is_text_only = not self._llm.model_config.is_multimodal_model
+        return is_text_only or not _MEDIA.search(json.dumps(json.loads(request.body)))
 
     async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
         return await self._library.load(name, source)

@@ -63,14 +63,22 @@ class EngineProxy:
     async def _submit(
         self, run: Any, work: Work, records: bool, prompt: Any, params: Any, request_id: str, options: Any
     ) -> Outputs:
+        if work.check_only:
+            tasks = await self._llm.get_supported_tasks()
+            lora = options.get("lora_request")
+            self._llm.input_processor.process_inputs(request_id, prompt, params, tasks, lora_request=lora)
+            await work.stop_if_check()
         engine_id = f"{request_id}.{next(self._attempts)}"  # or aborting one attempt would abort its retry
         work.on_submit()  # the engine takes the request on the first iteration, not on the call
         self._prefilling[engine_id], started = work, False
         try:
             async with aclosing(run(prompt, params, engine_id, **options)) as outputs:
                 async for output in outputs:
-                    if output.finished and isinstance(output.outputs, list):
-                        self._check_not_aborted(output.outputs)
+                    if isinstance(output.outputs, list):
+                        for completion in output.outputs:
+                            work.output_tokens += len(completion.token_ids)
+                        if output.finished:
+                            self._check_not_aborted(output.outputs)
                     if not started:
                         started, cached_tokens = True, output.num_cached_tokens or 0
                         if self._prefilling.pop(engine_id, None):

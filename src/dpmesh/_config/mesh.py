@@ -12,11 +12,11 @@ from dpmesh._config.engine import ENGINES
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.setting import add_settings, flag_name, number, read_settings, setting, settings_of, text
+from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_WAIT_S, STALL_TIMEOUT_S
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address
 from dpmesh._net.credentials import Credentials
-from dpmesh._net.transport import MAX_REQUEST_BYTES
 
 _log = logging.getLogger(__name__)
 KEY_VARIABLES = ("DPCTL_API_KEYS", "VLLM_API_KEY")  # each may hold callers' keys
@@ -50,22 +50,6 @@ def _ray_resources(given: str) -> dict[str, float]:
                 f"{name[:100]} must be a whole number, or a fraction from {_MIN_RAY_AMOUNT} to 1"
             )
     return found
-
-
-@dataclass(frozen=True)
-class ShimSettings:
-    """The settings of the shim, the server that gives a mesh its OpenAI API."""
-
-    host: str = setting("127.0.0.1", "the shim's interface")
-    port: int = setting(
-        8000, "HTTP (default: %(default)s; 0: any free)", number(int, 0, 65535), metavar="PORT"
-    )
-    grpc_port: int = setting(7071, "gRPC", number(int, 0, 65535), metavar="PORT")
-    max_request_mib: int = setting(
-        MAX_REQUEST_BYTES >> 20,
-        "the largest body (default and most: %(default)s)",
-        number(int, 1, MAX_REQUEST_BYTES >> 20),
-    )
 
 
 @dataclass(frozen=True)

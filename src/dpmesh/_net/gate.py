@@ -58,9 +58,13 @@ class Gate(grpc.aio.ServerInterceptor):
         """Takes the scheduler's keys, in addition to this server's own."""
         self.keys = {key.digest: key for key in keys} | self._own_keys
 
+    @property
+    def is_locked(self) -> bool:
+        return bool(self._token or self.keys)
+
     def admit(self, headers: Mapping[str, str], role: Role) -> ApiKey | None:
         """The caller's key, or None for someone whom no key limits."""
-        if role is Role.ANYONE or not (self._token or self.keys):
+        if role is Role.ANYONE or not self.is_locked:
             return None
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from dpmesh._config.engine import EngineSpec
-from dpmesh._config.mesh import KEY_VARIABLES, MeshConfig, ShimSettings
+from dpmesh._config.mesh import KEY_VARIABLES, MeshConfig
 from dpmesh._config.setting import settings_flags
+from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._lifecycle import FAILED, RESTARTING, STARTING
 from dpmesh._net.address import Address, check_exposure, is_loopback, local_host_towards

@@ -8,14 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpmesh.client._calls.demand import MAX_PREFIX_HASHES, demand_of_generate, demand_of_http
+from dpmesh.client._calls.demand import MAX_PREFIX_HASHES, demand_of_generate
 from dpmesh.v1 import inference_pb2 as pb
 from tests.support.caller import CHAT, COMPLETIONS
+from tests.support.demands import demand_of
 from tests.support.local import FAST
 
 
 def demand(path=COMPLETIONS, **body):
-    return demand_of_http(path, json.dumps(body).encode())[1]
+    return demand_of(path, json.dumps(body).encode())
 
 
 def shared_tokens(one, other):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dpmesh._errors import MeshError
-from dpmesh.client._shim.chunks import UNSENT_LIMIT_BYTES, Chunks
+from dpmesh.client._shim.http.chunks import UNSENT_LIMIT_BYTES, Chunks
 from dpmesh.client._streams.link import Attempt
 from dpmesh.v1.error_pb2 import REPLICA_LOST
 from dpmesh.v1.replica_pb2 import Event, Start

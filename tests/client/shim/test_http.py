@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from dpmesh import MeshError
 from dpmesh._net.transport import MAX_REQUEST_BYTES
-from dpmesh.client._calls.demand import demand_of_http
 from tests.support.caller import CHAT, COMPLETIONS, HELLO
+from tests.support.demands import demand_of
 from tests.support.local import FAST
 from tests.support.scripted import ScriptedEngine
 from tests.support.waiting import until
@@ -164,8 +164,8 @@ async def test_the_model_list_has_every_model(mesh):
 def test_media_bytes_are_not_prompt_tokens_and_each_prompt_is_a_sequence():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 100_000}}
     body = {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "x" * 400}]}]}
-    assert 100 <= demand_of_http(CHAT, json.dumps(body).encode())[1].prompt_tokens < 120
-    demand = demand_of_http(COMPLETIONS, b'{"prompt": [[1, 2, 3], [4, 5]], "n": 3}')[1]
+    assert 100 <= demand_of(CHAT, json.dumps(body).encode()).prompt_tokens < 120
+    demand = demand_of(COMPLETIONS, b'{"prompt": [[1, 2, 3], [4, 5]], "n": 3}')
     assert (demand.prompt_tokens, demand.sequences) == (5, 6)
 
 
@@ -179,7 +179,7 @@ ANY_JSON = st.recursive(
 @given(st.sampled_from([CHAT, COMPLETIONS]), st.dictionaries(st.sampled_from(FIELDS), ANY_JSON))
 def test_any_json_is_described_or_refused(path, fields):
     try:
-        demand = demand_of_http(path, json.dumps(fields).encode())[1]
+        demand = demand_of(path, json.dumps(fields).encode())
     except MeshError:
         return
     assert demand.sequences >= 1
@@ -198,11 +198,8 @@ async def test_20_mib_cross_every_hop_in_both_directions(mesh):
 def test_a_body_of_countless_small_parts_is_refused_unparsed_and_quoted_text_is_not():
     for part in (b'"a",', b'"\\\\",', b"[],"):
         with pytest.raises(MeshError, match="strings and brackets"):
-            demand_of_http(CHAT, b'{"messages": [%s 1]}' % (part * 600_000))
-    assert (
-        demand_of_http(COMPLETIONS, json.dumps({"prompt": '"a" ' * 600_000}).encode())[1].prompt_tokens
-        == 600_000
-    )
+            demand_of(CHAT, b'{"messages": [%s 1]}' % (part * 600_000))
+    assert demand_of(COMPLETIONS, json.dumps({"prompt": '"a" ' * 600_000}).encode()).prompt_tokens == 600_000
 
 
 async def test_the_bodies_of_open_requests_are_bounded_together(mesh, monkeypatch):
@@ -238,9 +235,9 @@ async def test_a_chunked_body_over_the_configured_limit_is_413_and_reaches_no_re
     ids=["slow body", "long header", "junk", "slow headers"],
 )
 async def test_slow_long_and_junk_requests_are_dropped(mesh, monkeypatch, caplog, sent, answer):
-    monkeypatch.setattr("dpmesh.client._shim.http.BODY_GRACE_S", 0.1)
+    monkeypatch.setattr("dpmesh.client._shim.http.body.BODY_GRACE_S", 0.1)
     if not answer:
-        monkeypatch.setattr("dpmesh.client._shim.server.IDLE_LIMIT_S", 0.5)
+        monkeypatch.setattr("dpmesh.client._shim.http.port.IDLE_LIMIT_S", 0.5)
     caller = await mesh.start(*FAST)
     reader, writer = await asyncio.open_connection(*mesh.shim.http)
     writer.write(sent.encode())

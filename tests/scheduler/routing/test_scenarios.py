@@ -8,12 +8,12 @@ import pytest
 
 from dpmesh._simulator.fleet import NEVER, ClockedEngine
 from dpmesh._simulator.traffic import Arrival
-from dpmesh.client._calls.demand import demand_of_http
 from dpmesh.replica._engines.sim.batcher import Hardware
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_LOADING, ReplicaInfo
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, HeartbeatRequest
 from tests.scheduler.scene import Scene, homes
 from tests.support.caller import CHAT, COMPLETIONS
+from tests.support.demands import demand_of
 
 
 @pytest.mark.parametrize(("speed", "gap_s"), [(1, 0), (1, 0.05), (1, 1), (0.05, 0), (20, 0)])
@@ -57,7 +57,7 @@ def test_sessions_spread_out_and_return_with_the_hashes_that_each_kind_of_prompt
         messages = [{"role": "user", "content": text} for text in texts]
         prompt = "".join(texts) if door == "text" else list("".join(texts)[2::4].encode())
         path, body = (CHAT, {"messages": messages}) if door == "chat" else (COMPLETIONS, {"prompt": prompt})
-        demand = demand_of_http(path, json.dumps(body).encode())[1]
+        demand = demand_of(path, json.dumps(body).encode())
         sizes = [end - start for start, end in pairwise([0, *demand.prefix_ends])]
         parts = list(zip(demand.prefix_hashes, sizes, strict=True))
         return scene.send_request(Arrival(scene.clock.now, demand.prompt_tokens, 20, parts))

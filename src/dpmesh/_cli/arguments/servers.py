@@ -5,10 +5,11 @@ from pathlib import Path
 
 from dpmesh._cli.arguments.kinds import Commands, Parser, command
 from dpmesh._config.engine import ENGINES
-from dpmesh._config.mesh import MeshConfig, ShimSettings, address
+from dpmesh._config.mesh import MeshConfig, address
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.setting import add_setting, add_settings, settings_of, text
+from dpmesh._config.shim import ShimSettings
 
 _ENGINE_FLAGS = "Any other flag after MODEL goes to the engine: every flag of `vllm serve`, or the sim's own."
 

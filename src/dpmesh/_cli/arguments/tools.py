@@ -3,8 +3,9 @@
 from argparse import SUPPRESS
 
 from dpmesh._cli.arguments.kinds import Commands, add_output, command
-from dpmesh._config.mesh import ShimSettings, address
+from dpmesh._config.mesh import address
 from dpmesh._config.setting import add_settings
+from dpmesh._config.shim import ShimSettings
 from dpmesh._net.address import default_scheduler
 
 

@@ -12,9 +12,10 @@ from contextlib import asynccontextmanager, suppress
 
 from dpmesh import _logs, _telemetry
 from dpmesh._cli import access
-from dpmesh._config.mesh import MeshConfig, ShimSettings
+from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.setting import read_settings
+from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import StartError, UsageError
 from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net.address import Address, check_exposure, local_host_towards
@@ -127,6 +128,7 @@ async def _one_shim(
             drain_limit_s=args.drain_timeout,
             max_request_bytes=args.max_request_mib << 20,
             counters=counters,
+            settings=read_settings(ShimSettings, vars(args)),
         ) as bound:
             gc.freeze()
             yield [bound.http, bound.grpc]

@@ -1,0 +1,1 @@
+"""The shim's HTTP port, which answers as `vllm serve` does."""
