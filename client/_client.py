@@ -1,13 +1,10 @@
 """Defines `connect` and `Client`, the async Python API."""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, Literal, Self
 
-import grpc
-
 from dpmesh import _telemetry
-from dpmesh._net.address import Address, default_scheduler
+from dpmesh._net.address import default_scheduler, parse_schedulers
 from dpmesh._net.credentials import Credentials, Tls, default_tls, default_token
 from dpmesh.client._calls.call import calling
 from dpmesh.client._calls.router import Router
@@ -28,8 +25,9 @@ Priority = Literal["interactive", "batch"]
 def connect(scheduler: str | None = None, *, token: str | None = None, tls: Tls | None = None) -> "Client":
     """A client of the mesh whose scheduler is at HOST:PORT: by default DPCTL_SCHEDULER, or 127.0.0.1:7070.
 
-    `token` is an API key or the mesh token; by default DPCTL_TOKEN. `tls` defaults to the DPCTL_TLS_*
-    variables. It connects on first use. Use it in `async with`, or call `close`.
+    Standbys follow, with commas between. `token` is an API key or the mesh token; by default DPCTL_TOKEN.
+    `tls` defaults to the DPCTL_TLS_* variables. It connects on first use. Use it in `async with`, or call
+    `close`.
     """
     return Client(scheduler, token=token, tls=tls)
 
@@ -40,7 +38,7 @@ class Client(Control):
     def __init__(
         self, scheduler: str | None = None, *, token: str | None = None, tls: Tls | None = None
     ) -> None:
-        address = str(Address.parse(scheduler or default_scheduler()))
+        address = str(parse_schedulers(scheduler or default_scheduler()))
         self._attach(address, Credentials(token or default_token(address), tls or default_tls()))
 
     @classmethod
@@ -107,9 +105,8 @@ class Client(Control):
             async for part in call:
                 yield GenerateResponse.FromString(part)
 
-    def _calling(self) -> AbstractContextManager[grpc.aio.Channel]:
+    def _check_usable(self) -> None:
         self._router.check_usable()
-        return super()._calling()
 
 
 def _sampling_params(fields: dict[str, Any]) -> SamplingParams:

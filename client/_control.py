@@ -1,18 +1,21 @@
 """Makes the calls that ask the scheduler about the mesh, or act on it. They need no replica."""
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, Self
 
 import grpc
 
 from dpmesh import _errors
+from dpmesh._errors import MeshError
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
+from dpmesh._tasks import first_of
 from dpmesh.v1 import operations_pb2 as ops
 from dpmesh.v1 import scheduler_pb2 as pb
 from dpmesh.v1.adapters_pb2 import AdapterStatus, AddAdapterRequest, ListAdaptersRequest, RemoveAdapterRequest
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
+from dpmesh.v1.error_pb2 import NO_SCHEDULER
 from dpmesh.v1.explain_pb2 import Attempt, ExplainRequest
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from dpmesh.v1.monitor_pb2 import Overview, OverviewRequest
@@ -42,54 +45,54 @@ class Control:
 
     async def status(self) -> list[ModelStatus]:
         """How full each model is."""
-        with self._calling() as channel:
+        async with self._calling() as channel:
             response = await SchedulerStub(channel).GetStatus(pb.StatusRequest(), timeout=_TIMEOUT_S)
             return list(response.models)
 
     async def watch_status(self) -> AsyncGenerator[list[ModelStatus], None]:
         """`status` now, and again after each change."""
-        with self._watching("WatchStatus", pb.StatusRequest()) as call:
+        async with aclosing(self._watch("WatchStatus", pb.StatusRequest())) as call:
             async for response in call:
                 yield list(response.models)
 
     async def replicas(self, *, model: str = "") -> list[ReplicaStatus]:
         """The replicas, or those that serve `model`."""
-        with self._calling() as channel:
+        async with self._calling() as channel:
             request = pb.ListReplicasRequest(model=model)
             return list((await SchedulerStub(channel).ListReplicas(request, timeout=_TIMEOUT_S)).replicas)
 
     async def watch_replicas(self, *, model: str = "") -> AsyncGenerator[list[ReplicaStatus], None]:
         """`replicas` now, and again after each change."""
-        with self._watching("WatchReplicas", pb.ListReplicasRequest(model=model)) as call:
+        async with aclosing(self._watch("WatchReplicas", pb.ListReplicasRequest(model=model))) as call:
             async for response in call:
                 yield list(response.replicas)
 
     async def overview(self) -> Overview:
         """The models and replicas with their recent rates, and the fleet's recent samples and events."""
-        with self._calling() as channel:
+        async with self._calling() as channel:
             return await MonitorStub(channel).GetOverview(OverviewRequest(), timeout=_TIMEOUT_S)
 
     async def explain(self, request_id: str) -> list[Attempt]:
         """What became of a recent request, an attempt at a time. Empty if the scheduler has forgotten it."""
-        with self._calling() as channel:
+        async with self._calling() as channel:
             request = ExplainRequest(request_id=request_id)
             return list((await SchedulerStub(channel).Explain(request, timeout=_TIMEOUT_S)).attempts)
 
     async def drain(self, replica_id: str, *, undo: bool = False) -> ReplicaStatus:
         """Makes a replica finish its requests and take no more, or with `undo` take them again."""
-        with self._calling() as channel:
+        async with self._calling() as channel:
             request = pb.DrainRequest(replica_id=replica_id, undo=undo)
             return await SchedulerStub(channel).Drain(request, timeout=_TIMEOUT_S)
 
     async def restart(self, replica_id: str) -> None:
         """Has a replica's supervisor drain it and start it again. Returns when that has begun."""
-        with self._calling() as channel:
+        async with self._calling() as channel:
             request = ops.RestartRequest(replica_id=replica_id)
             await OperationsStub(channel).Restart(request, timeout=_TIMEOUT_S)
 
     async def read_log(self, replica_id: str, *, offset: int | None = None) -> LogResponse:
         """The end of a replica's log, or what follows an earlier reply's `next_offset`."""
-        with self._calling() as channel:
+        async with self._calling() as channel:
             request = ops.LogRequest(replica_id=replica_id, offset=offset)
             return await OperationsStub(channel).ReadLog(request, timeout=_TIMEOUT_S)
 
@@ -118,7 +121,7 @@ class Control:
             scale_down_after_s=scale_down_after_s,
             reset=reset,
         )
-        with self._calling() as channel:
+        async with self._calling() as channel:
             return await OperationsStub(channel).Scale(request, timeout=_TIMEOUT_S)
 
     async def rollout(
@@ -139,19 +142,19 @@ class Control:
         changes = Revision(weights=weights or "", flags=flags, without=without)
         changes.ready_timeout_s = ready_timeout_s or 0
         request = ops.RolloutRequest(model=model, changes=changes, reset=reset)
-        with self._calling() as channel:
+        async with self._calling() as channel:
             return await OperationsStub(channel).Rollout(request, timeout=_TIMEOUT_S)
 
     async def abort_rollout(self, model: str) -> ModelProgress:
         """Begins to roll back the rollout that is under way."""
         request = ops.RolloutRequest(model=model, abort=True)
-        with self._calling() as channel:
+        async with self._calling() as channel:
             return await OperationsStub(channel).Rollout(request, timeout=_TIMEOUT_S)
 
     async def progress(self, model: str) -> ModelProgress:
         """The model's desired state, and how far scaling or a rollout has got."""
         request = ops.ModelRequest(model=model)
-        with self._calling() as channel:
+        async with self._calling() as channel:
             return await OperationsStub(channel).GetModel(request, timeout=_TIMEOUT_S)
 
     async def add_adapter(self, name: str, source: str, *, model: str = "") -> AdapterStatus:
@@ -159,30 +162,46 @@ class Control:
 
         `source` is an absolute path on the replicas' hosts, or a name on the Hugging Face Hub.
         """
-        with self._calling() as channel:
+        async with self._calling() as channel:
             request = AddAdapterRequest(model=model, name=name, source=source)
             return await AdaptersStub(channel).AddAdapter(request)
 
     async def remove_adapter(self, name: str) -> AdapterStatus:
         """Removes a LoRA adapter from every replica. Requests that are open finish with it."""
-        with self._calling() as channel:
+        async with self._calling() as channel:
             return await AdaptersStub(channel).RemoveAdapter(RemoveAdapterRequest(name=name))
 
     async def adapters(self) -> list[AdapterStatus]:
         """The LoRA adapters, and where each is served."""
-        with self._calling() as channel:
+        async with self._calling() as channel:
             call = AdaptersStub(channel).ListAdapters(ListAdaptersRequest(), timeout=_TIMEOUT_S)
             return list((await call).adapters)
 
-    def _calling(self) -> AbstractContextManager[grpc.aio.Channel]:
-        return self._connection.calling()
+    def _check_usable(self) -> None:
+        """A subclass raises here if it may make no more calls."""
 
-    @contextmanager
-    def _watching(self, method: str, request: object) -> Iterator[Any]:
-        with self._calling() as channel:
-            call = getattr(SchedulerStub(channel), method)(request)
-            try:
-                yield call
-            finally:
-                call.cancel()  # gRPC does not cancel a call that is merely dropped
-        raise _errors.no_scheduler(self._connection.address)  # a watch ends only when the scheduler stops
+    @asynccontextmanager
+    async def _calling(self) -> AsyncIterator[grpc.aio.Channel]:
+        self._check_usable()
+        await self._connection.find_fleet()
+        with self._connection.calling() as channel:
+            yield channel
+
+    async def _watch(self, method: str, request: object) -> AsyncGenerator[Any, None]:
+        """Each reply of a watch. It follows the fleet to a standby, and raises when no scheduler is left."""
+        connection = self._connection
+        while True:
+            async with self._calling() as channel:
+                call, answered = getattr(SchedulerStub(channel), method)(request), False
+                try:
+                    while reply := await first_of(call.read(), connection.until_fleet_leaves(channel)):
+                        answered = True
+                        yield reply
+                except grpc.aio.AioRpcError as error:
+                    if not answered or _errors.from_rpc(error):
+                        raise
+                finally:
+                    call.cancel()  # gRPC does not cancel a call that is merely dropped
+            await connection.find_fleet()
+            if connection.channel is channel:
+                raise MeshError(NO_SCHEDULER, f"the scheduler at {connection.address} has gone away")

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 from opentelemetry import trace
 
+from dpmesh._config.model import declared_names
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net import transport
-from dpmesh._net.address import Address, is_loopback, local_host_towards, own_host
+from dpmesh._net.address import Address, Schedulers, is_loopback, local_host_towards, own_host
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.directory import Directory
@@ -40,7 +41,7 @@ class ReplicaSettings:
     """What `dpctl replica` was told: the model, the addresses and the credentials."""
 
     spec: EngineSpec
-    scheduler: Address
+    scheduler: Schedulers
     listen: Address
     advertise: Address | None = None
     replica_id: str = field(default_factory=new_replica_id)
@@ -82,7 +83,7 @@ async def serve_replica(
         incarnation=new_id(),
         host=socket.gethostname(),
         pid=os.getpid(),
-        models=[spec.name or spec.model],
+        models=declared_names(spec),
         engine=spec.engine,
     )
     if (ranks := read_ranks(spec.flags)) and ranks.is_one:
@@ -143,8 +144,12 @@ async def _in_the_mesh(
         await directory.tried.wait()
         if directory.error and not directory.error.retryable:
             raise UsageError(f"the scheduler at {scheduler.address} refuses this replica: {directory.error}")
-        async with vital(Heartbeat(admission, scheduler, server.set_serving).run()):
-            yield scheduler
+        heartbeat = Heartbeat(admission, scheduler, server.set_serving)
+        async with vital(heartbeat.run()):
+            try:
+                yield scheduler
+            finally:
+                await heartbeat.leave()
 
 
 async def _warm_up(engine: Engine, spec: EngineSpec) -> None:
@@ -161,5 +166,5 @@ def _advertised(bound: Address, settings: ReplicaSettings) -> Address:
     if not bound.is_wildcard:
         return bound
     # A scheduler on loopback says nothing about the interface that other hosts will use.
-    host = own_host(bound) if is_loopback(settings.scheduler) else local_host_towards(settings.scheduler)
-    return bound._replace(host=host)
+    towards = bound._replace(host=local_host_towards(settings.scheduler))
+    return bound._replace(host=own_host(bound)) if is_loopback(towards) else towards

@@ -16,7 +16,7 @@ from dpmesh.scheduler._queueing.refusal import refusal
 from dpmesh.scheduler._request import LeasedRequest, QueueEntry, Request
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.scheduler._routing.policy import POLICIES
-from dpmesh.v1.error_pb2 import INVALID_REQUEST, NO_REPLICA, QUEUE_FULL, TIMED_OUT, Error
+from dpmesh.v1.error_pb2 import INVALID_REQUEST, NO_REPLICA, NO_SCHEDULER, QUEUE_FULL, TIMED_OUT, Error
 from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
@@ -123,6 +123,9 @@ class Core:
         return self._dispatch(names, now, news, thorough=False) if names else []
 
     def replica_left(self, replica_id: str, now: float) -> list[Assignment]:
+        """Its heartbeats have ended, which may be the network's doing or this scheduler's own."""
+        if endpoint := self.datastore.endpoints.get(replica_id):
+            self.datastore.missing.lose_replica(endpoint, now)
         self._lose(replica_id, now)
         return self._review(now)
 
@@ -156,7 +159,8 @@ class Core:
         for name, queue in list(self.queues.items()):
             for weights, entries in queue.by_weights().items():
                 if error := refusal(self.datastore, name, weights):
-                    error.reason = NO_REPLICA  # it existed when these were queued
+                    if error.reason != NO_SCHEDULER:
+                        error.reason = NO_REPLICA  # it existed when these were queued
                     refused += [self._refuse(self._dequeue(entry), error, now) for entry in list(entries)]
         return refused + self._dispatch(list(self.queues), now)
 

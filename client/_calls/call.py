@@ -8,7 +8,7 @@ from copy import copy
 from hashlib import sha256
 from typing import Self
 
-from dpmesh._errors import MeshError, invalid
+from dpmesh._errors import FullError, MeshError, invalid
 from dpmesh._limits import MAX_MODEL_NAME_CHARS
 from dpmesh.client._calls.retries import Retries, Setback
 from dpmesh.client._calls.router import Router
@@ -132,6 +132,7 @@ class Call:
     def close(self) -> None:
         if self._attempt:
             self._attempt.close()
+            self._router.backlog.advance()
 
     def timed_out(self) -> MeshError:
         return MeshError(reasons.TIMED_OUT, f"the answer was not complete after {self._timeout_s:g} s")
@@ -160,6 +161,7 @@ class Call:
                         error = failure
                     else:
                         self._retries.progressed()
+                        self._router.directory.vouch(self._start.lease)
                         return self._attempt
         except TimeoutError:
             raise self.timed_out() from None
@@ -170,10 +172,11 @@ class Call:
         """Prepares the next attempt, or raises: a copy of `error`, since the original would make a cycle."""
         start, router, setback = self._start, self._router, self._classify(error)
         if self._attempt:
-            router.failed(self._attempt, start.lease)
-            if setback is not None:
+            router.failed(self._attempt, start.lease, setback)
+            if setback not in (None, Setback.NO_ROOM):
                 router.on_failed_attempt(self._ask, start.lease.replica_id, error)
-            if start.lease.incarnation not in self._ask.avoid:
+            is_waiting = setback is Setback.NO_ROOM and not start.lease.id
+            if not is_waiting and start.lease.incarnation not in self._ask.avoid:
                 self._ask.avoid.append(start.lease.incarnation)
         if setback is None:
             raise copy(error)
@@ -203,6 +206,8 @@ class Call:
         if error.reason == reasons.REPLICA_LOST and attempt.link.was_connected:
             deaths = {0: Setback.LOST, 1: Setback.DEATH_ALONE}
             return deaths.get(attempt.suspects, Setback.DEATH_AMONG_OTHERS)
+        if isinstance(error, FullError):
+            return Setback.NO_ROOM
         if error.reason in (reasons.REPLICA_LOST, reasons.REPLICA_REFUSED):
             return Setback.NOT_STARTED
         return Setback.FAULT if error.reason == reasons.INTERNAL else None

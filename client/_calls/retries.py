@@ -14,6 +14,7 @@ _LONGEST_PAUSE_S = 0.5
 class Setback(Enum):
     """The ways in which an attempt can fail and still be worth another."""
 
+    NO_ROOM = auto()  # a sound replica was full, which is time in a queue like any other
     NOT_STARTED = auto()  # refused, or the replica could not be reached
     LOST = auto()
     FAULT = auto()
@@ -41,6 +42,8 @@ class Retries:
 
     def pause_after(self, setback: Setback) -> float | None:
         """How long to wait before the next attempt, or None if there is to be none."""
+        if setback is Setback.NO_ROOM:
+            return _FIRST_PAUSE_S
         if setback is Setback.NOT_STARTED:
             pause_s = min(max(_FIRST_PAUSE_S, self._paused_s), _LONGEST_PAUSE_S)
             self._paused_s += pause_s

@@ -5,14 +5,16 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
-from itertools import count
+from functools import partial
 
 from dpmesh import _requests
 from dpmesh._errors import MeshError
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
-from dpmesh._net.directory import Directory
+from dpmesh._net.directory import Directory, Feed
 from dpmesh._tasks import cancel_and_wait
+from dpmesh.client._calls.backlog import Backlog
+from dpmesh.client._calls.retries import Setback
 from dpmesh.client._streams.leases import LeaseStream
 from dpmesh.client._streams.link import Attempt, Link
 from dpmesh.v1 import error_pb2 as reasons
@@ -36,18 +38,19 @@ class Router:
         credentials: Credentials,
         on_directory: Callable[[operations_pb2.Directory], None] = lambda directory: None,
     ) -> None:
-        self._scheduler = SchedulerConnection(scheduler, credentials)
-        self.directory = Directory(self._scheduler, self._follow)
+        self._credentials, addresses = credentials, scheduler.split(",")
+        self._schedulers = [SchedulerConnection(each, credentials, len(addresses) > 1) for each in addresses]
+        self.directory = Directory(self._schedulers, self._follow)
+        self.backlog = Backlog(self.directory, self._open_calls, self._shunning)
         self._on_directory = on_directory
         self.on_failed_attempt: Callable[[AssignRequest, str, MeshError], None] = lambda *_: None
         self.is_closed = False
         self._pid = os.getpid()
         self._following: list[asyncio.Task[None]] = []
-        self._leases: LeaseStream | None = None
+        self._leases: dict[Feed, LeaseStream] = {}
         self._links: dict[tuple[str, bool], Link] = {}  # by address, and whether it is for large bodies
         self._shunned: dict[int, float] = {}  # until when, by the incarnations whose connections broke
         self._quarantined: dict[int, float] = {}  # this client's own verdicts, and when each ends
-        self._turns = count()
 
     def check_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -70,24 +73,40 @@ class Router:
         if os.getpid() == self._pid:
             self.is_closed = True
             self.directory.tried.set()
-            streams = filter(None, (self._leases, *self._links.values()))
-            await cancel_and_wait(*self._following, *(stream.task for stream in streams))
-            await self._scheduler.aclose()
+            self.backlog.close()
+            leasing = [leases.task for leases in self._leases.values()]
+            await cancel_and_wait(*self._following, *leasing, *(link.task for link in self._links.values()))
+            for scheduler in self._schedulers:
+                await scheduler.aclose()
 
     async def send(self, ask: AssignRequest, start: Start) -> Attempt:
-        """Starts the request on the scheduler's choice, or in its absence on the next replica in turn."""
-        try:
-            if absent := self.directory.error:  # dialling a scheduler that is cut off takes seconds to fail
-                raise MeshError(absent.reason, absent.message)
-            self.check_usable()
-            if not self._leases or self._leases.task.done():
-                self._leases = LeaseStream(self._scheduler)
-            lease = await self._leases.take(ask, self._shunning())
-        except MeshError as error:
-            if not self.may_find(ask.model, error) or not (known := self._next_known(ask)):
-                raise
-            lease = known
-        return self.send_to(lease, start)
+        """Starts the request on a scheduler's choice, or failing that on a replica that was last known."""
+        directory, began = self.directory, time.monotonic() - ask.waited_s
+        while True:
+            feed, had_strays = directory.feed(ask.model), bool(directory.strays(ask.model))
+            try:
+                return self.send_to(await self._take_lease(feed, ask), start)
+            except MeshError as error:
+                is_stale = directory.feed(ask.model) is not feed or (
+                    had_strays and directory.lists(ask.model) and not ask.weights
+                )
+                if not (is_stale and error.reason in _MAYBE_AMNESIA):
+                    if not self.may_find(ask.model, error) or not directory.last_known(ask.model):
+                        raise
+                    if attempt := await self.backlog.wait(ask, began, partial(self.send_to, start=start)):
+                        return attempt
+            waited_s = time.monotonic() - began  # so that it keeps its place in the next queue
+            if ask.HasField("timeout_s"):
+                ask.timeout_s = max(0, ask.timeout_s - (waited_s - ask.waited_s))
+            ask.waited_s = waited_s
+
+    async def _take_lease(self, feed: Feed, ask: AssignRequest) -> Lease:
+        self.check_usable()
+        if absent := self.directory.error:  # dialling a scheduler that is cut off takes seconds to fail
+            raise MeshError(absent.reason, absent.message)
+        if not (leases := self._leases.get(feed)) or leases.task.done():
+            leases = self._leases[feed] = LeaseStream(feed.connection)
+        return await leases.take(ask, self._shunning())
 
     def send_to(self, lease: Lease, start: Start) -> Attempt:
         start.lease.CopyFrom(lease)
@@ -95,27 +114,31 @@ class Router:
         return self.link(lease.address, bulk=size_bytes > _BULK_BYTES).start(start, size_bytes)
 
     def may_find(self, model: str, error: MeshError) -> bool:
-        """Whether the error could be only that the scheduler is away, or has yet to hear from the fleet."""
+        """Whether the error could be only that the scheduler is away, or out of touch with the fleet."""
         directory = self.directory
-        unsure = error.reason == reasons.NO_SCHEDULER or not directory.is_current
-        was_served = model in directory.models if model else bool(directory.models)
-        settling = not directory.is_current and not directory.error  # for a few seconds, any model may appear
-        return unsure and (was_served or settling) and error.reason in _MAYBE_AMNESIA
+        if error.reason not in _MAYBE_AMNESIA or self.is_closed:
+            return False
+        if directory.error:
+            return model in directory.models if model else bool(directory.models)
+        is_unsure = error.reason == reasons.NO_SCHEDULER or directory.is_settling
+        return is_unsure or directory.expects(model) or bool(directory.strays(model))
 
-    def _next_known(self, ask: AssignRequest) -> Lease | None:
-        if not (routes := self.directory.routes(ask.model)):
-            return None
-        shunned = self._shunning()
-        routes = [route for route in routes if route.incarnation not in shunned] or routes
-        routes = [route for route in routes if route.incarnation not in ask.avoid] or routes
-        route = routes[next(self._turns) % len(routes)]
-        return Lease(replica_id=route.replica_id, incarnation=route.incarnation, address=route.address)
-
-    def failed(self, attempt: Attempt, lease: Lease) -> None:
+    def failed(self, attempt: Attempt, lease: Lease, setback: Setback | None) -> None:
         if attempt.link.task.done():
             self._shunned[lease.incarnation] = time.monotonic() + _SHUN_S
-        if lease.id and self._leases:
-            self._leases.release(lease.id)  # the replica may never have seen it
+        if lease.id:
+            for leases in self._leases.values():  # one that did not give it ignores this
+                leases.release(lease.id)  # the replica may never have seen it
+        elif setback is Setback.NO_ROOM:
+            self.backlog.refused(lease)
+        if setback is Setback.NOT_STARTED:
+            self.directory.doubt(lease)
+        else:
+            self.directory.vouch(lease)
+
+    def _open_calls(self, address: str) -> int:
+        links = (self._links.get((address, bulk)) for bulk in (False, True))
+        return sum(link.open_calls for link in links if link)
 
     def _shunning(self) -> list[int]:
         if self._shunned:
@@ -136,7 +159,8 @@ class Router:
         self._quarantined[fingerprint] = now + _requests.QUARANTINE_S
         # It fails if the scheduler is away, or if this client has only an API key. On the shared connection,
         # closing the client would cancel the caller's task.
-        async with aclosing(SchedulerConnection(self._scheduler.address, self._scheduler.credentials)) as own:
+        address = self.directory.feed().connection.address
+        async with aclosing(SchedulerConnection(address, self._credentials)) as own:
             with suppress(MeshError), own.calling() as channel:
                 request = operations_pb2.QuarantineRequest(fingerprint=fingerprint)
                 await OperationsStub(channel).Quarantine(request, timeout=2)
@@ -146,6 +170,9 @@ class Router:
         for link in self._links.values():
             if link.address in directory.evicted:
                 link.task.cancel()
+        if len(self._schedulers) > 1:
+            for feed, leases in self._leases.items():
+                leases.recall(partial(self.directory.has_left, feed))
         self._on_directory(directory)
 
     def link(self, address: str, *, bulk: bool = False) -> Link:
@@ -153,5 +180,5 @@ class Router:
         link = self._links.get((address, bulk))
         if link is None or link.task.done():
             self._links = {key: known for key, known in self._links.items() if not known.task.done()}
-            link = self._links[address, bulk] = Link(address, self._scheduler.credentials)
+            link = self._links[address, bulk] = Link(address, self._credentials)
         return link

@@ -12,7 +12,7 @@ from dpmesh import _telemetry
 from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import UsageError
 from dpmesh._net import transport
-from dpmesh._net.address import Address, listening_socket
+from dpmesh._net.address import Address, Schedulers, listening_socket
 from dpmesh._net.gate import Gate, Role, text_metadata
 from dpmesh._net.transport import MAX_REQUEST_BYTES, Context
 from dpmesh._tasks import background, wait_up_to
@@ -77,7 +77,7 @@ class _Service:
 @asynccontextmanager
 async def serve_shim(
     listen: Addresses,
-    scheduler: Address,
+    scheduler: Schedulers,
     gate: Gate,
     tracer: trace.Tracer,
     meter: Meter,

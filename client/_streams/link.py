@@ -159,6 +159,10 @@ class Link(SharedStream[ClientFrame, ReplicaFrame]):
         self._attempts: dict[int, Attempt] = {}
         self._ids = count(1)
 
+    @property
+    def open_calls(self) -> int:
+        return len(self._attempts)
+
     def start(self, start: Start, size_bytes: int = 64) -> Attempt:
         start.call_id = next(self._ids)
         self._outbox.frame(size_bytes).starts.append(start)

@@ -7,7 +7,7 @@ from dpmesh.replica._engines.fingerprint import fingerprint
 from dpmesh.v1.groups_pb2 import RankState
 
 VANISHED_LIMIT_S = 2.0  # for a rank that left a scheduler which is still there
-RETURN_LIMIT_S = 15.0  # for one that has yet to find a new scheduler
+RETURN_LIMIT_S = 15.0  # for one that has yet to find a new scheduler, or may have moved to a standby
 
 
 class Formation:
@@ -15,6 +15,7 @@ class Formation:
 
     def __init__(self, own: RankState) -> None:
         self.own = own
+        self.vanished_limit_s = VANISHED_LIMIT_S
         self.peers: dict[int, RankState] = {}  # by incarnation, once formed; as each was last heard
         self.rendezvous = ""  # once formed
         self.waiting_for = "the scheduler"
@@ -56,7 +57,7 @@ class Formation:
     def tick(self, elapsed_s: float) -> None:
         for key in self.peers.keys() - self._present if self._present is not None else ():
             self._absent_s[key] = self._absent_s.get(key, 0) + elapsed_s
-            if self._absent_s[key] > (VANISHED_LIMIT_S if key in self._seen else RETURN_LIMIT_S):
+            if self._absent_s[key] > (self.vanished_limit_s if key in self._seen else RETURN_LIMIT_S):
                 self._fail(f"{name(self.peers[key])} is gone")
 
     def _form(self, others: list[RankState]) -> None:

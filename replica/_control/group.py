@@ -13,7 +13,7 @@ from dpmesh._net.address import Address
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.relay import LOOK_INTERVAL_S, relay
 from dpmesh._tasks import first_of, vital, wait_up_to
-from dpmesh.replica._control.formation import Formation, name
+from dpmesh.replica._control.formation import RETURN_LIMIT_S, Formation, name
 from dpmesh.replica._engines.engine import Engine, EngineSpec
 from dpmesh.replica._engines.ranks import Ranks
 from dpmesh.replica._serving.admission import Admission
@@ -44,6 +44,8 @@ class Group:
 
     @asynccontextmanager
     async def joined(self, scheduler: SchedulerConnection) -> AsyncIterator[None]:
+        if scheduler.has_standby:  # ranks do not all change schedulers at the same moment
+            self._formation.vanished_limit_s = RETURN_LIMIT_S
         async with AsyncExitStack() as stack:
             if self._own.rank.index == 0:
                 host = self._ranks.host or Address.parse(self._admission.info.address).host

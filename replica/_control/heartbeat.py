@@ -18,6 +18,7 @@ from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
 _log = logging.getLogger(__name__)
+_FAREWELL_LIMIT_S = 1.0
 
 
 class Heartbeat:
@@ -36,21 +37,33 @@ class Heartbeat:
         self._interval_s = 0.01
         self._obeyed = 0
         self._connected: bool | None = None
+        self._leaving = False
+        self._left = asyncio.Event()
 
     async def run(self) -> None:
         async def use(call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
             self._obeyed = 0
             await first_of(self._send(call), self._obey(call))
+            if self._leaving:
+                self._left.set()
+                await asyncio.Future()
 
         await self._scheduler.keep_calling(
             lambda channel: SchedulerStub(channel).Heartbeat(), use, lambda _: self._note_connected(False)
         )
 
+    async def leave(self) -> None:
+        """Has the scheduler read the last state, or it would take this replica for one that it has lost."""
+        self._leaving = True
+        self._admission.changed.set()
+        if self._connected:
+            await wait_up_to(self._left, _FAREWELL_LIMIT_S)
+
     async def _send(self, call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
         admission, sent_info, sent_state = self._admission, ReplicaInfo(), None
         while True:
             admission.changed.clear()
-            heartbeat = admission.heartbeat()
+            heartbeat, is_last = admission.heartbeat(), self._leaving
             heartbeat.sequence, heartbeat.obeyed = next(self._sequence), self._obeyed
             if sent_info != admission.info:
                 sent_info.CopyFrom(admission.info)
@@ -59,6 +72,9 @@ class Heartbeat:
                 sent_state = heartbeat.state
                 await self._set_serving(sent_state == READY)
             await call.write(heartbeat)
+            if is_last:
+                await call.done_writing()
+                await asyncio.Future()
             await asyncio.sleep(self._interval_s)
             if not admission.changed.is_set():
                 await wait_up_to(admission.changed, IDLE_INTERVAL_S - self._interval_s - LAG_S)
@@ -75,7 +91,7 @@ class Heartbeat:
 
     def _note_connected(self, connected: bool) -> None:
         if connected and not self._connected:
-            _log.info("joined the scheduler at %s", self._scheduler.address)
+            _log.info("joined the scheduler at %s", self._scheduler.in_use)
         elif connected != self._connected:
             _log.warning("no scheduler answers at %s; trying again until one does", self._scheduler.address)
         self._connected = connected

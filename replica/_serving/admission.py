@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dpmesh._errors import MeshError
+from dpmesh._errors import FullError, MeshError
 from dpmesh._lifecycle import RESTARTING, UNHEALTHY
 from dpmesh._requests import check_sequences
 from dpmesh.replica._engines.engine import Engine
@@ -105,9 +105,13 @@ class Admission:
         self._note_arrival(entry)
         if lease.id:
             self._next.draft.acknowledged.append(lease.id)
-        if why := self._objection(lease, entry):
+        if (why := self._objection(lease)) or self._is_full(lease, entry):
             self._end_lease(entry)
-            raise MeshError(REPLICA_REFUSED, f"replica {self.info.id} {why}")
+            if why:
+                raise MeshError(REPLICA_REFUSED, f"replica {self.info.id} {why}")
+            raise FullError(
+                REPLICA_REFUSED, f"replica {self.info.id} is full, with {len(self._open)} requests"
+            )
         if isolate:
             self._isolated, entry.isolated_until_step = entry, math.inf
         self._open.add(entry)
@@ -115,16 +119,25 @@ class Admission:
         self.empty.clear()
         return entry
 
-    def _objection(self, lease: Lease, entry: OpenRequest) -> str | None:
+    def _objection(self, lease: Lease) -> str | None:
         if lease.id and lease.incarnation != self.info.incarnation:
             return "has restarted since the lease was given"
         if (held := self.lifecycle.held) and held.keys() != {"route"}:  # this request has reached it
             return "is draining" if "drain" in held else "is not ready"
         if self._in_isolation():
             return "is trying a request that may kill it"
-        if entry.sequences and len(self._open) >= self.info.capacity.max_num_seqs + BACKLOG_LIMIT_REQUESTS:
-            return f"is full, with {len(self._open)} requests"
         return None
+
+    def _is_full(self, lease: Lease, entry: OpenRequest) -> bool:
+        """An engine has no priorities, so a batch request that no scheduler placed must not wait in it."""
+        capacity = self.info.capacity
+        if not entry.sequences:
+            return False
+        if not lease.batch:
+            return len(self._open) >= capacity.max_num_seqs + BACKLOG_LIMIT_REQUESTS
+        load = self._load()
+        no_slot = max(len(self._open), load.running + load.waiting) >= capacity.max_num_seqs
+        return no_slot or load.queued_tokens >= capacity.max_num_batched_tokens
 
     def submitted(self, entry: OpenRequest) -> None:
         self._unsubmitted.discard(entry)
@@ -173,10 +186,14 @@ class Admission:
 
     def heartbeat(self) -> HeartbeatRequest:
         """The state and the load now, and the news of leases since the last call."""
-        load, state = fleet.Load(), self.lifecycle.state(busy=bool(self._open))
+        state = self.lifecycle.state(busy=bool(self._open))
+        return self._next.finish(state, self._load(), self.info.capacity.max_num_seqs, time.monotonic())
+
+    def _load(self) -> fleet.Load:
+        load = fleet.Load()
         if self.engine:
             load.CopyFrom(self.engine.load())
             load.queued_tokens += sum(entry.prompt_tokens for entry in self._unsubmitted)
             load.waiting += sum(entry.sequences for entry in self._unsubmitted)
             load.served = self._served
-        return self._next.finish(state, load, self.info.capacity.max_num_seqs, time.monotonic())
+        return load

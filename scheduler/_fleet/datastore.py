@@ -6,6 +6,7 @@ from functools import cached_property
 
 from dpmesh._lifecycle import UNRESPONSIVE, State
 from dpmesh.scheduler._fleet.endpoint import Endpoint
+from dpmesh.scheduler._fleet.missing import Missing
 from dpmesh.scheduler._fleet.names import ServedName
 from dpmesh.scheduler._fleet.pool import Pool
 from dpmesh.scheduler._latency.speed import Speed
@@ -31,6 +32,8 @@ class Datastore:
         self.unloadable: set[str] = set()  # those that every replica has failed to load
         self.adapter_errors: dict[str, str] = {}  # by replica id: the first that it cannot load, and why
         self.once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
+        self.missing = Missing()
+        self.settling = False  # it has been deaf, and the fleet may not all have rejoined
         self._names: dict[str, ServedName] = {}
         self._reports: dict[int, tuple[float, SupervisorReport]] = {}
 
@@ -48,6 +51,7 @@ class Datastore:
 
     def add(self, endpoint: Endpoint) -> None:
         self.endpoints[endpoint.id] = endpoint
+        self.missing.found(endpoint.id)
         self._enter(endpoint, endpoint.names)
 
     def describe(self, endpoint: Endpoint, info: fleet.ReplicaInfo) -> None:
@@ -124,9 +128,14 @@ class Datastore:
         """Takes in a supervisor's report, and returns whether it says anything new."""
         _, before = self._reports.get(report.supervisor_id, (0, None))
         self._reports[report.supervisor_id] = (now, report)
+        self.missing.found(report.supervisor_id)
         if news := report != before:
             self.__dict__.pop("supervised", None)
         return news
+
+    @property
+    def has_fleet(self) -> bool:
+        return bool(self.endpoints or self._reports)
 
     def reported(self) -> list[fleet.ReplicaStatus]:
         """The replicas as their supervisors describe them."""
@@ -152,8 +161,10 @@ class Datastore:
         for pool in self.pools.values():
             pool.heartbeat_interval_s = self.heartbeat_interval_s
             pool.review(now)
-        for key, (heard_at, _) in list(self._reports.items()):
+        self.missing.expire(now)
+        for key, (heard_at, report) in list(self._reports.items()):
             if now - heard_at > REPORT_LIFETIME_S:
+                self.missing.lose_supervisor(report, heard_at)
                 del self._reports[key]
                 self.__dict__.pop("supervised", None)
 
@@ -161,4 +172,5 @@ class Datastore:
         """The name that an empty model name stands for, or "" if there is not exactly one."""
         names = set(self.pools or self.supervised)
         names |= self.desired.keys() & self.awaited if names else self.desired.keys()
+        names = names or self.missing.models()
         return names.pop() if len(names) == 1 else ""

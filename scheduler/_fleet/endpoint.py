@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dpmesh._lifecycle import LOADING, READY
+from dpmesh._lifecycle import AWAITED, LOADING, OUT_OF_TOUCH, READY, UNREACHABLE
 from dpmesh.scheduler._fleet.slots import AdapterSlots
 from dpmesh.scheduler._latency.load import Heard, ReplicaLoad
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
@@ -11,6 +11,8 @@ from dpmesh.v1.fleet_pb2 import ReplicaInfo
 from dpmesh.v1.lease_pb2 import Lease
 from dpmesh.v1.scheduler_pb2 import Assignment, HeartbeatRequest
 
+UNREACHABLE_LIMIT_S = 30.0  # for which requests wait for a replica that cannot be dialled
+
 
 class Endpoint:
     """One start of one replica. A replica that restarts gets a new endpoint."""
@@ -18,6 +20,7 @@ class Endpoint:
     def __init__(self, info: ReplicaInfo) -> None:
         self.state = LOADING
         self.sequence, self.heard_at = 0, 0.0  # of its last heartbeat
+        self._state_at = 0.0  # when a heartbeat first gave its state
         self.last_turn = 0  # which assignment it got last; the oldest wins a tie
         self.other_ranks: Sequence[Endpoint] = ()  # of its expert-parallel group
         self.load = ReplicaLoad()
@@ -38,6 +41,18 @@ class Endpoint:
     def ready(self) -> bool:
         return self.state == READY
 
+    @property
+    def awaited(self) -> bool:
+        """Whether its model's requests may queue for it. A route that stays broken is a fault to report."""
+        if self.state == UNREACHABLE:
+            return self.heard_at - self._state_at < UNREACHABLE_LIMIT_S
+        return self.state in AWAITED
+
+    @property
+    def out_of_touch(self) -> bool:
+        """Whether it may be serving, for all that this scheduler can tell."""
+        return self.state in OUT_OF_TOUCH and self.awaited and self.info.HasField("capacity")
+
     def lease(self, leased: LeasedRequest, now: float) -> None:
         if self.predictor and self.predictor.sequences:
             self.load.coasted_s += max(0.0, now - self.predictor.free_at)
@@ -52,6 +67,8 @@ class Endpoint:
 
     def hear(self, heartbeat: HeartbeatRequest, now: float) -> Heard:
         heard = self.load.hear(heartbeat, now, learn=self.ready)
+        if self.state != heartbeat.state:
+            self._state_at = now
         self.state, self.sequence, self.heard_at = heartbeat.state, heartbeat.sequence, now
         self.predictor = None
         return heard

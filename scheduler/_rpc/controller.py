@@ -10,6 +10,7 @@ from difflib import get_close_matches
 from dpmesh._errors import MeshError
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._fleet.datastore import REPORT_LIFETIME_S
+from dpmesh.scheduler._rpc.hearing import Hearing
 from dpmesh.scheduler._scaling.changes import check_changeable, rolled, scaled
 from dpmesh.scheduler._scaling.desired import DesiredModel
 from dpmesh.scheduler._scaling.store import SpecStore
@@ -40,17 +41,13 @@ class Controller:
     """Reviews each model a few times a second, and at once when a supervisor or an operator speaks."""
 
     def __init__(
-        self, core: Core, store: SpecStore, start_drain: Callable[[str], None], settling_s: float
+        self, core: Core, store: SpecStore, start_drain: Callable[[str], None], hearing: Hearing
     ) -> None:
         self._core, self._store = core, store
         self._start_drain = start_drain
         self._models: dict[str, DesiredModel] = {}
         self._links: dict[int, _LastReport] = {}
-        self._settled_at = time.monotonic() + settling_s
-
-    @property
-    def settling(self) -> bool:
-        return time.monotonic() < self._settled_at
+        self._hearing = hearing
 
     async def keep_reviewing(self) -> None:
         while True:
@@ -89,7 +86,7 @@ class Controller:
 
     async def _find(self, name: str) -> DesiredModel:
         """Finds a model once the supervisors have had time to reconnect, since one may hold a later spec."""
-        await asyncio.sleep(self._settled_at - time.monotonic())
+        await self._hearing.until_settled()
         self._review_all()
         if name not in (known := self._core.datastore.desired):
             owners = [model for model, status in known.items() if name in status.aliases]
@@ -133,7 +130,7 @@ class Controller:
             recent = now - model.reviewed_at < min(_LONGEST_REST_S, size * _REST_PER_REPLICA_S)
             if size > _LARGE_POOL and recent and before.spec.version == model.spec.version:
                 continue
-            for supervisor_id, plan in model.review(now, settling=self.settling).items():
+            for supervisor_id, plan in model.review(now, settling=self._hearing.settling).items():
                 self._links[supervisor_id].send(plan)
             for replica_id in model.to_drain:
                 self._start_drain(replica_id)

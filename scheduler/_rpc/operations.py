@@ -17,11 +17,14 @@ from dpmesh._requests import QUARANTINE_S, new_id
 from dpmesh._tasks import background, first_of
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._fleet.datastore import SILENCE_LIMIT_S
+from dpmesh.scheduler._queueing.refusal import expected_names
 from dpmesh.scheduler._rpc.controller import Controller
+from dpmesh.scheduler._rpc.hearing import Hearing
 from dpmesh.scheduler._rpc.service import SchedulerService
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
+from dpmesh.v1.fleet_pb2 import ReplicaInfo
 
 SETTLING_S = 3.0  # replicas and supervisors reconnect within half of this
 EVICTION_S = 10.0
@@ -48,7 +51,9 @@ class OperationsService:
         self._datastore = core.datastore
         self._gate = gate
         self._on_report = service.take_report
-        self._controller = Controller(core, store, service.start_drain, SETTLING_S)
+        self._settings = core.settings
+        self._hearing = Hearing(core.datastore, SETTLING_S)
+        self._controller = Controller(core, store, service.start_drain, self._hearing)
         self._quarantined: dict[int, float] = {}  # when each ends, soonest first
         self._silent: dict[str, float] = {}  # by address: seconds since it became unresponsive
         self._published: object = None
@@ -62,6 +67,7 @@ class OperationsService:
 
     async def _keep_listing(self) -> None:
         while True:
+            self._hearing.look()
             heard_since = time.monotonic() - SILENCE_LIMIT_S
             # Counted in turns of this loop, so that a pause of the scheduler evicts nobody.
             self._silent = {
@@ -77,15 +83,22 @@ class OperationsService:
         while quarantined and (len(quarantined) > MAX_QUARANTINED or next(iter(quarantined.values())) < now):
             del quarantined[next(iter(quarantined))]
         infos = [endpoint.info for endpoint in self._datastore.endpoints.values() if endpoint.ready]
-        settling = self._controller.settling
+        missing = [each.info for each in self._datastore.endpoints.values() if each.out_of_touch]
+        missing += self._datastore.missing.serving()
+        settling, expected = self._hearing.settling, expected_names(self._datastore)
         evicted = [address for address, silent_s in self._silent.items() if silent_s > EVICTION_S]
-        if (seen := (infos, settling, list(quarantined), evicted)) != self._published:
+        if (seen := (infos, missing, expected, settling, list(quarantined), evicted)) != self._published:
             self._published = seen
-            self._directory = pb.Directory(settling=settling, quarantined=quarantined, evicted=evicted)
-            for info in infos:
-                self._directory.routes.add(
-                    replica_id=info.id, incarnation=info.incarnation, address=info.address, models=info.models
-                )
+            self._directory = pb.Directory(
+                routes=map(_route, infos),
+                missing=map(_route, missing),
+                expected=expected,
+                settling=settling,
+                quarantined=quarantined,
+                evicted=evicted,
+                max_queue=self._settings.max_queue,
+                max_queue_tokens=self._settings.max_queue_tokens,
+            )
             self._changed.set()
             self._changed = asyncio.Event()
 
@@ -173,3 +186,13 @@ class OperationsService:
             raise MeshError(reasons.REPLICA_LOST, message) from None
         finally:
             del self._answers[order.id]
+
+
+def _route(info: ReplicaInfo) -> pb.Route:
+    return pb.Route(
+        replica_id=info.id,
+        incarnation=info.incarnation,
+        address=info.address,
+        models=info.models,
+        max_num_seqs=info.capacity.max_num_seqs,
+    )

@@ -22,7 +22,8 @@ class Catalog:
         before = self.desired(offered.model)
         if not self._store.offer(offered):
             return False
-        self._datastore.forget({a.name for a in before.adapters} - {a.name for a in offered.adapters})
+        kept = self.desired(offered.model).adapters
+        self._datastore.forget({a.name for a in before.adapters} - {a.name for a in kept})
         self._datastore.bases = {a.name: s.model for s in self._store.all(pb.AdapterSet) for a in s.adapters}
         self._review(offered.model)
         return True

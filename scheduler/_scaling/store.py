@@ -33,7 +33,12 @@ class SpecStore:
         """Returns whether it is newer than the one held, and so has replaced it."""
         (name, version, _), held = _FIELDS[type(spec)], self._specs[type(spec)]
         model = getattr(spec, name)
-        if getattr(spec, version) <= getattr(held.get(model), version, 0):
+        lead = getattr(spec, version) - getattr(held.get(model), version, 0)
+        if not lead and model in held and _tie_break(spec) != _tie_break(held[model]):
+            # Two schedulers each made one. The winner gets a new version, so that every holder takes it.
+            spec = copy(max(spec, held[model], key=_tie_break))
+            setattr(spec, version, getattr(spec, version) + 1)
+        elif lead <= 0:
             return False
         held.pop(model, None)
         held[model] = spec
@@ -46,3 +51,10 @@ class SpecStore:
         spec, (_, version, unit_ns) = copy(self.get(kind, model)), _FIELDS[kind]
         setattr(spec, version, max(getattr(spec, version) + 1, time_ns // unit_ns))
         return spec
+
+
+def _tie_break(spec: ModelSpec | AdapterSet) -> tuple[bool, bytes]:
+    """A rollout that failed on either side of a partition has failed."""
+    return isinstance(spec, ModelSpec) and bool(spec.rollout_error), spec.SerializeToString(
+        deterministic=True
+    )

@@ -70,6 +70,10 @@ class MeshError(Exception):
         return _KINDS[self.reason].retryable
 
 
+class FullError(MeshError):
+    """A sound replica refused a request only because it has no room for now."""
+
+
 class StartError(Exception):
     """A server could not start, or a command could not do its job."""
 
@@ -97,6 +101,8 @@ def retry_after_s(error: MeshError) -> int:
 
 def printable(text: str) -> str:
     """Escapes all that a terminal would act on, except newlines and tabs."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
@@ -133,11 +139,11 @@ def http_body_of(error: MeshError, path: str) -> dict[str, Any]:
 
 
 def to_proto(error: MeshError) -> reasons.Error:
-    return reasons.Error(reason=error.reason, message=error.message)
+    return reasons.Error(reason=error.reason, message=error.message, full=isinstance(error, FullError))
 
 
 def from_proto(error: reasons.Error) -> MeshError:
-    return MeshError(error.reason, error.message)
+    return (FullError if error.full else MeshError)(error.reason, error.message)
 
 
 async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: MeshError) -> NoReturn:

@@ -19,6 +19,7 @@ IN_DRAIN: set[State] = set()  # it was told to take no more requests
 STOPPABLE: set[State] = set()  # stopping it would cut no request that could still finish
 STAYS_OUT: set[State] = set()  # it will take no request until an operator acts
 FAULTY: set[State] = set()  # operators see it as broken
+OUT_OF_TOUCH: set[State] = set()  # the scheduler cannot hear it or dial it, though a client might
 EXITED: set[State] = set()  # its engine or its process has ended
 CANNOT_START: set[State] = set()  # its starts keep failing
 
@@ -41,12 +42,12 @@ CRASH_LOOP = _row("crash_loop", "starting", FAULTY, EXITED, CANNOT_START)
 RESTARTING = _row("restarting", "starting", AWAITED, COMING, FAULTY, EXITED)
 PENDING = _row("pending", "starting restarting crash_loop failed", AWAITED, COMING)
 STARTING = _row("starting", "pending ready restarting crash_loop failed", AWAITED, COMING, WARMING)
-UNRESPONSIVE = _row("unresponsive", "", AWAITED, STOPPABLE, FAULTY)  # only the scheduler says this
+UNRESPONSIVE = _row("unresponsive", "", AWAITED, STOPPABLE, FAULTY, OUT_OF_TOUCH)  # the scheduler says this
 DRAINING = _row("draining", f"loading unhealthy ready {_ANY_TIME}", HOLDS_WEIGHTS, IN_DRAIN, STAYS_OUT)
 DRAINED = _row(
     "drained", f"loading unhealthy ready {_ANY_TIME}", HOLDS_WEIGHTS, SETTLED, IN_DRAIN, STOPPABLE, STAYS_OUT
 )
-UNREACHABLE = _row("unreachable", f"loading unhealthy ready {_ANY_TIME}", FAULTY)
+UNREACHABLE = _row("unreachable", f"loading unhealthy ready {_ANY_TIME}", FAULTY, OUT_OF_TOUCH)
 LOADING = _row("loading", f"unhealthy ready {_ANY_TIME}", AWAITED, COMING, WARMING, STOPPABLE)
 UNHEALTHY = _row("unhealthy", f"ready {_ANY_TIME}", AWAITED, FAULTY)
 READY = _row("ready", f"unhealthy crash_loop {_ANY_TIME}", AWAITED, HOLDS_WEIGHTS, SETTLED)

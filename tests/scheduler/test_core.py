@@ -156,6 +156,7 @@ def test_unknown_down_and_unnamed_models_are_told_apart():
     )
     fleet.join("b", models=["other"])
     assert fleet.refusal(fleet.ask("")).reason == reasons.INVALID_REQUEST
+    fleet.beat("a", state=pb.REPLICA_STATE_DRAINING)
     fleet.leave("a")
     assert fleet.refusal(fleet.ask("m")).reason == reasons.NO_REPLICA
 

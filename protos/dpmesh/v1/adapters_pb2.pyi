@@ -114,10 +114,13 @@ class AdapterReport(_message.Message):
     SERVING_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
+    SAVED_FIELD_NUMBER: _builtins.int
     replica_id: _builtins.str
     """ReplicaInfo.id. Empty from a supervisor."""
     settled: _builtins.bool
     """Its engine is loaded, and it has served or failed each adapter of `held`."""
+    saved: _builtins.bool
+    """From a supervisor: it has written `held` to its state folder."""
     @_builtins.property
     def held(self) -> Global___AdapterSet:
         """The latest set that it has heard of. The model never changes within a call."""
@@ -143,10 +146,11 @@ class AdapterReport(_message.Message):
         serving: _abc.Iterable[_builtins.int] | None = ...,
         errors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         trial: Global___AdapterTrial | None = ...,
+        saved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "held", b"held", "replica_id", b"replica_id", "serving", b"serving", "settled", b"settled", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "held", b"held", "replica_id", b"replica_id", "saved", b"saved", "serving", b"serving", "settled", b"settled", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -338,8 +342,11 @@ class AdapterStatus(_message.Message):
     SERVING_FIELD_NUMBER: _builtins.int
     LOADING_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
+    UNSAVED_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The own name of the model that it adapts."""
+    unsaved: _builtins.bool
+    """In the answer to a change: no supervisor has saved it, so it lasts only until the mesh restarts."""
     @_builtins.property
     def adapter(self) -> Global___Adapter:
         """The source is empty for one that came from a flag."""
@@ -364,10 +371,11 @@ class AdapterStatus(_message.Message):
         serving: _abc.Iterable[_builtins.str] | None = ...,
         loading: _abc.Iterable[_builtins.str] | None = ...,
         errors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        unsaved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "errors", b"errors", "loading", b"loading", "model", b"model", "serving", b"serving"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "errors", b"errors", "loading", b"loading", "model", b"model", "serving", b"serving", "unsaved", b"unsaved"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64pmesh/v1/error.proto\x12\tdpmesh.v1\"R\n\x05\x45rror\x12&\n\x06reason\x18\x01 \x01(\x0e\x32\x16.dpmesh.v1.ErrorReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x10\n\x08suspects\x18\x03 \x01(\r*\xe5\x02\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fINVALID_REQUEST\x10\x01\x12\x13\n\x0fMODEL_NOT_FOUND\x10\x02\x12\x15\n\x11REPLICA_NOT_FOUND\x10\x03\x12\r\n\tTOO_LARGE\x10\x04\x12\x0e\n\nQUEUE_FULL\x10\x05\x12\x0e\n\nNO_REPLICA\x10\x06\x12\x10\n\x0cNO_SCHEDULER\x10\x07\x12\x13\n\x0fREPLICA_REFUSED\x10\x08\x12\x10\n\x0cREPLICA_LOST\x10\t\x12\x13\n\x0fREADER_TOO_SLOW\x10\n\x12\r\n\tTIMED_OUT\x10\x0b\x12\x0c\n\x08INTERNAL\x10\x0c\x12\x13\n\x0fUNAUTHENTICATED\x10\r\x12\r\n\tFORBIDDEN\x10\x0e\x12\x15\n\x11TOO_MANY_REQUESTS\x10\x0f\x12\x0f\n\x0bQUARANTINED\x10\x10\x12\x11\n\rSHUTTING_DOWN\x10\x11\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64pmesh/v1/error.proto\x12\tdpmesh.v1\"`\n\x05\x45rror\x12&\n\x06reason\x18\x01 \x01(\x0e\x32\x16.dpmesh.v1.ErrorReason\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x10\n\x08suspects\x18\x03 \x01(\r\x12\x0c\n\x04\x66ull\x18\x04 \x01(\x08*\xe5\x02\n\x0b\x45rrorReason\x12\x1c\n\x18\x45RROR_REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fINVALID_REQUEST\x10\x01\x12\x13\n\x0fMODEL_NOT_FOUND\x10\x02\x12\x15\n\x11REPLICA_NOT_FOUND\x10\x03\x12\r\n\tTOO_LARGE\x10\x04\x12\x0e\n\nQUEUE_FULL\x10\x05\x12\x0e\n\nNO_REPLICA\x10\x06\x12\x10\n\x0cNO_SCHEDULER\x10\x07\x12\x13\n\x0fREPLICA_REFUSED\x10\x08\x12\x10\n\x0cREPLICA_LOST\x10\t\x12\x13\n\x0fREADER_TOO_SLOW\x10\n\x12\r\n\tTIMED_OUT\x10\x0b\x12\x0c\n\x08INTERNAL\x10\x0c\x12\x13\n\x0fUNAUTHENTICATED\x10\r\x12\r\n\tFORBIDDEN\x10\x0e\x12\x15\n\x11TOO_MANY_REQUESTS\x10\x0f\x12\x0f\n\x0bQUARANTINED\x10\x10\x12\x11\n\rSHUTTING_DOWN\x10\x11\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'dpmesh.v1.error_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ERRORREASON']._serialized_start=121
-  _globals['_ERRORREASON']._serialized_end=478
+  _globals['_ERRORREASON']._serialized_start=135
+  _globals['_ERRORREASON']._serialized_end=492
   _globals['_ERROR']._serialized_start=36
-  _globals['_ERROR']._serialized_end=118
+  _globals['_ERROR']._serialized_end=132
 # @@protoc_insertion_point(module_scope)

@@ -38,7 +38,9 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     NO_REPLICA: _ErrorReason.ValueType  # 6
     """UNAVAILABLE. The model has no replica that is ready or on its way. Retry after the delay."""
     NO_SCHEDULER: _ErrorReason.ValueType  # 7
-    """UNAVAILABLE. The scheduler cannot be reached. Retry after the delay."""
+    """UNAVAILABLE. The scheduler cannot be reached, or is not ready: it has just started, or has lost touch
+    with the model's replicas. Retry after the delay, or on a standby.
+    """
     REPLICA_REFUSED: _ErrorReason.ValueType  # 8
     """UNAVAILABLE. The replica did not start the request: it is full, loading or draining, or the lease names
     an earlier start of it. Take a new lease and retry. The shim and the Python client do so themselves.
@@ -89,7 +91,9 @@ QUEUE_FULL: ErrorReason.ValueType  # 5
 NO_REPLICA: ErrorReason.ValueType  # 6
 """UNAVAILABLE. The model has no replica that is ready or on its way. Retry after the delay."""
 NO_SCHEDULER: ErrorReason.ValueType  # 7
-"""UNAVAILABLE. The scheduler cannot be reached. Retry after the delay."""
+"""UNAVAILABLE. The scheduler cannot be reached, or is not ready: it has just started, or has lost touch
+with the model's replicas. Retry after the delay, or on a standby.
+"""
 REPLICA_REFUSED: ErrorReason.ValueType  # 8
 """UNAVAILABLE. The replica did not start the request: it is full, loading or draining, or the lease names
 an earlier start of it. Take a new lease and retry. The shim and the Python client do so themselves.
@@ -127,6 +131,7 @@ class Error(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     SUSPECTS_FIELD_NUMBER: _builtins.int
+    FULL_FIELD_NUMBER: _builtins.int
     reason: Global___ErrorReason.ValueType
     """The kind of failure."""
     message: _builtins.str
@@ -135,16 +140,19 @@ class Error(_message.Message):
     """With REPLICA_LOST, how many requests the engine held when it crashed or froze, this one included. One if
     this request was in isolation. Zero if another was, or if the replica went for another reason.
     """
+    full: _builtins.bool
+    """With REPLICA_REFUSED: the replica is sound, and only has no room for now."""
     def __init__(
         self,
         *,
         reason: Global___ErrorReason.ValueType = ...,
         message: _builtins.str = ...,
         suspects: _builtins.int = ...,
+        full: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "reason", b"reason", "suspects", b"suspects"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["full", b"full", "message", b"message", "reason", b"reason", "suspects", b"suspects"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

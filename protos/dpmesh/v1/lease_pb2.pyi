@@ -85,6 +85,7 @@ class Lease(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Identifies the lease among those in use."""
     replica_id: _builtins.str
@@ -95,6 +96,10 @@ class Lease(_message.Message):
     """Where the replica listens, as HOST:PORT."""
     cached_tokens: _builtins.int
     """Prompt tokens that the scheduler expects to be in the replica's prefix cache, in the engine's own count."""
+    batch: _builtins.bool
+    """In a lease with no id, which a client writes itself while it has no scheduler: the request has batch
+    priority, so the replica refuses it unless it can start at once.
+    """
     def __init__(
         self,
         *,
@@ -103,10 +108,11 @@ class Lease(_message.Message):
         incarnation: _builtins.int = ...,
         address: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
+        batch: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "cached_tokens", b"cached_tokens", "id", b"id", "incarnation", b"incarnation", "replica_id", b"replica_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "batch", b"batch", "cached_tokens", b"cached_tokens", "id", b"id", "incarnation", b"incarnation", "replica_id", b"replica_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -71,10 +71,20 @@ class Directory(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     REACHABLE_FIELD_NUMBER: _builtins.int
     EVICTED_FIELD_NUMBER: _builtins.int
+    MISSING_FIELD_NUMBER: _builtins.int
+    MAX_QUEUE_FIELD_NUMBER: _builtins.int
+    MAX_QUEUE_TOKENS_FIELD_NUMBER: _builtins.int
+    EXPECTED_FIELD_NUMBER: _builtins.int
     settling: _builtins.bool
-    """The scheduler has only just started, so `routes` may lack replicas that have yet to reconnect."""
+    """The scheduler has only just started, woken from a pause or taken over, so `routes` may lack replicas that
+    have yet to reconnect.
+    """
     reachable: _builtins.bool
     """Only in WatchOwnRoute: whether the scheduler can connect to that address."""
+    max_queue: _builtins.int
+    """The requests that may wait for each name and priority. A client keeps to it while it queues for itself."""
+    max_queue_tokens: _builtins.int
+    """The same for their prompt tokens."""
     @_builtins.property
     def routes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Route]:
         """The replicas that take requests."""
@@ -91,6 +101,18 @@ class Directory(_message.Message):
     def evicted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The addresses of replicas that are connected but have long been silent. Give up the calls on them."""
 
+    @_builtins.property
+    def missing(self) -> _containers.RepeatedCompositeFieldContainer[Global___Route]:
+        """Replicas that the scheduler has lately stopped hearing, or cannot dial. The fault may be its own, so try
+        them when it has no other. A route that leaves `routes` and is not here has been withdrawn.
+        """
+
+    @_builtins.property
+    def expected(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that have no route, and whose requests would wait here for one. Of several schedulers, ask the
+        earliest that has a route for the name, or else the earliest that expects one.
+        """
+
     def __init__(
         self,
         *,
@@ -100,13 +122,26 @@ class Directory(_message.Message):
         keys: _abc.Iterable[Global___ApiKey] | None = ...,
         reachable: _builtins.bool | None = ...,
         evicted: _abc.Iterable[_builtins.str] | None = ...,
+        missing: _abc.Iterable[Global___Route] | None = ...,
+        max_queue: _builtins.int | None = ...,
+        max_queue_tokens: _builtins.int | None = ...,
+        expected: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_reachable", b"_reachable", "reachable", b"reachable"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_queue", b"_max_queue", "_max_queue_tokens", b"_max_queue_tokens", "_reachable", b"_reachable", "max_queue", b"max_queue", "max_queue_tokens", b"max_queue_tokens", "reachable", b"reachable"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reachable", b"_reachable", "evicted", b"evicted", "keys", b"keys", "quarantined", b"quarantined", "reachable", b"reachable", "routes", b"routes", "settling", b"settling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_queue", b"_max_queue", "_max_queue_tokens", b"_max_queue_tokens", "_reachable", b"_reachable", "evicted", b"evicted", "expected", b"expected", "keys", b"keys", "max_queue", b"max_queue", "max_queue_tokens", b"max_queue_tokens", "missing", b"missing", "quarantined", b"quarantined", "reachable", b"reachable", "routes", b"routes", "settling", b"settling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_queue: _TypeAlias = _typing.Literal["max_queue"]  # noqa: Y015
+    _WhichOneofArgType__max_queue: _TypeAlias = _typing.Literal["_max_queue", b"_max_queue"]  # noqa: Y015
+    _WhichOneofReturnType__max_queue_tokens: _TypeAlias = _typing.Literal["max_queue_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_queue_tokens: _TypeAlias = _typing.Literal["_max_queue_tokens", b"_max_queue_tokens"]  # noqa: Y015
     _WhichOneofReturnType__reachable: _TypeAlias = _typing.Literal["reachable"]  # noqa: Y015
     _WhichOneofArgType__reachable: _TypeAlias = _typing.Literal["_reachable", b"_reachable"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_queue) -> _WhichOneofReturnType__max_queue | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_queue_tokens) -> _WhichOneofReturnType__max_queue_tokens | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reachable) -> _WhichOneofReturnType__reachable | None: ...
 
 Global___Directory: _TypeAlias = Directory  # noqa: Y015
@@ -121,12 +156,15 @@ class Route(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
     replica_id: _builtins.str
     """ReplicaInfo.id."""
     incarnation: _builtins.int
     """ReplicaInfo.incarnation."""
     address: _builtins.str
     """ReplicaInfo.address."""
+    max_num_seqs: _builtins.int
+    """Capacity.max_num_seqs. A client with no scheduler keeps at most this many requests open there."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """ReplicaInfo.models."""
@@ -138,10 +176,11 @@ class Route(_message.Message):
         incarnation: _builtins.int = ...,
         address: _builtins.str = ...,
         models: _abc.Iterable[_builtins.str] | None = ...,
+        max_num_seqs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "incarnation", b"incarnation", "models", b"models", "replica_id", b"replica_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "incarnation", b"incarnation", "max_num_seqs", b"max_num_seqs", "models", b"models", "replica_id", b"replica_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -306,12 +345,15 @@ class ModelReport(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     REVISION_ERROR_FIELD_NUMBER: _builtins.int
     UNITS_FIELD_NUMBER: _builtins.int
+    SAVED_FIELD_NUMBER: _builtins.int
     spare: _builtins.int
     """How many more replicas it could start at once."""
     revision: _builtins.int
     """The revision that it has checked, and starts new replicas with."""
     revision_error: _builtins.str
     """Why it cannot run the plan's revision, in one line."""
+    saved: _builtins.bool
+    """It has written the plan's spec to its state folder."""
     @_builtins.property
     def plan(self) -> Global___ModelPlan:
         """The plan that it follows. A new scheduler carries on from it."""
@@ -333,10 +375,11 @@ class ModelReport(_message.Message):
         revision: _builtins.int = ...,
         revision_error: _builtins.str = ...,
         units: _abc.Iterable[Global___Unit] | None = ...,
+        saved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "plan", b"plan", "revision", b"revision", "revision_error", b"revision_error", "spare", b"spare", "units", b"units"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "plan", b"plan", "revision", b"revision", "revision_error", b"revision_error", "saved", b"saved", "spare", b"spare", "units", b"units"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -476,6 +519,7 @@ class ModelProgress(_message.Message):
     ROLLING_FIELD_NUMBER: _builtins.int
     SUPERVISORS_FIELD_NUMBER: _builtins.int
     UNSUPERVISED_REPLICAS_FIELD_NUMBER: _builtins.int
+    UNSAVED_FIELD_NUMBER: _builtins.int
     wanted_replicas: _builtins.int
     """ModelStatus.wanted_replicas."""
     room: _builtins.int
@@ -486,6 +530,8 @@ class ModelProgress(_message.Message):
     """How many supervisors it has."""
     unsupervised_replicas: _builtins.int
     """Ready replicas with no supervisor. They count towards the bounds, and no rollout touches them."""
+    unsaved: _builtins.bool
+    """None of its supervisors has saved the spec, so it lasts only until they restart."""
     @_builtins.property
     def spec(self) -> _spec_pb2.ModelSpec:
         """The highest version that the scheduler knows."""
@@ -509,10 +555,11 @@ class ModelProgress(_message.Message):
         rolling: _builtins.bool = ...,
         supervisors: _builtins.int = ...,
         unsupervised_replicas: _builtins.int = ...,
+        unsaved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["scaling", b"scaling", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rolling", b"rolling", "room", b"room", "scaling", b"scaling", "spec", b"spec", "supervisors", b"supervisors", "units", b"units", "unsupervised_replicas", b"unsupervised_replicas", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rolling", b"rolling", "room", b"room", "scaling", b"scaling", "spec", b"spec", "supervisors", b"supervisors", "units", b"units", "unsaved", b"unsaved", "unsupervised_replicas", b"unsupervised_replicas", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -92,7 +92,8 @@ class SchedulerServicer(object):
     def Assign(self, request, context):
         """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
         GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
+        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, NO_SCHEDULER, QUEUE_FULL, TOO_MANY_REQUESTS or
+        TIMED_OUT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,7 +39,8 @@ class SchedulerStub:
     Assign: _grpc.UnaryUnaryMultiCallable[_scheduler_pb2.AssignRequest, _lease_pb2.Lease]
     """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
     GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
+    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, NO_SCHEDULER, QUEUE_FULL, TOO_MANY_REQUESTS or
+    TIMED_OUT.
     """
     AssignStream: _grpc.StreamStreamMultiCallable[_scheduler_pb2.AssignFrame, _scheduler_pb2.AssignmentFrame]
     """Assign for many requests at once. When the stream ends, its requests leave the queue.
@@ -72,7 +73,8 @@ class SchedulerAsyncStub(SchedulerStub):
     Assign: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.AssignRequest, _lease_pb2.Lease]  # type: ignore[assignment]
     """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
     GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
+    Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, NO_SCHEDULER, QUEUE_FULL, TOO_MANY_REQUESTS or
+    TIMED_OUT.
     """
     AssignStream: _aio.StreamStreamMultiCallable[_scheduler_pb2.AssignFrame, _scheduler_pb2.AssignmentFrame]  # type: ignore[assignment]
     """Assign for many requests at once. When the stream ends, its requests leave the queue.
@@ -108,7 +110,8 @@ class SchedulerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_lease_pb2.Lease, _abc.Awaitable[_lease_pb2.Lease]]:
         """Waits in the model's queue until a replica has room, and returns a lease on it. Put the lease in a
         GenerateRequest and send that to the lease's address. Cancelling the call leaves the queue.
-        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, QUEUE_FULL, TOO_MANY_REQUESTS or TIMED_OUT.
+        Fails with INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA, NO_SCHEDULER, QUEUE_FULL, TOO_MANY_REQUESTS or
+        TIMED_OUT.
         """
 
     @_abc_1.abstractmethod

@@ -22,6 +22,7 @@ MAX_MODELS = 256
 _MAX_VALUES = 100_000  # with aliases written out
 _MAX_DEPTH = 64
 _MODEL_KEYS = ("model", "name", "engine", *settings_of(ModelConfig))
+_LISTS = ("gpus", "join")  # whose flags take values with commas between
 _NOT_IN_FILE = ("help", "file")
 _MERGE = "tag:yaml.org,2002:merge"
 Entries = dict[str, tuple[Node, Node]]  # the key's node and the value's
@@ -122,7 +123,7 @@ class _MeshFileReader:
         """Reads the text as typed, since YAML would make a name such as 1.10 or no into something else."""
         action = self._actions[name]
         repeats = type(action).__name__ == "_AppendAction"
-        items = node.value if isinstance(node, SequenceNode) and (repeats or name == "gpus") else [node]
+        items = node.value if isinstance(node, SequenceNode) and (repeats or name in _LISTS) else [node]
         if not all(isinstance(item, ScalarNode) for item in items):
             raise self._error(node, f"{name!r} takes a single value")
         texts = [item.value for item in items]

@@ -15,7 +15,7 @@ from dpmesh._config.setting import add_settings, flag_name, number, read_setting
 from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_WAIT_S, STALL_TIMEOUT_S
-from dpmesh._net.address import DEFAULT_SCHEDULER, Address
+from dpmesh._net.address import DEFAULT_SCHEDULER, Address, Schedulers, parse_schedulers
 from dpmesh._net.credentials import Credentials
 
 _log = logging.getLogger(__name__)
@@ -29,6 +29,13 @@ _PRIVATE_STALL_TIMEOUT_S = 300  # a first use of a feature can compile for a min
 def address(text: str) -> Address:
     try:
         return Address.parse(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def schedulers(text: str) -> Schedulers:
+    try:
+        return parse_schedulers(text)
     except ValueError as error:
         raise ArgumentTypeError(str(error)) from None
 
@@ -67,8 +74,11 @@ class MeshConfig:
     listen: Address | None = setting(
         Address.parse(DEFAULT_SCHEDULER), "the scheduler's address", address, metavar="HOST:PORT"
     )
-    join: Address | None = setting(
-        None, "start only replicas, for that scheduler", address, metavar="HOST:PORT"
+    join: Schedulers | None = setting(
+        None,
+        "start only replicas, for that scheduler; standbys follow, with commas",
+        schedulers,
+        metavar="HOST:PORT",
     )
     advertise: str | None = setting(
         None,

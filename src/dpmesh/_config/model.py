@@ -1,15 +1,28 @@
 """One model of a mesh: its engine, its GPUs and how many replicas it has."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 from dpmesh._config.engine import EngineSpec
+from dpmesh._config.flags import last_flag
 from dpmesh._config.setting import number, read_settings, setting
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_REPLICAS, MAX_REPLICAS_PER_HOST, MAX_WAIT_S, SCALE_DOWN_AFTER_S
 from dpmesh.v1.spec_pb2 import Scaling
+
+
+def declared_names(spec: EngineSpec) -> list[str]:
+    """The names that its flags give a model, its own first, which requests may wait for while it loads."""
+    served, modules = (last_flag(spec.flags, name) for name in ("served-model-name", "lora-modules"))
+    names = [name for name in (spec.name, *(served.values if served else ())) if name] or [spec.model]
+    for module in modules.values if modules else ():
+        with suppress(ValueError, KeyError, RecursionError):  # the engine will say what is wrong with it
+            name = json.loads(module)["name"] if module.startswith("{") else module.partition("=")[0]
+            names += [name] if name and isinstance(name, str) else []
+    return list(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ import ipaddress
 import os
 import re
 import socket
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from dpmesh._errors import StartError, UsageError
+from dpmesh._limits import MAX_SCHEDULERS
 
 DEFAULT_SCHEDULER = "127.0.0.1:7070"
 
@@ -36,6 +37,28 @@ class Address(NamedTuple):
         return self._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
 
 
+class AddressList(tuple[Address, ...]):
+    """The addresses of a scheduler and its standbys, the most preferred first."""
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+
+Schedulers: TypeAlias = Address | AddressList
+
+
+def parse_schedulers(text: str) -> Schedulers:
+    """Reads HOST:PORT, or several with commas between."""
+    found = AddressList(dict.fromkeys(map(Address.parse, text.split(","))))
+    if len(found) > MAX_SCHEDULERS:
+        raise ValueError(f"there are {len(found)} schedulers' addresses; the limit is {MAX_SCHEDULERS}")
+    return found if len(found) > 1 else found[0]
+
+
+def addresses_of(schedulers: Schedulers) -> tuple[Address, ...]:
+    return (schedulers,) if isinstance(schedulers, Address) else schedulers
+
+
 def default_scheduler() -> str:
     return os.environ.get("DPCTL_SCHEDULER") or DEFAULT_SCHEDULER
 
@@ -49,8 +72,23 @@ def _resolve(address: Address) -> tuple[socket.AddressFamily, str]:
     return family, str(socket_address[0])
 
 
-def local_host_towards(peer: Address) -> str:
-    """The address of the interface through which this machine reaches `peer`. Sends nothing."""
+def local_host_towards(peers: Schedulers) -> str:
+    """The address of the interface through which this machine reaches its peers. Sends nothing.
+
+    Of several, it skips those that do not resolve, and prefers one that is not on loopback.
+    """
+    hosts, errors = [], []
+    for peer in addresses_of(peers):
+        try:
+            hosts.append(_host_towards(peer))
+        except StartError as error:
+            errors.append(error)
+    if not hosts:
+        raise errors[0]
+    return min(hosts, key=lambda host: ipaddress.ip_address(host).is_loopback)
+
+
+def _host_towards(peer: Address) -> str:
     family, ip = _resolve(peer)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         try:

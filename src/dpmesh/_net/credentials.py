@@ -98,8 +98,8 @@ def saved_token_path(scheduler: str) -> Path:
 def default_token(scheduler: str) -> str | None:
     if token := os.environ.get(TOKEN_VARIABLE, "").strip():
         return token
-    saved = saved_token_path(scheduler)
-    return read_text(saved).strip() if os.access(saved, os.R_OK) else None
+    saved = map(saved_token_path, scheduler.split(","))
+    return next((read_text(path).strip() for path in saved if os.access(path, os.R_OK)), None)
 
 
 def read_text(path: str | Path) -> str:

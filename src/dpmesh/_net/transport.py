@@ -24,6 +24,7 @@ _FRAMING_BYTES = 16 << 20  # beside the largest body: its journal, and the small
 # pings, so a peer whose Python is merely busy is not.
 KEEPALIVE_S = 2.0
 KEEPALIVE_TIMEOUT_S = 8.0
+_QUICK_KEEPALIVE_S = 1.0, 1.5  # the same two for a scheduler that has a standby, where a mistake costs little
 # Connections with no call, of which a scheduler has one to each replica, are given up later.
 _UNUSED_KEEPALIVE_S = 10.0
 _UNUSED_LIMIT_S = 600.0  # after which a server closes a connection with no call, since it does not ping those
@@ -35,11 +36,12 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Service: TypeAlias = tuple[Callable[[Any, grpc.aio.Server], None], object]
 
 
-def _keepalive(period_s: float) -> list[tuple[str, int]]:
+def _keepalive(period_s: float, timeout_s: float | None = None) -> list[tuple[str, int]]:
+    timeout_ms = int((timeout_s or KEEPALIVE_TIMEOUT_S) * 1000)
     return [
         ("grpc.keepalive_time_ms", int(period_s * 1000)),
-        ("grpc.keepalive_timeout_ms", int(KEEPALIVE_TIMEOUT_S * 1000)),
-        ("grpc.http2.ping_timeout_ms", int(KEEPALIVE_TIMEOUT_S * 1000)),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
@@ -86,10 +88,13 @@ def _read(path: str | None) -> bytes | None:
     return Path(path).read_bytes() if path else None
 
 
-def channel(address: str, credentials: Credentials, *, unused: bool = False) -> grpc.aio.Channel:
-    """Opens a channel. An `unused` one is kept only to see whether it stays connected."""
+def channel(
+    address: str, credentials: Credentials, *, unused: bool = False, quick: bool = False
+) -> grpc.aio.Channel:
+    """Opens a channel. An `unused` one only shows whether it stays connected; a `quick` one gives up soon."""
+    pings = _QUICK_KEEPALIVE_S if quick else (_UNUSED_KEEPALIVE_S if unused else KEEPALIVE_S,)
     options: list[tuple[str, int | str]] = [
-        *_keepalive(_UNUSED_KEEPALIVE_S if unused else KEEPALIVE_S),
+        *_keepalive(*pings),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.max_receive_message_length", MAX_REPLY_BYTES + _FRAMING_BYTES),
         ("grpc.initial_reconnect_backoff_ms", 100),

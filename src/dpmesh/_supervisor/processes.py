@@ -15,7 +15,7 @@ from dpmesh._config.setting import settings_flags
 from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._lifecycle import FAILED, RESTARTING, STARTING
-from dpmesh._net.address import Address, check_exposure, is_loopback, local_host_towards
+from dpmesh._net.address import Address, Schedulers, check_exposure, is_loopback, local_host_towards
 from dpmesh._net.credentials import saved_token_path
 from dpmesh._process.child import Command, running
 from dpmesh._process.log import Log, log_folder
@@ -36,7 +36,7 @@ class MeshProcesses:
 
     def __init__(self, config: MeshConfig, stack: AsyncExitStack, progress: Progress) -> None:
         self._listen = config.listen or Address("127.0.0.1", 0)
-        self.scheduler = config.join or self._listen
+        self.scheduler: Schedulers = config.join or self._listen
         self.credentials = config.credentials
         self.log_dir = log_folder(config.log_dir)
         self.changed = asyncio.Event()

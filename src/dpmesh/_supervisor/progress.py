@@ -12,7 +12,7 @@ from typing import TextIO
 
 from dpmesh._errors import one_line, printable
 from dpmesh._lifecycle import CRASH_LOOP, FAILED, PENDING, READY, RESTARTING, STARTING
-from dpmesh._net.address import DEFAULT_SCHEDULER, Address
+from dpmesh._net.address import DEFAULT_SCHEDULER, Address, Schedulers
 from dpmesh._net.credentials import Credentials
 from dpmesh._process.slot import Slot
 from dpmesh._supervisor.launcher import Launcher
@@ -26,7 +26,7 @@ class Progress:
     """The lines that a supervisor prints as its processes start, fail and stop."""
 
     def __init__(self) -> None:
-        self.scheduler = Address.parse(DEFAULT_SCHEDULER)
+        self.scheduler: Schedulers = Address.parse(DEFAULT_SCHEDULER)
         self.endpoints: tuple[Address, Address] | None = None  # the shim's, for HTTP and gRPC
         self.credentials = Credentials()
         self._models: list[str | None] = []

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from dpmesh._config.engine import EngineSpec
 from dpmesh._config.flags import merge_flags
+from dpmesh._config.model import declared_names
 from dpmesh._errors import StartError, one_line
 from dpmesh._lifecycle import READY
 from dpmesh._process.log import Log
@@ -51,7 +52,8 @@ class Reconciler:
     ) -> None:
         self.launcher = launcher
         self.name = launcher.spec.name or launcher.spec.model
-        self.plan = ModelPlan(spec=ModelSpec(name=self.name), replicas=launcher.replicas)
+        aliases = sorted(declared_names(launcher.spec)[1:])
+        self.plan = ModelPlan(spec=ModelSpec(name=self.name), replicas=launcher.replicas, aliases=aliases)
         self.units: list[Unit] = []
         self.revision = 0  # that new units get
         self.revision_error = ""

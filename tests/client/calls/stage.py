@@ -124,6 +124,7 @@ class _Link:
     def __init__(self, stage, address, _credentials):
         self._stage, self.address, self.was_connected = stage, address, True
         self.task = asyncio.get_running_loop().create_future()
+        self.open_calls = 0
 
     def start(self, start, _size_bytes):
         self._stage.starts.append(deepcopy(start))
@@ -161,6 +162,7 @@ async def staged():
     scheduler = dict.fromkeys(("SchedulerConnection", "LeaseStream", "OperationsStub"), lambda *_: stage)
     with (
         patch.multiple("dpmesh.client._calls.call", time=clock, asyncio=pausing),
+        patch.multiple("dpmesh._net.directory", time=clock),
         patch.multiple("dpmesh.client._calls.router", time=clock, Link=partial(_Link, stage), **scheduler),
     ):
         stage.router = Router("scheduler", stage.credentials)

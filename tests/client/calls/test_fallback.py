@@ -72,6 +72,7 @@ async def test_a_call_goes_on_when_it_is_the_first_to_find_the_scheduler_gone(st
 async def test_a_scheduler_that_knows_of_no_replica_is_believed_only_once_it_has_settled(stage, reason):
     stage.refusal = reason
     assert (await stage.call(), len(stage.asks), stage.tried) == (reason, 1, "")
+    stage.lose_scheduler()
     await stage.publish("", settling=True)
     assert await stage.call() == "ok"
 

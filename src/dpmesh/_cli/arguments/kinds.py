@@ -5,7 +5,7 @@ from argparse import Action, ArgumentParser, _SubParsersAction
 from collections.abc import Iterable, Sequence
 from typing import NoReturn, TypeAlias
 
-from dpmesh._config.mesh import MeshConfig, address
+from dpmesh._config.mesh import MeshConfig, schedulers
 from dpmesh._config.setting import add_settings, text
 from dpmesh._errors import UsageError
 from dpmesh._net.address import DEFAULT_SCHEDULER, default_scheduler
@@ -67,10 +67,10 @@ def command(
     if uses_mesh:
         parser.add_argument(
             "--scheduler",
-            type=address,
+            type=schedulers,
             default=default_scheduler(),
             metavar="HOST:PORT",
-            help=f"default: DPCTL_SCHEDULER, or {DEFAULT_SCHEDULER}",
+            help=f"standbys follow, with commas (default: DPCTL_SCHEDULER, or {DEFAULT_SCHEDULER})",
         )
     if uses_mesh or serves:
         add_credentials(parser)

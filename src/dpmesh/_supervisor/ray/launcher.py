@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from dpmesh._config.engine import EngineSpec
 from dpmesh._config.model import ModelConfig
 from dpmesh._limits import MAX_REPLICAS
+from dpmesh._net.address import addresses_of
 from dpmesh._process.slot import DisplacedError, Process
 from dpmesh._supervisor.processes import MeshProcesses
 from dpmesh._supervisor.ray.remote import FailedStart, RemoteProcess, explain, is_loss, running_remotely
@@ -34,8 +35,9 @@ class RayLauncher:
     def __init__(self, model: ModelConfig, mesh: MeshProcesses, own_ip: str) -> None:
         self._mesh, self._own_ip, config = mesh, own_ip, mesh.config
         self._resources, alone = config.ray_resources or {}, len(config.models) == 1
-        on_all_interfaces = config.listen and config.listen.is_wildcard and not config.join
-        self._scheduler = mesh.scheduler._replace(host=own_ip) if on_all_interfaces else mesh.scheduler
+        self._scheduler = mesh.scheduler
+        if config.listen and config.listen.is_wildcard and not config.join:
+            self._scheduler = addresses_of(mesh.scheduler)[0]._replace(host=own_ip)
         self._needs = read_requirements(model.spec, self._resources)
         self.spec = self._revised = replace(model.spec, name=self._needs.name)
         self.replicas, self.scaling = model.counts(min(max(1, self._room()), MAX_REPLICAS) if alone else 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from dpmesh._config.engine import EngineSpec
 from dpmesh._config.flags import without_flags
-from dpmesh._net.address import Address, is_loopback
+from dpmesh._net.address import Schedulers, addresses_of, is_loopback
 from dpmesh._process.child import Command
 from dpmesh._supervisor.local.gpus import VISIBLE
 from dpmesh._supervisor.processes import MeshProcesses
@@ -28,7 +28,7 @@ class RayUnit:
     spec: EngineSpec
     needs: Requirements
     mesh: MeshProcesses
-    scheduler: Address  # as the other nodes reach it
+    scheduler: Schedulers  # as the other nodes reach it
     own_ip: str
 
     @property
@@ -38,7 +38,7 @@ class RayUnit:
     def out_of_reach(self, locations: Sequence[Location]) -> str:
         """Why a replica there would never find the scheduler, or nothing."""
         others = [location.host for location in locations if location.free.host != self.own_ip]
-        if others and is_loopback(self.scheduler):
+        if others and all(map(is_loopback, addresses_of(self.scheduler))):
             return f"its node, {others[0]}, cannot reach a scheduler at {self.scheduler}; see --listen"
         return ""
 
