@@ -49,10 +49,13 @@ ON_HOSTS: dict[str, Fault] = {
     "kill a supervisor": kill,
     "stop a supervisor": stop,
     "cut off a host": partition("iifname eth0"),
-    "cut off a host, but for its heartbeats": partition("iifname eth0 tcp sport != 7070"),
+    "cut off a host, but for its heartbeats": partition("iifname eth0 tcp sport != { 7070, 7072 }"),
 }
-ON_THE_SCHEDULER: dict[str, Fault] = {
-    "kill the scheduler": kill,
-    "stop the scheduler": stop,
-    "cut off the scheduler": partition("tcp dport 7070"),
+ON_SCHEDULERS: dict[str, Fault] = {
+    "kill a scheduler": kill,
+    "stop a scheduler": stop,
+    "cut off a scheduler": partition("tcp dport $port"),
+    "cut off a scheduler from the hosts": partition("iifname mesh tcp dport $port"),
+    "cut off a scheduler from one host": partition("ip saddr 10.77.0.1 tcp dport $port"),
+    "cut off a scheduler from the clients": partition("iifname lo tcp dport $port"),
 }

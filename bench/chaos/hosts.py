@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 
 CONTROL = "10.77.0.254"
-SCHEDULER = f"{CONTROL}:7070"
+PORTS = (7070, 7072)  # of the scheduler and its standby
+SCHEDULERS = ",".join(f"{CONTROL}:{port}" for port in PORTS)
 TOKEN = secrets.token_hex(16)
 REPLICAS_PER_HOST = 2
 _DPCTL = str(Path(sys.executable).with_name("dpctl"))
@@ -44,14 +45,14 @@ def build_network(hosts: int) -> None:
 class Service:
     """A dpctl command that is started again by hand, as systemd would."""
 
-    def __init__(self, log: Path, words: list[str], namespace: str | None = None) -> None:
-        self._log = log
+    def __init__(self, log: Path, words: list[str], namespace: str | None = None, port: int = 0) -> None:
+        self._log, self._port, self._table = log, port, f"table ip {log.stem}"
         self._inside = ["ip", "netns", "exec", namespace] if namespace else []
         self._command = [*self._inside, _DPCTL, *words]
         self.start()
 
     def start(self) -> None:
-        env = {**os.environ, "DPCTL_TOKEN": TOKEN, "DPCTL_SCHEDULER": SCHEDULER}
+        env = {**os.environ, "DPCTL_TOKEN": TOKEN, "DPCTL_SCHEDULER": SCHEDULERS}
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(self._command, env=env, stdout=log, stderr=log)
 
@@ -61,11 +62,12 @@ class Service:
 
     def drop(self, match: str) -> None:
         """Loses the arriving packets that the nftables expression matches, until `heal`."""
-        rules = f"table ip chaos {{ chain in {{ type filter hook input priority 0; {match} drop; }}; }}"
+        match = match.replace("$port", str(self._port))
+        rules = f"{self._table} {{ chain in {{ type filter hook input priority 0; {match} drop; }}; }}"
         subprocess.run([*self._inside, "nft", rules], check=True)
 
     def heal(self) -> None:
-        subprocess.run([*self._inside, "nft", "delete table ip chaos"], check=True)
+        subprocess.run([*self._inside, "nft", f"delete {self._table}"], check=True)
 
     def replicas(self) -> list[int]:
         found = []
@@ -80,13 +82,16 @@ def send(pid: int, number: signal.Signals) -> None:
         os.kill(pid, number)
 
 
-def start_mesh(logs: Path, hosts: int) -> tuple[Service, Service, dict[str, Service]]:
-    """The scheduler, the shim, and each host's supervisor by its address."""
-    scheduler = Service(logs / "scheduler.log", ["scheduler", "--listen", SCHEDULER])
+def start_mesh(logs: Path, hosts: int) -> tuple[list[Service], Service, dict[str, Service]]:
+    """The schedulers, the shim, and each host's supervisor by its address."""
+    schedulers = [
+        Service(logs / f"scheduler{port}.log", ["scheduler", "--listen", f"{CONTROL}:{port}"], port=port)
+        for port in PORTS
+    ]
     shim = Service(logs / "shim.log", ["shim"])
-    words = ["up", "m", "--engine", "sim", "--join", SCHEDULER, "--replicas", str(REPLICAS_PER_HOST)]
+    words = ["up", "m", "--engine", "sim", "--join", SCHEDULERS, "--replicas", str(REPLICAS_PER_HOST)]
     words += ["--log-dir", str(logs), "--sim-speed", "0.1", "--max-num-seqs", "64"]
     supervisors = {
         f"10.77.0.{n}": Service(logs / f"host{n}.log", words, f"host{n}") for n in range(1, hosts + 1)
     }
-    return scheduler, shim, supervisors
+    return schedulers, shim, supervisors

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from datetime import datetime
 from itertools import cycle
 from pathlib import Path
 
@@ -23,7 +24,6 @@ from tests.support.waiting import until
 HOSTS = 3
 PROMPTS = 100
 HUNG_S = 120
-RATE_RPS = 50
 MOST_OPEN = 500  # so that a slow machine gets a longer run, not a growing backlog
 SHORT_S, LONG_S = 2, 12  # on either side of the 10 s after which a silent peer is given up
 
@@ -45,11 +45,15 @@ async def ask(caller: Caller, door: str, number: int) -> object:
 
 
 class Run:
-    def __init__(self, args: argparse.Namespace, caller: Caller) -> None:
-        self.args, self.caller = args, caller
+    def __init__(self, args: argparse.Namespace, caller: Caller, logs: Path) -> None:
+        self.args, self.caller, self.history = args, caller, logs / "history.log"
         self.faults, self.outcomes = Counter[str](), Counter[str]()
         self.faults_begun = 0
         self.slowest_s = 0.0
+
+    def note(self, text: str) -> None:
+        with self.history.open("a") as file:
+            print(f"{datetime.now():%T.%f} {text}", file=file)
 
     async def ready_on(self, host: str = "") -> int:
         try:
@@ -79,7 +83,8 @@ class Run:
             self.faults_begun += 1
             key = rng.choice(sorted(choices))
             service = choices.pop(key)
-            await kinds[kind](service, rng.choice([SHORT_S, SHORT_S, LONG_S]), rng)
+            self.note(f"{kind} ({key or name}) for {(lasts_s := rng.choice([SHORT_S, SHORT_S, LONG_S]))} s")
+            await kinds[kind](service, lasts_s, rng)
             self.faults[kind] += 1
             await asyncio.sleep(1 if key else rng.uniform(4, 8))
             if key:
@@ -95,18 +100,23 @@ class Run:
             outcome = "hung"
         except Exception as error:
             outcome = f"lost: {str(error)[:300]}"
+        if outcome != "right":
+            self.note(outcome)
         self.outcomes[outcome] += 1
         self.slowest_s = max(self.slowest_s, time.monotonic() - began)
 
-    async def main(self, scheduler: hosts.Service, supervisors: dict[str, hosts.Service]) -> None:
+    async def main(self, schedulers: list[hosts.Service], supervisors: dict[str, hosts.Service]) -> None:
         await self.until_whole()
         await until(self.shim_is_healthy)
         questions = [(door, number) for door in ("chat", "unstreamed", "grpc") for number in range(PROMPTS)]
         unbroken = await asyncio.gather(*(ask(self.caller, *question) for question in questions))
-        # Two hosts are under attack at a time, so the replicas of the third live.
+        # Two hosts are under attack at a time, so the third lives. Both schedulers may be down.
         tormenting = asyncio.gather(
             *(self.torment(name, supervisors, faults.ON_HOSTS) for name in ("first", "second")),
-            self.torment("control", {"": scheduler}, faults.ON_THE_SCHEDULER),
+            *(
+                self.torment(f"scheduler {n}", {"": each}, faults.ON_SCHEDULERS)
+                for n, each in enumerate(schedulers)
+            ),
         )
         rng, due, room = random.Random(self.args.seed), time.monotonic(), asyncio.Semaphore(MOST_OPEN)
         async with asyncio.TaskGroup() as checks:
@@ -115,7 +125,7 @@ class Run:
                 await room.acquire()
                 check = checks.create_task(self.check(questions[index], unbroken[index]))
                 check.add_done_callback(lambda _: room.release())
-                due = max(due + 1 / RATE_RPS, time.monotonic() - 0.1)
+                due = max(due + 1 / self.args.rate, time.monotonic() - 0.1)
                 await asyncio.sleep(due - time.monotonic())
         await tormenting
         await self.until_whole()
@@ -133,15 +143,15 @@ class Run:
 async def main(args: argparse.Namespace, logs: Path) -> bool:
     bystanders = set(psutil.pids())
     hosts.build_network(HOSTS)
-    scheduler, shim, supervisors = hosts.start_mesh(logs, HOSTS)
-    services = [*supervisors.values(), shim, scheduler]
+    schedulers, shim, supervisors = hosts.start_mesh(logs, HOSTS)
+    services = [*supervisors.values(), shim, *schedulers]
     async with calling(
-        hosts.SCHEDULER, "http://127.0.0.1:8000", "127.0.0.1:7071", Credentials(hosts.TOKEN)
+        hosts.SCHEDULERS, "http://127.0.0.1:8000", "127.0.0.1:7071", Credentials(hosts.TOKEN)
     ) as caller:
-        run = Run(args, caller)
+        run = Run(args, caller, logs)
         try:
-            async with asyncio.timeout(10 * HUNG_S + 2 * args.requests / RATE_RPS + 10 * args.faults):
-                await run.main(scheduler, supervisors)
+            async with asyncio.timeout(10 * HUNG_S + 2 * args.requests / args.rate + 10 * args.faults):
+                await run.main(schedulers, supervisors)
         finally:
             for counts in (run.faults, run.outcomes):
                 print("".join(f"{count:7} {name}\n" for name, count in sorted(counts.items())))
@@ -164,6 +174,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=20_000, help="at least this many")
     parser.add_argument("--faults", type=int, default=100, help="at least this many")
+    parser.add_argument("--rate", type=float, default=50, help="requests a second")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--log-dir", type=Path)
     arguments = parser.parse_args()

@@ -47,7 +47,7 @@ def test_a_new_client_and_a_watch_find_the_fleet_on_the_standby_though_the_first
 
         async def watch(client):
             async for replicas in client.watch_replicas():
-                seen.append(len(replicas))  # noqa: PERF401
+                seen.append(len(replicas))
 
         watching = world.run_on(watcher, watch)
         with fault(world, "refusing", [replica], ["scheduler0"]):
