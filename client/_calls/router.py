@@ -11,7 +11,7 @@ from dpmesh import _requests
 from dpmesh._errors import MeshError
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
-from dpmesh._net.directory import Directory, Feed
+from dpmesh._net.directory import Directory, DirectoryFeed
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.client._calls.backlog import Backlog
 from dpmesh.client._calls.retries import Setback
@@ -47,7 +47,7 @@ class Router:
         self.is_closed = False
         self._pid = os.getpid()
         self._following: list[asyncio.Task[None]] = []
-        self._leases: dict[Feed, LeaseStream] = {}
+        self._leases: dict[DirectoryFeed, LeaseStream] = {}
         self._links: dict[tuple[str, bool], Link] = {}  # by address, and whether it is for large bodies
         self._shunned: dict[int, float] = {}  # until when, by the incarnations whose connections broke
         self._quarantined: dict[int, float] = {}  # this client's own verdicts, and when each ends
@@ -100,7 +100,7 @@ class Router:
                 ask.timeout_s = max(0, ask.timeout_s - (waited_s - ask.waited_s))
             ask.waited_s = waited_s
 
-    async def _take_lease(self, feed: Feed, ask: AssignRequest) -> Lease:
+    async def _take_lease(self, feed: DirectoryFeed, ask: AssignRequest) -> Lease:
         self.check_usable()
         if absent := self.directory.error:  # dialling a scheduler that is cut off takes seconds to fail
             raise MeshError(absent.reason, absent.message)

@@ -24,7 +24,7 @@ _HANDOVER_S = 5.0  # after one scheduler is lost, in which its fleet may still b
 
 
 @dataclass(eq=False)
-class Feed:
+class DirectoryFeed:
     """One scheduler, and what it has last said on a stream that is still open."""
 
     connection: SchedulerConnection
@@ -66,7 +66,7 @@ class Directory:
         on_change: Callable[[pb.Directory], None],
         replica_address: str = "",
     ) -> None:
-        self._feeds = list(map(Feed, scheduler if isinstance(scheduler, Sequence) else [scheduler]))
+        self._feeds = list(map(DirectoryFeed, scheduler if isinstance(scheduler, Sequence) else [scheduler]))
         self._on_change = on_change
         self._replica_address = replica_address
         self._listed: dict[str, pb.Route] = {}  # by replica id, like the next
@@ -117,13 +117,13 @@ class Directory:
     def expects(self, model: str) -> bool:
         return any(model in feed.expected for feed in self._feeds)
 
-    def feed(self, model: str = "") -> Feed:
+    def feed(self, model: str = "") -> DirectoryFeed:
         """Where to ask: the earliest that lists the model, expects it, lists any replica or answers."""
         if len(self._feeds) == 1:
             return self._feeds[0]
         return min(self._feeds, key=lambda each: each.rank(model))
 
-    def has_left(self, feed: Feed, model: str) -> bool:
+    def has_left(self, feed: DirectoryFeed, model: str) -> bool:
         """Whether the model's replicas are with another scheduler, and not with this one."""
         return self.feed(model).rank(model)[:2] < feed.rank(model)[:2]
 
@@ -140,7 +140,7 @@ class Directory:
             del self._strays[lease.replica_id]
 
     async def run(self) -> None:
-        async def keep_following(feed: Feed) -> None:
+        async def keep_following(feed: DirectoryFeed) -> None:
             feed.unheard_since = time.monotonic()
             follow, lose = partial(self._follow, feed), partial(self._lose, feed)
             await feed.connection.keep_calling(self._watch, follow, lose)
@@ -152,7 +152,7 @@ class Directory:
             return OperationsStub(channel).WatchOwnRoute(pb.OwnRouteRequest(address=self._replica_address))
         return OperationsStub(channel).WatchDirectory(pb.DirectoryRequest())
 
-    def _lose(self, feed: Feed, error: MeshError) -> None:
+    def _lose(self, feed: DirectoryFeed, error: MeshError) -> None:
         said, feed.error = feed.said, error
         feed.hear(None)
         if said:
@@ -160,7 +160,7 @@ class Directory:
             self._merge(said.routes)
         self._conclude()
 
-    async def _follow(self, feed: Feed, directories: AsyncIterable[pb.Directory]) -> None:
+    async def _follow(self, feed: DirectoryFeed, directories: AsyncIterable[pb.Directory]) -> None:
         async for directory in directories:
             was_missing = {route.incarnation for route in feed.said.missing} if feed.said else set()
             feed.error = None
