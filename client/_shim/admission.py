@@ -14,7 +14,7 @@ from dpmesh.client._calls.starts import too_large
 from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters, cell_of
 from dpmesh.client._shim.observer import Observed, Observer
 from dpmesh.client._shim.usage import TokenQuota
-from dpmesh.v1.error_pb2 import QUEUE_FULL, SHUTTING_DOWN
+from dpmesh.v1.error_pb2 import QUEUE_FULL, SHUTTING_DOWN, TIMED_OUT
 from dpmesh.v1.operations_pb2 import ApiKey, Route
 from dpmesh.v1.replica_pb2 import Start
 
@@ -62,16 +62,21 @@ class AdmittedRequest:
         admission, runs, estimate = self._admission, start.demand.sequences > 0, start.demand.prompt_tokens
         if key := runs and self._quota_key:
             admission.quota.take(key, estimate)
-        call = None
+        call, was_refused = None, False
         try:
             async with begun as call:
                 self.observed.began(call)
                 yield call
+        except MeshError as error:
+            was_refused = call is None and error.reason != TIMED_OUT
+            raise
         finally:
             if runs and call and call.usage and call.status < 400:
                 admission.observer.usages.add(self._tenant, call.usage)
             if key:
-                admission.quota.settle(key, _tokens_used(call, start, estimate) - estimate)
+                admission.quota.settle(
+                    key, (0 if was_refused else _tokens_used(call, start, estimate)) - estimate
+                )
 
 
 class ShimAdmission:
@@ -87,6 +92,7 @@ class ShimAdmission:
         self.counters = counters
         self.quota = TokenQuota(counters)
         self.stopping = False
+        self.leaving = False  # it still answers, and another shim takes the new connections
         self.held_bytes = 0
         self.empty = asyncio.Event()
         self.empty.set()

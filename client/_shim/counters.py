@@ -8,19 +8,18 @@ set. A lone shim keeps the same cells in memory.
 import fcntl
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-OPEN_REQUESTS, DRAINING = range(2)  # cells; the others are named by keys
+OPEN_REQUESTS, DRAINING, _SUCCESSOR = range(3)  # cells; the others are named by keys
 _CELL_BYTES = 8
 
 
 def cell_of(digest: bytes) -> int:
     """An API key's cell, which has its requests in a worker's file and its quota in the common one."""
-    # 40 bits keep a file within what ext4 allows, and two of 1,000 keys alike once in two million meshes.
-    return DRAINING + 1 + int.from_bytes(digest[:5])
+    # With 40 bits, two of 1,000 keys are alike once in two million meshes.
+    return _SUCCESSOR + 1 + int.from_bytes(digest[:5])
 
 
 @dataclass
@@ -50,6 +49,14 @@ class Counters:
         with self.changing(DRAINING) as cell:
             cell.value = draining
 
+    def has_successor(self) -> bool:
+        """Whether another shim will accept on the same sockets when this one stops."""
+        return bool(self._common_value(_SUCCESSOR))
+
+    def expect_successor(self) -> None:
+        with self.changing(_SUCCESSOR) as cell:
+            cell.value = True
+
     def _common_value(self, cell: int) -> int:
         return self._cells[cell]
 
@@ -65,11 +72,11 @@ class SharedCounters(Counters):
     Add first and then read the total: of two workers that race, at least one sees the other.
     """
 
-    def __init__(self, folder: Path, size: int, index: int) -> None:
+    def __init__(self, files: Sequence[int], index: int) -> None:
+        """`files` are the descriptors from `cell_files`."""
         super().__init__()
         self._index = index
-        paths = [folder / f"{name}.cells" for name in (*range(size), "common")]
-        *self._files, self._common = (os.open(path, os.O_RDWR | os.O_CREAT, 0o600) for path in paths)
+        *self._files, self._common = files
 
     def add(self, cell: int, amount: int) -> None:
         super().add(cell, amount)
@@ -94,9 +101,12 @@ class SharedCounters(Counters):
         """Takes back all that this worker counted. The parent calls it when the worker has died."""
         os.ftruncate(self._files[self._index], 0)
 
-    def close(self) -> None:
-        for file in (*self._files, self._common):
-            os.close(file)
+
+@contextmanager
+def cell_files(workers: int) -> Iterator[list[int]]:
+    """Files in memory, for the workers to inherit. No cleaner of temporary folders can take them."""
+    with ExitStack() as stack:
+        yield [stack.enter_context(open(os.memfd_create("cells"), "rb")).fileno() for _ in range(workers + 1)]
 
 
 def _read(file: int, cell: int) -> int:

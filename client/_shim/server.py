@@ -1,7 +1,8 @@
 """Runs the shim: its HTTP port, and its gRPC port with the routed Generate."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import socket
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
@@ -15,14 +16,15 @@ from dpmesh._net import transport
 from dpmesh._net.address import Address, Schedulers, listening_socket
 from dpmesh._net.gate import Gate, Role, text_metadata
 from dpmesh._net.transport import MAX_REQUEST_BYTES, Context
-from dpmesh._tasks import background, wait_up_to
+from dpmesh._tasks import background, cancel_and_wait, first_of, wait_up_to
 from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.starts import generate_start
 from dpmesh.client._control import Control
 from dpmesh.client._shim.admission import ShimAdmission
 from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters
 from dpmesh.client._shim.http.app import Routes
-from dpmesh.client._shim.http.port import serve_http
+from dpmesh.client._shim.http.port import HttpPort, serve_http
+from dpmesh.client._shim.listeners import address_of
 from dpmesh.client._shim.observer import Observer
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
@@ -30,6 +32,7 @@ from dpmesh.v1.operations_pb2 import ShimDrainRequest, ShimDrainResponse, UsageR
 from dpmesh.v1.operations_pb2_grpc import add_ShimServicer_to_server
 
 _FOLLOW_INTERVAL_S = 0.25
+_LINGER_S = 1.0
 _FAREWELL_LIMIT_S = 2.0  # for callers to be told that their requests were cut
 
 
@@ -84,16 +87,18 @@ async def serve_shim(
     *,
     drain_limit_s: float,
     max_request_bytes: int = MAX_REQUEST_BYTES,
+    listeners: Sequence[socket.socket] = (),
     counters: Counters | None = None,
     settings: ShimSettings = ShimSettings(),  # noqa: B008
 ) -> AsyncIterator[Addresses]:
     """Leaving lets open requests finish for up to `drain_limit_s`, and then fails them.
 
-    With a `counters`, this is one of several workers that share the ports.
+    With `listeners`, HTTP is served on those, and other processes may share both ports.
     """
-    credentials, shared = gate.credentials, counters is not None
+    credentials, tls, shared = gate.credentials, settings.tls(gate.credentials.tls), bool(listeners)
+    gate.counts_tokens = True
     async with AsyncExitStack() as stack:
-        http_socket = stack.enter_context(listening_socket(listen.http, shared=shared))
+        listeners = listeners or [stack.enter_context(listening_socket(listen.http))]
         client = Control(str(scheduler), credentials)
         stack.push_async_callback(client.close)
         router = Router(str(scheduler), credentials, lambda directory: gate.learn(directory.keys))
@@ -111,17 +116,37 @@ async def serve_shim(
             "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
             "dpmesh.v1.Shim": (add_ShimServicer_to_server, service),
         }
-        serving = transport.serve(listen.grpc, services, gate, grace_s=_FAREWELL_LIMIT_S, shared=shared)
-        service.server = await stack.enter_async_context(serving)
-        routes, tls = Routes(client, admission, settings), credentials.http_context()
-        await stack.enter_async_context(serve_http(routes, http_socket, settings, tls, _FAREWELL_LIMIT_S))
+        stopping: list[asyncio.Task[None]] = []
+        stack.push_async_callback(lambda: cancel_and_wait(*stopping))
+        service.server = await stack.enter_async_context(
+            transport.serve(listen.grpc, services, gate, grace_s=_FAREWELL_LIMIT_S, shared=shared, tls=tls)
+        )
+        routes = Routes(client, admission, settings)
+        http = await stack.enter_async_context(
+            serve_http(routes, listeners, settings, tls, _FAREWELL_LIMIT_S)
+        )
         stack.push_async_callback(router.close)  # before the ports close, so that callers hear why
         await service.server.set_serving(admission.is_open)
-        if shared:
-            await stack.enter_async_context(background(service.follow_counters()))
+        await stack.enter_async_context(background(service.follow_counters()))
         try:
-            yield Addresses(listen.http._replace(port=http_socket.getsockname()[1]), service.server.address)
+            yield Addresses(listen.http._replace(port=address_of(listeners[0]).port), service.server.address)
         finally:
-            admission.stopping = True
-            await service.server.set_serving(False)
-            await wait_up_to(admission.empty, drain_limit_s)
+            if admission.counters.has_successor():
+                admission.leaving = True
+                http.stop_accepting()
+                stopping.append(asyncio.create_task(service.server.stop(drain_limit_s + _FAREWELL_LIMIT_S)))
+                await first_of(_until_unused(admission, http), asyncio.sleep(drain_limit_s))
+            else:
+                admission.stopping = True
+                await service.server.set_serving(False)
+                await wait_up_to(admission.empty, drain_limit_s)
+
+
+async def _until_unused(admission: ShimAdmission, http: HttpPort) -> None:
+    """A caller may be about to use a connection that it has kept. The reply tells it to make another."""
+    while True:
+        await admission.empty.wait()
+        before = http.requests
+        await asyncio.sleep(_LINGER_S if http.connections else _FOLLOW_INTERVAL_S)
+        if admission.empty.is_set() and http.requests == before:
+            return

@@ -10,6 +10,7 @@ import grpc
 from dpmesh._errors import MeshError, invalid
 from dpmesh._net import transport
 from dpmesh._net.address import Address
+from dpmesh._net.certificates import current_pem
 from dpmesh._net.gate import Gate
 from dpmesh._net.outbox import Outbox
 from dpmesh._net.transport import Context
@@ -103,26 +104,30 @@ class OperationsService:
             self._changed = asyncio.Event()
 
     async def WatchDirectory(self, request: pb.DirectoryRequest, context: Context) -> None:
-        keys = [] if self._gate.key_of(context) else list(self._gate.keys.values())
+        is_caller = bool(self._gate.key_of(context))
         self._publish()
         while True:
-            changed, directory = self._changed, pb.Directory(keys=keys)
+            changed, rekeyed = self._changed, self._gate.keys_changed
+            directory = pb.Directory(keys=[] if is_caller else self._gate.keys.values())
             directory.MergeFrom(self._directory)
             await context.write(directory)
-            await changed.wait()
+            await first_of(changed.wait(), rekeyed.wait())
 
     async def WatchOwnRoute(self, request: pb.OwnRouteRequest, context: Context) -> None:
         try:
-            address, keys = str(Address.parse(request.address)), list(self._gate.keys.values())
+            address = str(Address.parse(request.address))
         except ValueError as error:
             raise invalid(str(error)) from None
         verdicts = {grpc.ChannelConnectivity.READY: True, grpc.ChannelConnectivity.TRANSIENT_FAILURE: False}
-        async with transport.channel(address, self._gate.credentials, unused=True) as channel:
-            while True:
-                state = channel.get_state(try_to_connect=True)
-                if state in verdicts:
-                    await context.write(pb.Directory(reachable=verdicts[state], keys=keys))
-                await channel.wait_for_state_change(state)
+        gate = self._gate
+        while True:
+            pem = current_pem(gate.credentials.tls)  # a channel keeps the certificates that it was made with
+            async with transport.channel(address, gate.credentials, unused=True) as channel:
+                while pem is current_pem(gate.credentials.tls):
+                    state, rekeyed = channel.get_state(try_to_connect=True), gate.keys_changed
+                    if state in verdicts:
+                        await context.write(pb.Directory(reachable=verdicts[state], keys=gate.keys.values()))
+                    await first_of(channel.wait_for_state_change(state), rekeyed.wait())
 
     async def Quarantine(self, request: pb.QuarantineRequest, context: Context) -> pb.QuarantineResponse:
         self._quarantined.setdefault(request.fingerprint, time.monotonic() + QUARANTINE_S)

@@ -1,13 +1,22 @@
 """Tokens and keys, as operators give them."""
 
+import asyncio
 import stat
+from functools import partial
 
+import grpc
 import pytest
 
 from dpmesh._cli import access
 from dpmesh._cli.arguments import parse
 from dpmesh._errors import UsageError
-from dpmesh._net.gate import digest
+from dpmesh._net.credentials import Credentials
+from dpmesh._net.gate import Gate, digest
+from dpmesh._net.keys import key_lines
+from dpmesh._net.transport import channel
+from dpmesh._tasks import background
+from dpmesh.v1.inference_pb2 import GenerateRequest
+from dpmesh.v1.inference_pb2_grpc import InferenceStub
 from tests.support.caller import COMPLETIONS
 from tests.support.processes import dpctl, error_line, sim_up
 from tests.support.waiting import until
@@ -19,7 +28,8 @@ def gate(tmp_path, content):
     (tmp_path / "keys").write_bytes(content)
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsecret\r\n")
     args = parse(["shim", "--api-key-file", str(tmp_path / "keys"), "--token-file", str(tmp_path / "token")])
-    return access.gate(args, access.credentials(args))
+    credentials = access.credentials(args)
+    return Gate(credentials, access.keys(args, credentials).value.keys)
 
 
 @pytest.mark.parametrize(
@@ -79,17 +89,59 @@ async def test_an_api_key_alone_closes_every_door_and_its_owner_still_has_dpctl(
 
 
 @pytest.mark.slow
-async def test_thousands_of_keys_load_and_a_restart_of_the_scheduler_revokes_one(tmp_path):
-    keys = [f"sk-{number:048}" for number in range(5000)]
-    (tmp_path / "keys").write_text("\n".join(keys))
-    with sim_up("--api-key-file", tmp_path / "keys", env={"DPCTL_TOKEN": "secret"}) as up:
-        async with up.calling(keys[-1]) as caller:
+async def test_keys_rotate_under_load_and_a_typo_costs_nothing(tmp_path):
+    others = [f"sk-{number:048}" for number in range(5000)]
 
-            async def refused():
-                async with caller.post(COMPLETIONS, prompt="Once", max_tokens=1) as response:
-                    return response.status == 401
+    def save(*keys):
+        (tmp_path / "keys").write_text("\n".join([*others, *keys]))
 
-            assert not await refused()
-            (tmp_path / "keys").write_text("\n".join(keys[:-1]))
-            up.part("scheduler").kill()
-            await until(refused)
+    save("old")
+    with sim_up("--api-key-file", tmp_path / "keys", "--sim-speed", 50, env={"DPCTL_TOKEN": "secret"}) as up:
+        async with up.calling() as caller:
+            in_use, statuses = "old", []
+
+            async def status(key):
+                asked = {"json": {"prompt": "Once", "max_tokens": 1}, "headers": {"x-api-key": key}}
+                async with caller.http.post(up.url + COMPLETIONS, **asked) as response:
+                    return response.status
+
+            async def load():
+                while True:
+                    statuses.append(await status(in_use))
+                    await asyncio.sleep(0.01)
+
+            async def gets(key, wanted):
+                return await status(key) == wanted
+
+            async with background(load()):
+                save("old", "new")
+                await until(partial(gets, "new", 200))
+                in_use = "new"
+                save("new tenat=ana")
+                await asyncio.to_thread(
+                    up.expect, "old contents stay in use: .*keys, line 5001: after the key"
+                )
+                up.part("scheduler").kill()
+                await asyncio.to_thread(up.expect, "scheduler: ready after")
+                assert await status("old") == 200
+                save("new")
+                await until(partial(gets, "old", 401))
+            assert set(statuses) == {200}
+            (replica,) = up.replicas()
+
+            async def is_revoked_on_the_replica():
+                async with channel(replica["address"], Credentials("old")) as direct:
+                    call = InferenceStub(direct).Generate(
+                        GenerateRequest(text="a", sampling={"max_tokens": 1})
+                    )
+                    async with background(anext(aiter(call))) as reading:
+                        await asyncio.wait([reading])
+                        return reading.exception() and await call.code() == grpc.StatusCode.UNAUTHENTICATED
+
+            await until(is_revoked_on_the_replica)
+
+
+def test_as_in_vllm_the_flag_overrides_its_variable(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "from-the-variable")
+    assert list(key_lines([]).values()) == ["from-the-variable"]
+    assert list(key_lines(["from-the-flag"]).values()) == ["from-the-flag"]

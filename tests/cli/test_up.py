@@ -38,7 +38,7 @@ def test_each_replica_gets_its_own_gpus(up):
 
 def test_everything_listens_on_loopback(up):
     sockets = [c for process in up.family() for c in process.net_connections() if c.status == "LISTEN"]
-    assert len(sockets) == 5
+    assert len({c.laddr for c in sockets}) == 5
     assert {c.laddr.ip.removeprefix("::ffff:") for c in sockets} == {"127.0.0.1"}
 
 
@@ -97,7 +97,7 @@ def test_a_second_scheduler_or_shim_on_a_used_port_names_it(up):
     assert up.scheduler in error_line(dpctl("scheduler", "--listen", up.scheduler))
     port = up.url.rpartition(":")[2]
     with starting_up("m", "--engine", "sim", "--port", port) as second:
-        second.expect(f"error: shim: cannot listen on 127.0.0.1:{port}: Address already in use")
+        second.expect(f"error: cannot listen on 127.0.0.1:{port}: Address already in use")
         assert second.popen.wait() == 1
 
 

@@ -50,7 +50,7 @@ async def test_a_new_scheduler_setting_goes_from_the_mesh_file_to_the_scheduler(
     (tmp_path / "mesh.yaml").write_text(f"{line}\nmax_queue: 0\nlog_dir: {tmp_path}\nmodels: [model: m]")
     config = serve.mesh_config(parse(["up", "-f", str(tmp_path / "mesh.yaml")]))
 
-    async def capture(self, name, flags, env):
+    async def capture(self, name, flags, env, fds):
         raise InterruptedError([name, *flags])
 
     monkeypatch.setattr(MeshProcesses, "_start_server", capture)

@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+import shutil
 import ssl
+from contextlib import suppress
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -30,6 +32,7 @@ from dpmesh.v1.operations_pb2 import ApiKey, DirectoryRequest
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from tests.support.caller import COMPLETIONS
 from tests.support.local import FAST
+from tests.support.waiting import until
 
 TOKEN, KEY = "the-mesh-token", "a-callers-key"
 ANYONE, CALLER, ADMIN = {None, "wrong", KEY, TOKEN}, {KEY, TOKEN}, {TOKEN}
@@ -204,6 +207,64 @@ async def test_tls_covers_every_hop(mesh, tls, mutual):
     async with dpmesh.connect(str(mesh.scheduler), token=TOKEN, tls=theirs) as client:
         with pytest.raises(MeshError, match="check the --tls flags"):
             await client.status()
+
+
+@pytest.mark.slow
+async def test_certificates_are_renewed_while_serving_and_a_bad_one_keeps_the_old(
+    mesh, tls, caplog, monkeypatch
+):
+    monkeypatch.setattr("dpmesh._net.reloading.POLL_INTERVAL_S", 0.05)
+    ours, renewed = tls
+    first_ca = shutil.copy(ours.ca, f"{ours.ca}.first")
+    caller = await mesh.start(*FAST, gate=closed(ours))
+
+    async def all_show(ca):
+        for address in map(str, (mesh.scheduler, mesh.shim.grpc, mesh.replicas[0].address)):
+            async with transport.channel(address, Credentials(TOKEN, Tls(ca=ca))) as channel:
+                if (
+                    await channel.unary_unary("/grpc.health.v1.Health/Check")(b"").code()
+                    != grpc.StatusCode.OK
+                ):
+                    return False
+        with suppress(aiohttp.ClientError):
+            async with aiohttp.ClientSession() as http:
+                return (await http.get(f"{caller.url}/health", ssl=ssl.create_default_context(cafile=ca))).ok
+
+    shutil.copy(renewed.cert, ours.cert)  # which the key does not fit
+    await until(lambda: sum("old contents stay in use: cannot use" in line for line in caplog.messages) >= 3)
+    assert await all_show(first_ca)
+    shutil.copy(renewed.key, ours.key)
+    shutil.copy(renewed.ca, ours.ca)
+    await until(lambda: all_show(renewed.ca))
+
+    await mesh.scheduler_part.aclose()  # the replica must now dial with the new authority
+    await mesh.start_scheduler()
+    async with mesh.calling(TOKEN) as later:
+        await later.until_ready(1)
+        assert (await later.json(COMPLETIONS, prompt="Once"))["choices"]
+
+
+async def test_vllms_ssl_flags_secure_the_shims_ports_alone(mesh, tls):
+    ours, _ = tls
+    flags = {"ssl_certfile": ours.cert, "ssl_keyfile": ours.key, "ssl_ca_certs": ours.ca, "ssl_cert_reqs": 2}
+    await mesh.start(*FAST, shim={"settings": ShimSettings(**flags)})
+    context, url = ssl.create_default_context(cafile=ours.ca), f"https://{mesh.shim.http}/health"
+    async with aiohttp.ClientSession() as http:
+        with pytest.raises(aiohttp.ClientError):
+            await http.get(url, ssl=context)
+        context.load_cert_chain(ours.cert, ours.key)
+        assert (await http.get(url, ssl=context)).ok
+    for visitor, welcome in {None: False, Tls(ca=ours.ca): False, ours: True}.items():
+        async with transport.channel(str(mesh.shim.grpc), Credentials(tls=visitor)) as channel:
+            code = await channel.unary_unary("/grpc.health.v1.Health/Check")(b"").code()
+            assert (code == grpc.StatusCode.OK) == welcome
+
+
+async def test_a_flag_opens_the_metrics_and_nothing_else(mesh):
+    caller = await mesh.start(*FAST, gate=closed(), shim={"settings": ShimSettings(public_metrics=True)})
+    async with aiohttp.ClientSession(caller.url) as http:
+        paths = ("/metrics", "/load", "/replicas/targets", "/v1/models", "/dashboard/data")
+        assert [(await http.get(path)).status for path in paths] == [200, 200, 200, 401, 401]
 
 
 def test_unusable_tls_files_are_named(tls):

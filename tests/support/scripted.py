@@ -32,5 +32,8 @@ class ScriptedEngine:
         self.requests.append(request)
         await self._answer(request, reply)
 
+    def can_check(self, request):
+        return False
+
     async def wait_dead(self):
         await asyncio.Future()

@@ -26,7 +26,7 @@ class Routes:
     """All of the shim's HTTP routes. Each is served with and without --root-path, as in vLLM."""
 
     def __init__(self, control: Control, admission: ShimAdmission, settings: ShimSettings) -> None:
-        self._gate = admission.gate
+        self._admission = admission
         self._root_path = (settings.root_path or "").rstrip("/")
         self._cors = Cors(settings)
         self._roles: dict[object, Role] = {}  # by aiohttp's resource
@@ -60,8 +60,11 @@ class Routes:
             if is_preflight(request):  # a browser sends no key with it
                 return await self._cors.preflight(request)
             role = self._roles.get(request.match_info.route.resource, Role.CALLER)
-            request[KEY] = self._gate.admit(request.headers, role)
-            return await handler(request)
+            request[KEY] = self._admission.gate.admit(request.headers, role)
+            response = await handler(request)
+            if self._admission.leaving:
+                response.force_close()
+            return response
         except MeshError as error:
             return error_response(error, request.path.removeprefix(self._root_path))
         except web.HTTPClientError as error:

@@ -43,6 +43,8 @@ class Forwarding:
         callers_id = request.headers.get("x-request-id", "")
         callers_id = callers_id if _CALLERS_ID.fullmatch(callers_id) else ""
         headers = CIMultiDict({"x-request-id": callers_id or request_id})
+        if self._admission.leaving:
+            headers["connection"] = "close"
         try:
             with self._admission.admit(
                 route.path, request.headers, request[KEY], method=request.method

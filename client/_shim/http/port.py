@@ -4,9 +4,11 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 from aiohttp import web
@@ -14,7 +16,9 @@ from aiohttp.http import HttpProcessingError
 
 from dpmesh import _logs
 from dpmesh._config.shim import ShimSettings
-from dpmesh._tasks import background
+from dpmesh._net.certificates import reloading_https
+from dpmesh._net.credentials import Tls
+from dpmesh._tasks import background, vital
 from dpmesh.client._shim.http.app import Routes
 from dpmesh.client._shim.http.errors import status_response
 
@@ -90,28 +94,64 @@ class _Connection(web.RequestHandler):
         return response
 
 
+class HttpPort:
+    """The servers on a shim's HTTP sockets."""
+
+    def __init__(self, handler: web.Server) -> None:
+        self._handler = handler
+        self._servers: list[asyncio.Server] = []
+
+    @property
+    def requests(self) -> int:
+        return self._handler.requests_count
+
+    @property
+    def connections(self) -> int:
+        return len(self._handler.connections)
+
+    async def accept_on(
+        self, listener: socket.socket, connection: Callable[[], _Connection], tls: ssl.SSLContext | None
+    ) -> None:
+        """The server gets a copy to close, and must leave a Unix socket's file to the next shim."""
+        loop = asyncio.get_running_loop()
+        options: dict[str, Any] = {"sock": listener.dup(), "ssl": tls, "backlog": 4096}
+        if listener.family == socket.AF_UNIX:
+            options |= {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
+            self._servers.append(await loop.create_unix_server(connection, **options))
+        else:  # each connection inherits the option
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_LIMIT_S * 1000)
+            self._servers.append(await loop.create_server(connection, **options))
+
+    def stop_accepting(self) -> None:
+        while self._servers:
+            self._servers.pop().close()
+
+
 @asynccontextmanager
 async def serve_http(
     routes: Routes,
-    listener: socket.socket,
+    listeners: Sequence[socket.socket],
     settings: ShimSettings,
-    tls: ssl.SSLContext | None,
+    tls: Tls | None,
     grace_s: float,
-) -> AsyncIterator[asyncio.Server]:
-    if listener.family != socket.AF_UNIX and hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_LIMIT_S * 1000)
-    # A caller that leaves must abort its request, even an unstreamed one.
-    runner = web.AppRunner(routes.app, handler_cancellation=True, shutdown_timeout=grace_s)
-    await runner.setup()
-    assert runner.server
-    access = _AccessLog(settings)
-    connection = partial(_Connection, runner.server, settings, access)
-    async with background(access.run()), background(routes.forwarding.watch.run()):
-        server = await asyncio.get_running_loop().create_server(
-            connection, sock=listener, ssl=tls, backlog=4096
-        )
-        try:
-            yield server
-        finally:
-            server.close()
-            await runner.cleanup()
+) -> AsyncIterator[HttpPort]:
+    async with AsyncExitStack() as stack:
+        access, context = _AccessLog(settings), None
+        await stack.enter_async_context(background(access.run()))
+        await stack.enter_async_context(vital(routes.forwarding.watch.run()))
+        if tls:
+            contexts = reloading_https(
+                tls, ciphers=settings.ssl_ciphers, optional_client=settings.ssl_cert_reqs == 1
+            )
+            context = contexts.value
+            await stack.enter_async_context(background(contexts.follow(_log.debug)))  # gRPC's port logs it
+        # A caller that leaves must abort its request, even an unstreamed one.
+        runner = web.AppRunner(routes.app, handler_cancellation=True, shutdown_timeout=grace_s)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        assert runner.server
+        port = HttpPort(runner.server)
+        stack.callback(port.stop_accepting)
+        for listener in listeners:
+            await port.accept_on(listener, partial(_Connection, runner.server, settings, access), context)
+        yield port

@@ -42,14 +42,16 @@ class RequestWatch:
         while True:
             slept_at = loop.time()
             await asyncio.sleep(TICK_S)
-            elapsed_s = loop.time() - slept_at
-            for each in self.open:
-                each.relay.tick(elapsed_s if each.was_seen else 0)
-                if each.was_seen and each.unchecked:
-                    if not each.unchecked.HasField("lease"):
-                        each.relay.help(self._check(each, each.unchecked))
-                    each.unchecked = None
-                each.was_seen = True
+            self._tick(loop.time() - slept_at)
+
+    def _tick(self, elapsed_s: float) -> None:
+        for each in self.open:
+            each.relay.tick(elapsed_s if each.was_seen else 0)
+            if each.was_seen and each.unchecked:
+                if not each.unchecked.HasField("lease"):
+                    each.relay.help(self._check(each, each.unchecked))
+                each.unchecked = None
+            each.was_seen = True
 
     async def _check(self, watched: Watched, start: Start) -> None:
         async with self._checks:

@@ -26,6 +26,7 @@ class SimSettings:
     """What the sim engine's flags have set."""
 
     model: str
+    aliases: tuple[str, ...] = ()
     weights: int = 1
     max_loras: int = 1
     hardware: Hardware = field(default_factory=Hardware)
@@ -96,7 +97,7 @@ class SimEngine:
 
     @property
     def models(self) -> list[str]:
-        return [self._settings.model, *self.adapters]
+        return [self._settings.model, *self._settings.aliases, *self.adapters]
 
     def load(self) -> Load:
         return self._batcher.load()

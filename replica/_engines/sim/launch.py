@@ -40,6 +40,7 @@ def _parse(spec: EngineSpec) -> tuple[SimSettings, argparse.Namespace]:
         parser.add_argument(*spellings(name), type=type(size), default=size)
     for name in ("revision", "quantization", "sim-crash-on", "sim-freeze-on"):
         parser.add_argument(*spellings(name))
+    parser.add_argument(*spellings("served-model-name"), nargs="+", default=[])
     parser.add_argument(*spellings("seed"), type=int)
     parser.add_argument(*spellings("enable-lora"), action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument(*spellings("enable-expert-parallel"), action="store_true")
@@ -47,8 +48,10 @@ def _parse(spec: EngineSpec) -> tuple[SimSettings, argparse.Namespace]:
     for name in sizes:
         if not 0 < getattr(args, name.replace("-", "_")) < 2**31:
             parser.error(f"--{name} must be above 0 and below 2^31")
+    model, *aliases = dict.fromkeys(filter(None, (spec.name, *args.served_model_name))) or [spec.model]
     settings = SimSettings(
-        model=defaults.model,
+        model=model,
+        aliases=tuple(aliases),
         weights=fingerprint(identity(spec.model, args.revision), args.quantization),
         max_loras=args.max_loras if args.enable_lora else 0,
         hardware=Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.sim_kv_tokens, args.sim_speed),

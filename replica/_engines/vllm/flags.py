@@ -11,6 +11,7 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from dpmesh._config.serve_flags import warnings_about, with_config
 from dpmesh._errors import UsageError
 from dpmesh._net.address import Address
 from dpmesh.replica._engines.engine import EngineSpec, Footprint
@@ -20,14 +21,6 @@ from dpmesh.replica._engines.vllm.compat import cli_args
 
 _log = logging.getLogger(__name__)
 
-# vLLM's own listener never opens. Ignoring these would leave a door open, or leave nothing to serve.
-_REFUSED = {
-    "api_key": "give callers' keys to `dpctl up`, `dpctl scheduler` or `dpctl shim`",
-    "ssl_keyfile": "use --tls-cert and --tls-key",
-    "ssl_certfile": "use --tls-cert and --tls-key",
-    "headless": "a replica needs vLLM's front end; run followers with `vllm serve --headless`",
-}
-_LISTENER_ONLY = ("host", "port", "uds", "grpc", "api_server_count", "root_path", "allowed_origins")
 _ANY_RENDEZVOUS = Address("127.0.0.1", 29550)
 
 
@@ -44,10 +37,13 @@ def parse(spec: EngineSpec) -> Namespace:
         raise UsageError(
             "vLLM found no GPU: check the driver, install a CPU build of vLLM, or try --engine sim"
         )
+    flags = with_config(spec.flags)
+    for warning in warnings_about(flags):
+        _log.warning("%s", warning)
     parser = cli_args.make_arg_parser(_VllmParser(prog="vllm serve", add_help=False))
     parser.set_defaults(seed=None, gpu_memory_utilization=None)
     try:
-        args: Namespace = parser.parse_args([spec.model, *_without_idle_negations(spec.flags, parser)])
+        args: Namespace = parser.parse_args([spec.model, *_without_idle_negations(flags, parser)])
         args.model = args.model_tag
         cli_args.validate_parsed_serve_args(args)
     except (ValueError, TypeError, OSError) as error:
@@ -56,14 +52,9 @@ def parse(spec: EngineSpec) -> Namespace:
         if getattr(args, name) is None:
             delattr(args, name)
 
-    args.api_key = args.api_key or os.environ.get("VLLM_API_KEY")
-    for name, why in _REFUSED.items():
-        if getattr(args, name):
-            raise UsageError(f"--{name.replace('_', '-')} cannot take effect: {why}")
-    for name in _LISTENER_ONLY:
-        if getattr(args, name) != parser.get_default(name):
-            _log.warning("--%s has no effect: the shim serves HTTP, not vLLM", name.replace("_", "-"))
-    args.root_path = None
+    if os.environ.get("VLLM_API_KEY"):
+        raise UsageError("VLLM_API_KEY cannot take effect: set it for `dpctl up`, `scheduler` or `shim`")
+    args.root_path, args.allowed_origins, args.allow_credentials = None, [], False  # they are the shim's
     if spec.name:
         args.served_model_name = list(dict.fromkeys([spec.name, *(args.served_model_name or ())]))
     # vLLM reads an empty list as "any domain". The reserved name below matches none.

@@ -1,5 +1,6 @@
 """Reads the file of `dpctl up -f`. Every complaint names its line."""
 
+import json
 import re
 from argparse import Action, ArgumentTypeError
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from dpmesh._config.flags import SHIM_FLAGS
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.setting import flag_name, settings_of
 from dpmesh._errors import UsageError
@@ -23,6 +25,8 @@ _MAX_VALUES = 100_000  # with aliases written out
 _MAX_DEPTH = 64
 _MODEL_KEYS = ("model", "name", "engine", *settings_of(ModelConfig))
 _LISTS = ("gpus", "join")  # whose flags take values with commas between
+# Among a model's `args`, the supervisor warns of these or refuses them.
+_WARNED_OF = {flag.replace("-", "_") for flag in SHIM_FLAGS} - {"host", "port", "grpc_port", "api_key"}
 _NOT_IN_FILE = ("help", "file")
 _MERGE = "tag:yaml.org,2002:merge"
 Entries = dict[str, tuple[Node, Node]]  # the key's node and the value's
@@ -80,7 +84,7 @@ class _MeshFileReader:
             raise self._error(node, "this entry has no 'model'")
         flags = []
         for name, (key, value) in arguments.items():
-            if name in self._actions:
+            if name in self._actions and name not in _WARNED_OF:
                 raise self._error(key, f"{key.value!r} is not an engine argument; move it out of 'args'")
             try:
                 flags += to_flags({name: self._loader.construct_object(value, deep=True)})
@@ -122,6 +126,9 @@ class _MeshFileReader:
     def _value(self, name: str, node: Node) -> Any:
         """Reads the text as typed, since YAML would make a name such as 1.10 or no into something else."""
         action = self._actions[name]
+        if action.metavar == "JSON" and isinstance(node, SequenceNode):
+            listed = [item.value if isinstance(item, ScalarNode) else None for item in node.value]
+            node = ScalarNode(node.tag, json.dumps(listed), node.start_mark)
         repeats = type(action).__name__ == "_AppendAction"
         items = node.value if isinstance(node, SequenceNode) and (repeats or name in _LISTS) else [node]
         if not all(isinstance(item, ScalarNode) for item in items):

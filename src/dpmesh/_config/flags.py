@@ -11,18 +11,42 @@ SHORT_FORMS = {
     "tp": "tensor-parallel-size",
     "pp": "pipeline-parallel-size",
     "pcp": "prefill-context-parallel-size",
+    "asc": "api-server-count",
     "dp": "data-parallel-size",
     "dpa": "data-parallel-address",
     "dpb": "data-parallel-backend",
     "dpe": "data-parallel-external-lb",
     "dph": "data-parallel-hybrid-lb",
     "dpl": "data-parallel-size-local",
+    "dpm": "data-parallel-multi-port-external-lb",
     "dpn": "data-parallel-rank",
     "dpp": "data-parallel-rpc-port",
     "dpr": "data-parallel-start-rank",
     "ep": "enable-expert-parallel",
     "n": "nnodes",
     "q": "quantization",
+}
+# The flags of `vllm serve` that are about its port, and so are the shim's.
+SHIM_FLAGS = (
+    *("host", "port", "grpc-port", "uds", "root-path", "api-key", "allow-credentials"),
+    *("allowed-origins", "allowed-methods", "allowed-headers", "enable-ssl-refresh"),
+    *("ssl-certfile", "ssl-keyfile", "ssl-ca-certs", "ssl-cert-reqs", "ssl-ciphers"),
+    *("h11-max-header-count", "h11-max-incomplete-event-size"),
+    *("uvicorn-log-level", "disable-uvicorn-access-log", "disable-access-log-for-endpoints"),
+)
+# vLLM takes any unique start of a flag's name. These are the flags that dpmesh must know by such a start.
+_ABBREVIABLE = {
+    *SHIM_FLAGS,
+    *SHORT_FORMS.values(),
+    *("config", "model", "served-model-name", "middleware", "seed", "hf-token", "shutdown-timeout"),
+    *("gpu-memory-utilization", "kv-cache-memory-bytes", "distributed-executor-backend"),
+    *("grpc", "headless", "headless-client-handshake-address", "data-parallel-supervisor-port"),
+    *(f"dp-supervisor-probe-{what}" for what in ("failure-threshold", "interval-s", "timeout-s")),
+}
+_OPPOSITES = {
+    "disable-expert-parallel": "enable-expert-parallel",
+    "disable-ssl-refresh": "enable-ssl-refresh",
+    "enable-uvicorn-access-log": "disable-uvicorn-access-log",
 }
 _FLAG = re.compile(r"(--?)([A-Za-z][^=\s]*)(?:=(.*))?", re.S)
 
@@ -44,13 +68,21 @@ def read_flags(words: Iterable[str]) -> list[Flag]:
             if dashes == "-" and name[0] in SHORT_FORMS and name not in SHORT_FORMS:  # as in -n2
                 name, value = name[0], word[2:]
             negated, name = name.startswith("no-"), name.removeprefix("no-")
-            flags.append(Flag(SHORT_FORMS.get(name, name), negated, [] if value is None else [value], [word]))
+            if name in _OPPOSITES:
+                negated, name = not negated, _OPPOSITES[name]
+            name = SHORT_FORMS.get(name) or (_unabbreviated(name) if dashes == "--" else name)
+            flags.append(Flag(name, negated, [] if value is None else [value], [word]))
         elif flags:
             flags[-1].values.append(word)
             flags[-1].words.append(word)
         else:
             flags.append(Flag("", False, [word], [word]))
     return flags
+
+
+def _unabbreviated(name: str) -> str:
+    found = [known for known in _ABBREVIABLE if known.startswith(name)]
+    return found[0] if len(found) == 1 else name
 
 
 def spellings(name: str) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from dpmesh._config.engine import ENGINES
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.scheduler import SchedulerSettings
+from dpmesh._config.serve_flags import with_config
 from dpmesh._config.setting import add_settings, flag_name, number, read_settings, setting, settings_of, text
 from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import UsageError
@@ -19,7 +20,6 @@ from dpmesh._net.address import DEFAULT_SCHEDULER, Address, Schedulers, parse_sc
 from dpmesh._net.credentials import Credentials
 
 _log = logging.getLogger(__name__)
-KEY_VARIABLES = ("DPCTL_API_KEYS", "VLLM_API_KEY")  # each may hold callers' keys
 MAX_SHIM_WORKERS = 64
 _MAX_RAY_AMOUNT = 10**15
 _MIN_RAY_AMOUNT = 0.0001  # the finest that Ray counts
@@ -144,7 +144,7 @@ class MeshConfig:
             if value is not None
         ]
         try:
-            args, engine_flags = parser.parse_known_args([*engine_flags, *own])
+            args, engine_flags = parser.parse_known_args([*with_config(engine_flags), *own])
         except ArgumentError as error:
             raise UsageError(str(error)) from None
         unused = ["api_key", "api_key_file", "shim_workers", *settings_of(ShimSettings)]

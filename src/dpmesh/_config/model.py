@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from dpmesh._config.engine import EngineSpec
-from dpmesh._config.flags import last_flag
+from dpmesh._config.flags import last_flag, without_flags
+from dpmesh._config.serve_flags import with_config
 from dpmesh._config.setting import number, read_settings, setting
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_REPLICAS, MAX_REPLICAS_PER_HOST, MAX_WAIT_S, SCALE_DOWN_AFTER_S
@@ -56,7 +57,8 @@ class ModelConfig:
     @classmethod
     def read(cls, values: Mapping[str, Any], **others: Any) -> Self:
         """From parsed flags, or from one entry of a mesh file."""
-        spec = EngineSpec(values["engine"], values["model"], values.get("name"), values["engine_flags"])
+        flags = without_flags(with_config(values["engine_flags"]), "model")
+        spec = EngineSpec(values["engine"], values["model"], values.get("name"), flags)
         return read_settings(cls, values, spec=spec, **others)
 
     @contextmanager

@@ -12,6 +12,7 @@ import grpc
 from dpmesh import _errors
 from dpmesh._errors import MeshError
 from dpmesh._net import transport
+from dpmesh._net.certificates import Pem, current_pem
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.preference import Preference
 from dpmesh._tasks import cancel_and_wait, first_of
@@ -41,6 +42,8 @@ class SchedulerConnection:
         self.has_standby = has_standby or len(self._addresses) > 1
         self._preference = Preference(len(self._addresses))
         self._open: dict[asyncio.AbstractEventLoop, list[grpc.aio.Channel]] = {}  # for at most one loop
+        self._pem: Pem | None = None  # what they were made with
+        self._retired: list[grpc.aio.Channel] = []
 
     @property
     def in_use(self) -> str:
@@ -54,14 +57,20 @@ class SchedulerConnection:
     def _channels(self) -> list[grpc.aio.Channel]:
         """A channel dies with its event loop, so a second `asyncio.run` gets a new one."""
         if (loop := asyncio.get_running_loop()) not in self._open:
-            quick = self.has_standby
+            quick, self._pem = self.has_standby, current_pem(self.credentials.tls)
             self._open = {
                 loop: [transport.channel(a, self.credentials, quick=quick) for a in self._addresses]
             }
         return self._open[loop]
 
+    def _failed(self, error: grpc.aio.AioRpcError) -> MeshError:
+        """A channel redials with its first certificates, so renewed ones call for a new channel."""
+        if self._open and self._pem is not current_pem(self.credentials.tls):
+            self._retired = self._open.popitem()[1]
+        return _errors.from_scheduler_rpc(error, self.address)
+
     async def aclose(self) -> None:
-        for channel in self._open.pop(asyncio.get_running_loop(), ()):
+        for channel in (*self._open.pop(asyncio.get_running_loop(), ()), *self._retired):
             await channel.close()
 
     @contextmanager
@@ -70,7 +79,7 @@ class SchedulerConnection:
         try:
             yield self.channel
         except grpc.aio.AioRpcError as error:
-            raise _errors.from_scheduler_rpc(error, self.address) from None
+            raise self._failed(error) from None
 
     async def keep_calling(
         self,
@@ -93,7 +102,7 @@ class SchedulerConnection:
                 await (use(call) if alone else first_of(using(call), self._until_moved(channel)))
                 lost(_errors.no_scheduler(self.address))
             except grpc.aio.AioRpcError as error:
-                lost(_errors.from_scheduler_rpc(error, self.address))
+                lost(self._failed(error))
             except asyncio.InvalidStateError:  # a write after the call's end
                 lost(_errors.no_scheduler(self.address))
             finally:

@@ -31,10 +31,10 @@ class Tls:
             raise UsageError("TLS needs a certificate and its key together: --tls-cert and --tls-key")
         if self.mutual and not self.ca:
             raise UsageError("mutual TLS needs --tls-ca, to verify clients with")
-        _server_context(self)
+        server_context(self)
 
 
-def _server_context(tls: Tls) -> ssl.SSLContext:
+def server_context(tls: Tls) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.CERT_REQUIRED if tls.mutual else ssl.CERT_NONE
     files = tls.ca
@@ -59,9 +59,6 @@ class Credentials:
     def __post_init__(self) -> None:
         if self.token is not None:
             check_secret(self.token, "the token")
-
-    def http_context(self) -> ssl.SSLContext | None:
-        return _server_context(self.tls) if self.tls else None
 
     def environment(self) -> dict[str, str]:
         """How a child gets them. A command line would show the token to every user of the machine."""

@@ -1,5 +1,6 @@
 """Decides who may make a call: the mesh token may do anything, and a caller's key may only generate."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from enum import Enum, auto
 from hashlib import sha256
@@ -53,10 +54,21 @@ class Gate(grpc.aio.ServerInterceptor):
         self.credentials = credentials or Credentials()
         self._token = digest(self.credentials.token) if self.credentials.token else None
         self.keys = self._own_keys = {key.digest: key for key in keys}
+        self.counts_tokens = False  # only a shim does
+        self.keys_changed = asyncio.Event()  # set at the next change, and then replaced
+        self._learned: dict[bytes, ApiKey] = {}
+
+    def replace_keys(self, keys: Iterable[ApiKey]) -> None:
+        """Takes new keys of its own, in place of the old."""
+        self._own_keys = {key.digest: key for key in keys}
+        self.keys = self._learned | self._own_keys
+        self.keys_changed.set()
+        self.keys_changed = asyncio.Event()
 
     def learn(self, keys: Iterable[ApiKey]) -> None:
         """Takes the scheduler's keys, in addition to this server's own."""
-        self.keys = {key.digest: key for key in keys} | self._own_keys
+        self._learned = {key.digest: key for key in keys}
+        self.keys = self._learned | self._own_keys
 
     @property
     def is_locked(self) -> bool:
@@ -73,6 +85,10 @@ class Gate(grpc.aio.ServerInterceptor):
             return None
         key = self.keys.get(shown)
         if key and role is Role.CALLER:
+            if key.tokens_per_minute and not self.counts_tokens:
+                raise MeshError(
+                    reasons.FORBIDDEN, "this key has a quota of tokens, so it works only on a shim"
+                )
             return key
         wanted = "the mesh token (--token-file or DPCTL_TOKEN)"
         if key:

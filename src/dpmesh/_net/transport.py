@@ -1,22 +1,25 @@
 """Makes every gRPC channel and server, so that all hops agree on limits and keepalive."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import grpc
 
-from dpmesh._errors import MeshError, StartError, UsageError, abort
+from dpmesh._errors import MeshError, StartError, abort
+from dpmesh._net import certificates
 from dpmesh._net.address import Address, listening_socket
 from dpmesh._net.credentials import Credentials, Tls
 from dpmesh._net.gate import Gate
+from dpmesh._tasks import background
 
 if TYPE_CHECKING:
     from grpc_health.v1.health import aio as health_aio
 
+_log = logging.getLogger(__name__)
 MAX_REQUEST_BYTES = 64 << 20
 MAX_REPLY_BYTES = 256 << 20
 _FRAMING_BYTES = 16 << 20  # beside the largest body: its journal, and the small messages that share its frame
@@ -84,10 +87,6 @@ class _Aborting:
         return handle
 
 
-def _read(path: str | None) -> bytes | None:
-    return Path(path).read_bytes() if path else None
-
-
 def channel(
     address: str, credentials: Credentials, *, unused: bool = False, quick: bool = False
 ) -> grpc.aio.Channel:
@@ -103,23 +102,13 @@ def channel(
         ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit an old one's back-off
         ("grpc.enable_http_proxy", 0),  # a proxy set for downloads has no route to replicas
     ]
-    if tls := credentials.tls:
+    if (tls := credentials.tls) and (pem := certificates.current_pem(tls)):
         options += [("grpc.ssl_target_name_override", tls.name)] if tls.name else []
-        secure = grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
+        secure = grpc.ssl_channel_credentials(pem.ca, pem.key, pem.cert)
         made = grpc.aio.secure_channel(address, secure, options)
     else:
         made = grpc.aio.insecure_channel(address, options)
     return cast(grpc.aio.Channel, _SigningChannel(made, credentials.token)) if credentials.token else made
-
-
-def _bind(server: grpc.aio.Server, address: Address, tls: Tls | None) -> int:
-    if tls is None:
-        return server.add_insecure_port(str(address))
-    key, cert = _read(tls.key), _read(tls.cert)
-    if not key or not cert:
-        raise UsageError("a server needs --tls-cert and --tls-key in order to use TLS")
-    secure = grpc.ssl_server_credentials([(key, cert)], _read(tls.ca), require_client_auth=tls.mutual)
-    return server.add_secure_port(str(address), secure)
 
 
 @dataclass(frozen=True)
@@ -129,6 +118,9 @@ class Server:
     address: Address
     _health: "health_aio.HealthServicer"
     _services: tuple[str, ...]
+    stop: Callable[
+        [float], Coroutine[Any, Any, None]
+    ]  # takes no more calls, and gives the open ones that long
 
     async def set_serving(self, serving: bool) -> None:
         from grpc_health.v1.health_pb2 import HealthCheckResponse
@@ -140,11 +132,18 @@ class Server:
 
 @asynccontextmanager
 async def serve(
-    listen: Address, services: Mapping[str, Service], gate: Gate, *, grace_s: float, shared: bool = False
+    listen: Address,
+    services: Mapping[str, Service],
+    gate: Gate,
+    *,
+    grace_s: float,
+    shared: bool = False,
+    tls: Tls | None = None,
 ) -> AsyncIterator[Server]:
     """Serves `services`, by full name, with health (at first NOT_SERVING) and reflection.
 
     A `shared` address is an IP address and a port that the caller has reserved for several processes.
+    `tls` is what to show in place of the gate's own.
     """
     from grpc_health.v1 import health, health_pb2_grpc
     from grpc_reflection.v1alpha import reflection
@@ -168,15 +167,24 @@ async def serve(
     if not shared:
         with listening_socket(listen) as probe:
             resolved = listen._replace(host=probe.getsockname()[0])
+    tls = tls or gate.credentials.tls
+    pem = tls and certificates.reloading_pem(tls)
     try:
-        port = _bind(server, resolved, gate.credentials.tls)
+        if tls and pem:
+            secure = certificates.grpc_server_credentials(pem, mutual=tls.mutual)
+            port = server.add_secure_port(str(resolved), secure)
+        else:
+            port = server.add_insecure_port(str(resolved))
     except RuntimeError as error:
         raise StartError(f"cannot listen on {listen}: another process has just taken it") from error
-    running = Server(listen._replace(port=port), health_servicer, tuple(services))
+    running = Server(listen._replace(port=port), health_servicer, tuple(services), server.stop)
     await running.set_serving(False)
     await server.start()
     try:
-        yield running
+        async with AsyncExitStack() as stack:
+            if pem:
+                await stack.enter_async_context(background(pem.follow(_log.warning)))
+            yield running
     finally:
         await running.set_serving(False)
         await server.stop(grace_s)

@@ -26,6 +26,7 @@ class Command:
     args: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     stop_limit_s: float = 5.0
+    fds: Sequence[int] = ()  # of this process, for the child to inherit
 
 
 class Child:
@@ -102,7 +103,7 @@ async def spawned(command: Command, log: Log | None = None) -> AsyncIterator[Chi
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *command.fds],
                 start_new_session=True,  # Ctrl-C reaches only the parent, which stops things in order
             )
         child = Child(process, ours, log or Log(Path(os.devnull)))

@@ -3,26 +3,29 @@
 import asyncio
 import os
 import secrets
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dpmesh._config.engine import EngineSpec
-from dpmesh._config.mesh import KEY_VARIABLES, MeshConfig
+from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.setting import settings_flags
 from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._lifecycle import FAILED, RESTARTING, STARTING
 from dpmesh._net.address import Address, Schedulers, check_exposure, is_loopback, local_host_towards
+from dpmesh._net.certificates import reloading_pem
 from dpmesh._net.credentials import saved_token_path
+from dpmesh._net.keys import KEY_VARIABLES, checked_copy, reloading_keys
 from dpmesh._process.child import Command, running
 from dpmesh._process.log import Log, log_folder
 from dpmesh._process.slot import Slot
 from dpmesh._supervisor.progress import Progress
 from dpmesh._tasks import background, first_of
 from dpmesh.client._control import Control
+from dpmesh.client._shim import listeners
 
 _DPCTL = "dpmesh._cli"
 _STOP_LIMIT_S = 20.0  # after the drain
@@ -47,6 +50,9 @@ class MeshProcesses:
 
     async def start_servers(self) -> None:
         """Starts the scheduler and the shim, unless the replicas join a scheduler that runs elsewhere."""
+        shim_tls = self.config.shim.tls(None) if self.config.shim else None
+        for tls in filter(None, (self.credentials.tls, shim_tls)):  # the servers' own word goes to their logs
+            await self.keep(reloading_pem(tls).follow(self._progress.say))
         if self.config.join:
             await self._join()
         else:
@@ -66,6 +72,10 @@ class MeshProcesses:
     async def _join(self) -> None:
         if self._has_keys:
             self._progress.say("The API keys have no effect with --join: replicas take the scheduler's.")
+        for flag in sorted(
+            set(settings_flags(self.config.shim or ShimSettings())) - set(settings_flags(ShimSettings()))
+        ):
+            self._progress.say(f"{flag.partition('=')[0]} has no effect with --join, which starts no shim.")
         own = Address(self.config.advertise or local_host_towards(self.scheduler), 0)
         check_exposure(own, has_token=bool(self.credentials.token), insecure=self.config.insecure)
         async with Control(str(self.scheduler), self.credentials) as client:
@@ -84,9 +94,13 @@ class MeshProcesses:
         if minted := (open_to_nodes or self._has_keys) and not self.credentials.token:
             self.credentials = replace(self.credentials, token=secrets.token_urlsafe(32))
         flags = [f"--listen={self._listen}", *settings_flags(config.scheduler)]
-        # The scheduler reads the file itself, so that a restart takes up changes, and tells the others.
-        flags += [f"--api-key-file={config.api_key_file}"] if config.api_key_file else []
-        slot = await self._start_server("scheduler", flags, {KEY_VARIABLES[0]: "\n".join(config.api_keys)})
+        env, fds = {KEY_VARIABLES[0]: "\n".join(config.api_keys)}, []
+        if config.api_key_file:  # the scheduler follows the copy, and tells the others
+            keys = reloading_keys(config.api_keys, config.api_key_file, self.credentials.token)
+            copy = self._stack.enter_context(checked_copy(keys))
+            await self.keep(copy.follow(self._progress.say))
+            flags, fds = [*flags, copy.flag], [copy.fd]
+        slot = await self._start_server("scheduler", flags, env, fds)
         scheduler = Address.parse(slot.announcement)
         self._pin(slot, f"--listen={scheduler}")
         self.scheduler = scheduler.on_this_host()
@@ -95,10 +109,17 @@ class MeshProcesses:
     async def _start_shim(self, settings: ShimSettings) -> None:
         flags = [f"--scheduler={self.scheduler}", *settings_flags(settings)]
         flags += [f"--workers={self.config.shim_workers}", f"--drain-timeout={self.config.drain_timeout_s}"]
-        slot = await self._start_server("shim", flags, {})
-        http, grpc = map(Address.parse, slot.announcement.split())
-        self._pin(slot, f"--port={http.port}", f"--grpc-port={grpc.port}")
-        self._progress.endpoints = (http.on_this_host(), grpc.on_this_host())
+        address = Address(settings.host.strip("[]"), settings.port)
+        check_exposure(address, has_token=bool(self.credentials.token), insecure=self.config.insecure)
+        # Held here, so that callers wait in their queues while the shim restarts.
+        http = self._stack.enter_context(listeners.bound(settings, self.config.shim_workers))
+        slot = await self._start_server(
+            "shim", flags, listeners.environment(http), [each.fileno() for each in http]
+        )
+        grpc = Address.parse(slot.announcement)
+        self._pin(slot, f"--grpc-port={grpc.port}")
+        self._progress.shim = settings
+        self._progress.endpoints = (listeners.address_of(http[0]).on_this_host(), grpc.on_this_host())
 
     def _save_token(self, path: Path, token: str | None) -> None:
         try:
@@ -113,7 +134,9 @@ class MeshProcesses:
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}; give --token-file instead") from error
 
-    async def _start_server(self, name: str, flags: list[str], env: dict[str, str]) -> Slot:
+    async def _start_server(
+        self, name: str, flags: list[str], env: dict[str, str], fds: Sequence[int]
+    ) -> Slot:
         """A first start gets one attempt, since a used port stays used."""
 
         def on_change(slot: Slot) -> None:
@@ -121,7 +144,7 @@ class MeshProcesses:
                 self._progress.process_changed(slot)
             self.changed.set()
 
-        self._commands[name], log = self._command([name, *flags], env), self.log(name)
+        self._commands[name], log = replace(self._command([name, *flags], env), fds=fds), self.log(name)
         slot = Slot(name, lambda _: running(self._commands[name], log), log, on_change, attempts=1)
         await self.keep(slot.run())
         await self.until(lambda: slot.state != STARTING)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
+from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import one_line, printable
 from dpmesh._lifecycle import CRASH_LOOP, FAILED, PENDING, READY, RESTARTING, STARTING
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address, Schedulers
@@ -28,6 +29,7 @@ class Progress:
     def __init__(self) -> None:
         self.scheduler: Schedulers = Address.parse(DEFAULT_SCHEDULER)
         self.endpoints: tuple[Address, Address] | None = None  # the shim's, for HTTP and gRPC
+        self.shim = ShimSettings()
         self.credentials = Credentials()
         self._models: list[str | None] = []
         self._placed: set[Unit] = set()
@@ -107,8 +109,11 @@ class Progress:
         scheduler, (http, grpc), self.endpoints = self.scheduler, self.endpoints, None
         body = json.dumps({"model": self._models[0], "messages": [{"role": "user", "content": "Hello"}]})
         flag = "" if str(scheduler) == DEFAULT_SCHEDULER else f" --scheduler {shlex.quote(str(scheduler))}"
-        base = f"{'https' if self.credentials.tls else 'http'}://{http}/v1"
-        url = shlex.quote(f"{base}/chat/completions")
+        uds = self.shim.uds
+        base = (
+            f"{'https' if self.shim.tls(self.credentials.tls) else 'http'}://{http.host if uds else http}/v1"
+        )
+        url = shlex.join([*(("--unix-socket", uds) if uds else ()), f"{base}/chat/completions"])
         key = ' -H "Authorization: Bearer $API_KEY"' if self.credentials.token else ""
         self.say(f"  OpenAI API  {base}\n  gRPC        {grpc}\n  Scheduler   {scheduler}")
         self.say(f"  Dashboard   {base.removesuffix('/v1')}/dashboard\n")

@@ -7,11 +7,13 @@ from dataclasses import replace
 from itertools import count
 
 from dpmesh._config.flags import last_flag, without_flags
-from dpmesh._config.mesh import KEY_VARIABLES, MeshConfig
+from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.model import ModelConfig
+from dpmesh._config.serve_flags import warnings_about
 from dpmesh._errors import UsageError
 from dpmesh._lifecycle import FAILED, READY
 from dpmesh._net.connection import SchedulerConnection
+from dpmesh._net.keys import KEY_VARIABLES
 from dpmesh._process.slot import Slot
 from dpmesh._supervisor.launcher import Launcher
 from dpmesh._supervisor.local import launcher as local
@@ -34,6 +36,8 @@ async def supervise(config: MeshConfig, progress: Progress) -> None:
     for model in config.models:  # so that a plain mistake starts nothing
         with model.located():
             model.counts(1)
+            for warning in warnings_about(model.spec.flags):
+                progress.say(f"{warning}.")
         if not config.ray_address:
             inspect(model)
     async with AsyncExitStack() as stack:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import signal
-from contextlib import ExitStack, asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 import psutil
@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.gate import Gate, digest
 from dpmesh._net.transport import channel
-from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters, SharedCounters, cell_of
+from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters, SharedCounters, cell_files, cell_of
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from dpmesh.v1.inference_pb2_grpc import InferenceStub
 from dpmesh.v1.operations_pb2 import ShimDrainRequest
@@ -140,10 +140,9 @@ CELLS = st.sampled_from([OPEN_REQUESTS, cell_of(bytes(32)), cell_of(b"\xff" * 32
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), CELLS, st.integers(1, 2**40)), max_size=10))
-def test_shared_totals_are_those_of_a_lone_shim(tmp_path_factory, changes):
-    folder, lone = tmp_path_factory.mktemp("counters"), Counters()
-    with ExitStack() as stack:
-        workers = [stack.enter_context(closing(SharedCounters(folder, 3, index))) for index in range(3)]
+def test_shared_totals_are_those_of_a_lone_shim(changes):
+    with cell_files(3) as files:
+        lone, workers = Counters(), [SharedCounters(files, index) for index in range(3)]
         for sign in (1, -1):
             for index, cell, amount in changes:
                 workers[index].add(cell, sign * amount)

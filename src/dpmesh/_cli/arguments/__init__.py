@@ -1,7 +1,7 @@
 """dpctl's command line. Each module here that has `add(commands)` declares some of the commands."""
 
 import sys
-from argparse import Namespace
+from argparse import Namespace, _SubParsersAction
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +9,7 @@ from pkgutil import iter_modules
 
 from dpmesh._cli.arguments.kinds import Parser, suggestion
 from dpmesh._cli.arguments.root import Root
+from dpmesh._cli.arguments.vllm_serve import respelt
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.setting import flag_name, settings_of
 from dpmesh._errors import UsageError
@@ -25,6 +26,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     root = build(only=argv[0])
     if argv[0].startswith("-") and argv[0] not in root._option_string_actions:
         root.error(f"give the command first, and {argv[0].partition('=')[0]} after it")
+    argv = _respelt(argv, root)
     args, rest = root.parse_known_args(argv)
     if args.run in ("serve:up", "ray:up") and args.file:
         return _with_mesh_file(root, argv, args, rest)
@@ -43,6 +45,16 @@ def parse(argv: Sequence[str]) -> Namespace:
             f"unrecognized argument {rest[0]}{suggestion(rest[0], args.parser._option_string_actions)}"
         )
     return args
+
+
+def _respelt(argv: Sequence[str], root: Root) -> Sequence[str]:
+    parser, depth = root.commands.choices.get(argv[0]), 1
+    if parser and list(argv[:2]) == ["ray", "up"]:
+        (verbs,) = (action for action in parser._actions if isinstance(action, _SubParsersAction))
+        parser, depth = verbs.choices["up"], 2
+    if parser and str(parser.get_default("run")).startswith(("serve:", "ray:up")):
+        return [*argv[:depth], *respelt(argv[depth:], parser)]
+    return argv
 
 
 def _with_mesh_file(root: Parser, argv: Sequence[str], args: Namespace, rest: list[str]) -> Namespace:

@@ -9,7 +9,7 @@ _OTHER = "Other"
 _SECTIONS = {
     "Serve": ("up", "ray"),
     "Use": ("generate", "batch", "wait"),
-    "Look": ("status", "top", "replicas", "events", "explain", "doctor"),
+    "Look": ("status", "top", "replicas", "events", "explain", "usage", "doctor"),
     "Change": ("scale", "rollout", "lora", "drain-shim"),
     "Run one part alone": ("scheduler", "shim", "replica"),
     _OTHER: ("simulate", "completion"),

@@ -59,6 +59,9 @@ def add(commands: Commands) -> None:
     _add_keys(scheduler)
     add_settings(shim, ShimSettings)
     add_setting(shim, "--workers", settings_of(MeshConfig)["shim_workers"])
+    shim.add_argument(
+        "--take-over", action="store_true", help="replace the shim on this port, with no connection refused"
+    )
     _add_keys(shim)
     add_settings(shim, MeshConfig, "drain_timeout")
     _add_replica(replica)
@@ -106,6 +109,11 @@ def _add_keys(parser: Parser) -> None:
         action="append",
         default=[],
         metavar="KEY",
-        help="a caller's key, then any of ,tenant=NAME ,priority=batch ,max-requests=N; may be repeated",
+        help="callers' keys, each followed by any of ,tenant=NAME ,priority=batch ,max-requests=N "
+        ",tokens-per-minute=N",
     )
-    parser.add_argument("--api-key-file", metavar="FILE", help="the same, one key on each line")
+    parser.add_argument(
+        "--api-key-file",
+        metavar="FILE",
+        help="the same, one key on each line; it is read again when it changes",
+    )

@@ -3,7 +3,10 @@
 import asyncio
 import sys
 from argparse import Namespace
-from contextlib import aclosing
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -12,11 +15,15 @@ from dpmesh._cli import access, tables
 from dpmesh._errors import StartError, printable
 from dpmesh._lifecycle import CANNOT_START, DRAINING, READY
 from dpmesh._net import transport
+from dpmesh._net.address import Address
 from dpmesh.client._control import Control
 from dpmesh.client._overview import state_name
 from dpmesh.v1 import fleet_pb2 as fleet
-from dpmesh.v1.operations_pb2 import ShimDrainRequest
+from dpmesh.v1.operations_pb2 import ShimDrainRequest, UsageRequest
 from dpmesh.v1.operations_pb2_grpc import ShimStub
+
+if TYPE_CHECKING:
+    from dpmesh.v1.operations_pb2_grpc import ShimAsyncStub
 
 _POLL_INTERVAL_S = 0.25
 
@@ -57,14 +64,34 @@ def _host_names(info: fleet.ReplicaInfo) -> set[str]:
     }
 
 
+@asynccontextmanager
+async def _shim(address: Address, args: Namespace) -> AsyncIterator["ShimAsyncStub"]:
+    async with transport.channel(str(address), access.credentials(args)) as channel:
+        try:
+            yield ShimStub(channel)
+        except grpc.aio.AioRpcError as error:
+            absent = StartError(f"no shim has its gRPC port at {address}")
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                absent = StartError(f"the server at {address} is not a shim, or is too old for this command")
+            raise _errors.from_rpc(error) or absent from None
+
+
+async def usage(args: Namespace) -> None:
+    counts = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
+    totals = defaultdict[str, Counter[str]](Counter)
+    for address in dict.fromkeys(args.shims):
+        async with _shim(address, args) as shim:
+            for each in (await shim.GetUsage(UsageRequest(), timeout=10)).tenants:
+                totals[each.tenant].update({name: getattr(each, name) for name in counts})
+    rows = [{"tenant": tenant, **totals[tenant]} for tenant in sorted(totals)]
+    columns = {name.upper().replace("_", "-"): f"{{{name}}}" for name in ("tenant", *counts)}
+    tables.show(rows, columns, args.output, if_empty="No request has been answered since the shim started.")
+
+
 async def drain_shim(args: Namespace) -> None:
-    async with transport.channel(str(args.shim), access.credentials(args)) as channel:
+    async with _shim(args.shim, args) as shim:
         while True:
-            try:
-                reply = await ShimStub(channel).Drain(ShimDrainRequest(undo=args.undo), timeout=10)
-            except grpc.aio.AioRpcError as error:
-                absent = StartError(f"no shim has its gRPC port at {args.shim}")
-                raise _errors.from_rpc(error) or absent from None
+            reply = await shim.Drain(ShimDrainRequest(undo=args.undo), timeout=10)
             if args.undo or not args.wait or not reply.open_requests:
                 break
             await asyncio.sleep(_POLL_INTERVAL_S)

@@ -7,8 +7,7 @@ import os
 import resource
 import sys
 from argparse import Namespace
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 from dpmesh import _logs, _telemetry
 from dpmesh._cli import access
@@ -21,10 +20,10 @@ from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net.address import Address, check_exposure, local_host_towards
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.gate import Gate
+from dpmesh._net.keys import key_lines, reloading_keys
 from dpmesh._process.child import Command
 from dpmesh._process.liveness import Liveness
 from dpmesh._tasks import background
-from dpmesh.client._shim.counters import Counters
 
 _log = logging.getLogger("dpmesh")
 _SCHEDULER_GC_THRESHOLD = 50_000  # not for the shim, whose garbage can hold whole bodies
@@ -39,12 +38,12 @@ async def up(args: Namespace) -> None:
 
 def mesh_config(args: Namespace) -> MeshConfig:
     credentials = access.credentials(args)
-    access.gate(args, credentials)  # so that a wrong key starts nothing
+    reloading_keys(args.api_key, None, credentials.token)  # here, an error can say where the key was given
     return MeshConfig.read(
         vars(args),
         shim=read_settings(ShimSettings, vars(args)),
         credentials=credentials,
-        api_keys=list(access.key_lines(args.api_key, None).values()),
+        api_keys=list(key_lines(args.api_key).values()),
         api_key_file=args.api_key_file,
     )
 
@@ -63,12 +62,16 @@ async def scheduler(args: Namespace) -> None:
     from dpmesh.scheduler._rpc.server import serve_scheduler
 
     liveness, credentials = _become_server(args, args.listen)
-    gate = access.gate(args, credentials)
+    keys = access.keys(args, credentials)
+    gate = Gate(credentials, keys.value.keys)
     if gate.keys and not credentials.token:
         raise UsageError("with API keys, the scheduler needs a mesh token too: --token-file or DPCTL_TOKEN")
     settings = read_settings(SchedulerSettings, vars(args))
     with _telemetry.tracing("dpmesh-scheduler") as tracer:
-        async with serve_scheduler(args.listen, settings, tracer, gate) as address:
+        async with (
+            serve_scheduler(args.listen, settings, tracer, gate) as address,
+            background(keys.follow(_log.warning, lambda file: gate.replace_keys(file.keys))),
+        ):
             gc.freeze()
             gc.set_threshold(_SCHEDULER_GC_THRESHOLD)
             _log.info("scheduler listening on %s", address)
@@ -79,59 +82,29 @@ async def scheduler(args: Namespace) -> None:
 async def shim(args: Namespace) -> None:
     from dpmesh.client._shim import workers
 
-    host = args.host.strip("[]")
-    listen = [Address(host, args.port), Address(host, args.grpc_port)]
-    if config := workers.WorkerConfig.own():
+    if as_worker := workers.WorkerConfig.own():
         args.token_file = None  # the parent has read it, and it may be a pipe
-        liveness, credentials = _become_server(args, listen[0])
-        gate, listen = Gate(credentials, config.keys()), [Address(config.host, port) for port in config.ports]
-        async with (
-            background(config.die_with_parent()),
-            background(liveness.pulse()),
-            _one_shim(args, gate, listen, config.counters()),
-        ):
-            liveness.announce("up")
-            await workers.told_to_stop()
-        return
-    liveness, credentials = _become_server(args, listen[0])
-    gate = access.gate(args, credentials)
-    for name in (workers.METRICS_VARIABLE, workers.METRICS_VARIABLE.lower()):
-        os.environ.pop(name, None)  # one that was set for vLLM would mix in other processes' counts
+    else:
+        for name in (workers.METRICS_VARIABLE, workers.METRICS_VARIABLE.lower()):
+            os.environ.pop(name, None)  # one that was set for vLLM would mix in other processes' counts
+    from dpmesh.client._shim.process import ShimProcess  # which reads that variable
+
+    settings = read_settings(ShimSettings, vars(args))
+    liveness, credentials = _become_server(args, Address(settings.host.strip("[]"), settings.port))
+    process = ShimProcess(
+        settings, args.scheduler, credentials, access.keys(args, credentials), args.drain_timeout
+    )
     worker = Command(
         "dpmesh._cli", sys.argv[1:], credentials.environment(), args.drain_timeout + STALL_TIMEOUT_S
     )
-    alone = args.workers == 1
-    serving = _one_shim(args, gate, listen) if alone else workers.running(args.workers, listen, worker, gate)
     try:
-        async with background(liveness.pulse()), serving as (http, grpc):
-            scheme = "https" if credentials.tls else "http"
-            _log.info("shim listening on %s://%s, and for gRPC on %s", scheme, http, grpc)
-            liveness.announce(f"{http} {grpc}")
-            await asyncio.Future()
+        async with background(liveness.pulse()):
+            if as_worker:
+                await process.run_worker(as_worker, liveness.announce)
+            else:
+                await process.run(args.workers, worker, liveness.announce, take_over=args.take_over)
     except workers.WorkerFailedError as error:
         sys.exit(max(1, *error.args))
-
-
-@asynccontextmanager
-async def _one_shim(
-    args: Namespace, gate: Gate, listen: list[Address], counters: Counters | None = None
-) -> AsyncIterator[list[Address]]:
-    from dpmesh.client._shim.server import Addresses, serve_shim
-
-    with _telemetry.tracing("dpmesh-shim") as tracer, _telemetry.metering("dpmesh-shim") as meter:
-        async with serve_shim(
-            Addresses(*listen),
-            args.scheduler,
-            gate,
-            tracer,
-            meter,
-            drain_limit_s=args.drain_timeout,
-            max_request_bytes=args.max_request_mib << 20,
-            counters=counters,
-            settings=read_settings(ShimSettings, vars(args)),
-        ) as bound:
-            gc.freeze()
-            yield [bound.http, bound.grpc]
 
 
 async def replica(args: Namespace) -> None:

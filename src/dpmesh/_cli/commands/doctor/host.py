@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from dpmesh._cli.access import DEFAULT_MAX_REQUESTS
 from dpmesh._cli.commands.doctor.finding import Finding
 from dpmesh._errors import StartError
 from dpmesh._net.address import Address, listening_socket
+from dpmesh._net.keys import DEFAULT_MAX_REQUESTS
 from dpmesh._supervisor.local import gpus
 
 VLLM_FROM, VLLM_BELOW = (0, 32), (0, 36)
