@@ -117,3 +117,22 @@ def test_a_log_is_read_in_whole_lines_and_again_from_the_top_after_rotation(tmp_
     assert text == "three\n"
     log.path.write_bytes(b"new\n")
     assert log.read(offset) == ("new\n", 4)
+
+
+async def test_a_slot_outlasts_the_loss_of_its_log_folder_and_still_knows_why_it_died(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import shutil, sys\nshutil.rmtree(sys.argv[1])\nraise OSError('why')"
+    )
+    log = Log(tmp_path / "logs" / "log")
+    command = Command("script", [str(log.path.parent)], {"PYTHONPATH": str(tmp_path)})
+    slot = Slot("s", lambda _: running(command, log), log, lambda _: None, attempts=2)
+    async with background(slot.run()) as task:
+        await until(lambda: slot.state == FAILED or task.done())
+    assert (slot.state, slot.restarts, slot.cause) == (FAILED, 1, "OSError: why")
+
+
+async def test_a_process_starts_though_its_log_cannot_be_written(tmp_path, caplog):
+    (tmp_path / "logs").touch()
+    async with running(Command("this", []), Log(tmp_path / "logs" / "log")) as child:
+        assert await child.wait() == 0
+    assert "that log is lost" in caplog.text

@@ -178,7 +178,7 @@ class MeshProcesses:
         self._tasks.append(await self._stack.enter_async_context(background(coroutine)))
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Raises instead if a slot's own task fails, as when its log cannot be opened."""
+        """Raises instead if a slot's own task fails, as when its process cannot be started."""
 
         async def first_error() -> None:
             done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)

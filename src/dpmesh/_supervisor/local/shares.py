@@ -86,7 +86,7 @@ class GpuShares:
 
     @asynccontextmanager
     async def _locked(self, name: str) -> AsyncIterator[None]:
-        self._folder.mkdir(mode=0o700, exist_ok=True)  # a cleaner of temporary files may have taken it
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # a cleaner may have taken it
         with (self._folder / f"{name}.lock").open("a") as file:
             while not _try_lock(file):  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_INTERVAL_S)

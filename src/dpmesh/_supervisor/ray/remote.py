@@ -53,8 +53,8 @@ async def _next_update(remote: RemoteProcess) -> ProcessUpdate:
 
 def _record(cause: str, log: Log) -> None:
     """Writes the cause to the log, as the last line of a process that never began."""
-    with log.path.open("a") as file:
-        print(f"{ERROR_PREFIX}{one_line(cause)}", file=file)
+    with suppress(OSError), log.open() as file:
+        file.write(f"{ERROR_PREFIX}{one_line(cause)}\n".encode())
 
 
 class FailedStart:
@@ -114,8 +114,8 @@ class RemoteProcesses:
             await remote.runner.start.remote(remote.command, limit_s, remote.sharing)
             while remote.update.exit_code is None:
                 remote.update = await _next_update(remote)
-                with suppress(OSError), remote.log.path.open("a") as file:  # a full disk must not stop it
-                    file.write(remote.update.output)
+                with suppress(OSError), remote.log.open() as file:  # a full disk must not stop it
+                    file.write(remote.update.output.encode())
                     remote.log.rotate_if_large()
                 self._changed.set()
             outcome = remote.update.exit_code
