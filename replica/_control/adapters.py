@@ -24,6 +24,15 @@ class AdapterMemory:
     def __init__(self, model: str, replica_id: str = "") -> None:
         self._report = pb.AdapterReport(held=pb.AdapterSet(model=model), replica_id=replica_id)
         self._reportable = asyncio.Event()
+        self._save: Callable[[], bool] | None = None
+
+    @property
+    def held(self) -> pb.AdapterSet:
+        return self._report.held
+
+    def keep_with(self, save: Callable[[], bool]) -> None:
+        """`save` writes each new set down, and returns whether it could."""
+        self._save, self._report.saved = save, save()
 
     async def run(self, scheduler: SchedulerConnection) -> None:
         await relay(
@@ -37,6 +46,9 @@ class AdapterMemory:
     def _hear(self, order: pb.AdapterOrder) -> None:
         if order.wanted.serial > self._report.held.serial:
             self._report.held.CopyFrom(order.wanted)
+            if self._save:
+                self._report.saved = self._save()
+                self._reportable.set()
 
 
 class AdapterReconciler(AdapterMemory):

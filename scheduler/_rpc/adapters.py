@@ -21,6 +21,7 @@ from dpmesh.v1 import error_pb2 as reasons
 MAX_ADAPTERS = 1024  # of one model
 MAX_NAME_CHARS, MAX_SOURCE_CHARS = 256, 1024
 LOAD_LIMIT_S = 600.0  # which may include a download
+_SAVE_LIMIT_S = 5.0
 _POLL_INTERVAL_S = 0.02
 
 
@@ -56,7 +57,7 @@ class AdaptersService:
             return self._catalog.find(adapter.name) or pb.AdapterStatus(adapter=adapter, model=model)
 
         await self._until(lambda: not any(map(self._is_loaded, status().loading)))
-        return status()
+        return await self._once_saved(status())
 
     async def RemoveAdapter(self, request: pb.RemoveAdapterRequest, context: Context) -> pb.AdapterStatus:
         name, status = request.name, self._catalog.find(request.name)
@@ -67,7 +68,19 @@ class AdaptersService:
             raise _from_a_flag(name)
         self._change(status.model, name, None)
         await self._until(lambda: name in self._datastore.bases or not self._datastore.served(name).endpoints)
-        return pb.AdapterStatus(adapter=status.adapter, model=status.model)
+        return await self._once_saved(pb.AdapterStatus(adapter=status.adapter, model=status.model))
+
+    async def _once_saved(self, status: pb.AdapterStatus) -> pb.AdapterStatus:
+        """Waits for the supervisors that keep a state folder, and notes if none has the change."""
+        serial = self._catalog.desired(status.model).serial
+
+        def saved() -> list[bool]:
+            reports = (each.report for each in self._followers if each.report.held.model == status.model)
+            return [report.held.serial >= serial for report in reports if report.saved]
+
+        await self._until(lambda: all(saved()), _SAVE_LIMIT_S)
+        status.unsaved = not any(saved())
+        return status
 
     async def FollowAdapters(self, reports: AsyncIterator[pb.AdapterReport], context: Context) -> None:
         reports = aiter(reports)
@@ -161,9 +174,9 @@ class AdaptersService:
             if follower.report.held.model == model:
                 follower.wake.set()
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
+    async def _until(self, condition: Callable[[], bool], limit_s: float = 0) -> None:
         """Polls until the condition holds or time runs out. A condition may look at every replica."""
-        deadline = time.monotonic() + LOAD_LIMIT_S
+        deadline = time.monotonic() + (limit_s or LOAD_LIMIT_S)
         while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_INTERVAL_S * (1 + len(self._datastore.endpoints) / 50))
 

@@ -106,6 +106,7 @@ class Controller:
         give_up_at = time.monotonic() + _HANDOVER_LIMIT_S
         while not model.is_held and time.monotonic() < give_up_at:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_INTERVAL_S)
+        model.progress.unsaved = not model.is_saved  # a large pool may not have been reviewed since
         return model.progress
 
     def _model(self, name: str) -> DesiredModel:

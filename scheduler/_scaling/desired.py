@@ -67,6 +67,12 @@ class DesiredModel:
         """Whether each supervisor has the spec."""
         return all(each.report.plan.spec.version >= self.spec.version for each in self._supervisors.values())
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether any supervisor has the spec on disk, from which the others would learn it again."""
+        reports = (each.report for each in self._supervisors.values())
+        return any(report.saved and report.plan.spec.version >= self.spec.version for report in reports)
+
     def hear(self, supervisor_id: int, report: ModelReport, *, reconnected: bool) -> None:
         if reconnected or supervisor_id not in self._supervisors:
             self._supervisors[supervisor_id] = _SupervisorState(report)
@@ -202,6 +208,7 @@ class DesiredModel:
             units=units,
             rolling=rolling,
             supervisors=len(parts),
+            unsaved=bool(self.spec.version) and not self.is_saved,
         )
         self.status = fleet.ModelStatus(
             model=self.spec.name,

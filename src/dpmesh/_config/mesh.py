@@ -87,6 +87,9 @@ class MeshConfig:
         metavar="HOST",
     )
     log_dir: str | None = setting(None, "default: a new temporary folder", metavar="DIR")
+    state_dir: str | None = setting(
+        None, "keep changes made by scale, rollout and lora here, across restarts", text, metavar="DIR"
+    )
     drain_timeout_s: float = setting(
         30, "how long open requests get after SIGTERM or Ctrl-C", number(float, 0, MAX_WAIT_S)
     )
@@ -147,7 +150,7 @@ class MeshConfig:
             args, engine_flags = parser.parse_known_args([*with_config(engine_flags), *own])
         except ArgumentError as error:
             raise UsageError(str(error)) from None
-        unused = ["api_key", "api_key_file", "shim_workers", *settings_of(ShimSettings)]
+        unused = ["state_dir", "api_key", "api_key_file", "shim_workers", *settings_of(ShimSettings)]
         for key in unused if args.ray_address else [*unused, "listen"]:  # only Ray's nodes must reach it
             if getattr(args, key) != parser.get_default(key):
                 _log.warning("%s has no effect, since only this process calls these replicas", flag_name(key))

@@ -34,6 +34,9 @@ class Launcher(Protocol):
     replicas: int  # to start with
     scaling: Scaling
 
+    def start_afresh(self, replicas: int) -> None:
+        """Before any job: starts with this many instead, and with no place that was chosen for `spec`."""
+
     async def revise(self, spec: EngineSpec) -> None:
         """Later jobs run this instead. Raises StartError, and changes nothing, if they could not."""
 

@@ -66,8 +66,15 @@ class Reconciler:
         self._tasks: set[asyncio.Task[None]] = set()
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
+    def resume(self, saved: ModelPlan) -> None:
+        """Before `run`: starts from a spec of an earlier run, so that no unit ever has other weights."""
+        self.plan.spec.CopyFrom(saved.spec)
+        self.plan.aliases[:] = saved.aliases
+        if saved.spec.revision.id:
+            self._new_revision.set()
+
     async def run(self) -> None:
-        """Raises if a unit's own task fails, as when its log cannot be opened. `stop` must follow."""
+        """Raises if a unit's own task fails, as when its process cannot be started. `stop` must follow."""
         self._reconcile()
         await first_of(self._keep_revising(), self._until_broken())
 

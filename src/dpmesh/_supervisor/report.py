@@ -1,7 +1,7 @@
 """The supervisor's stream to the scheduler: it reports what heartbeats cannot, and takes orders."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeAlias
 
@@ -28,8 +28,11 @@ _Call: TypeAlias = "grpc.aio.StreamStreamCall[pb.SupervisorMessage, pb.Superviso
 class Reporter:
     """The sender of a supervisor's reports, which also carries out the scheduler's orders."""
 
-    def __init__(self, scheduler: SchedulerConnection, models: Sequence[Reconciler]) -> None:
-        self._scheduler = scheduler
+    def __init__(
+        self, scheduler: SchedulerConnection, models: Sequence[Reconciler], save: Callable[[], bool] = bool
+    ) -> None:
+        """`save` writes the plans down, and returns whether it could. A report acknowledges them."""
+        self._scheduler, self._save = scheduler, save
         self._id = new_id()
         self._models = {model.name: model for model in models}
         self.changed = asyncio.Event()
@@ -64,7 +67,8 @@ class Reporter:
             await asyncio.sleep(_GATHER_S)  # in which a new unit finds out whether it has a place
             self.changed.clear()
             spares = {model: await model.launcher.spare() for model in self._models.values()}
-            models = [_model_report(model, spare) for model, spare in spares.items()]
+            saved = self._save()
+            models = [_model_report(model, spare, saved=saved) for model, spare in spares.items()]
             report = pb.SupervisorReport(supervisor_id=self._id, replicas=self._replicas(), models=models)
             outbox.alone().report.CopyFrom(report)
             await wait_up_to(self.changed, _INTERVAL_S)
@@ -109,13 +113,14 @@ def _state(unit: Unit) -> State:
     return CRASH_LOOP if looping else STARTING if unit.slot.state == READY else unit.slot.state
 
 
-def _model_report(model: Reconciler, spare: int) -> pb.ModelReport:
+def _model_report(model: Reconciler, spare: int, *, saved: bool = False) -> pb.ModelReport:
     report = pb.ModelReport(
         plan=model.plan,
         own=model.launcher.scaling,
         spare=0 if model.revision_error else spare,
         revision=model.revision,
         revision_error=model.revision_error,
+        saved=saved,
     )
     for unit in model.units:
         report.units.add(

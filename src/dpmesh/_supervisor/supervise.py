@@ -1,8 +1,9 @@
 """Runs a whole mesh: a scheduler, a shim and the replicas, each in a process of its own."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from copy import copy
 from dataclasses import replace
 from itertools import count
 
@@ -10,6 +11,7 @@ from dpmesh._config.flags import last_flag, without_flags
 from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.serve_flags import warnings_about
+from dpmesh._config.state import SavedModel, StateFolder, command_digest, holding_state
 from dpmesh._errors import UsageError
 from dpmesh._lifecycle import FAILED, READY
 from dpmesh._net.connection import SchedulerConnection
@@ -26,6 +28,7 @@ from dpmesh._supervisor.report import Reporter
 from dpmesh._tasks import background, cancel_and_wait, vital
 from dpmesh.replica._control.adapters import AdapterMemory
 from dpmesh.replica._engines.engine import new_replica_id
+from dpmesh.v1.operations_pb2 import ModelPlan
 
 
 async def supervise(config: MeshConfig, progress: Progress) -> None:
@@ -41,6 +44,7 @@ async def supervise(config: MeshConfig, progress: Progress) -> None:
         if not config.ray_address:
             inspect(model)
     async with AsyncExitStack() as stack:
+        state = stack.enter_context(holding_state(config.state_dir)) if config.state_dir else None
         if config.ray_address:
             config, own_ip = await stack.enter_async_context(hosting(config))
         processes = MeshProcesses(config, stack, progress)
@@ -53,15 +57,18 @@ async def supervise(config: MeshConfig, progress: Progress) -> None:
         else:
             if any(model.spec.engine == "vllm" for model in config.models):
                 progress.tell("Checking the flags with vLLM")
-            launchers = await stack.enter_async_context(local.launching(processes))
-            if unused := local.unused_gpus(launchers):
-                progress.tell(f"Left unused: GPU {', '.join(unused)}")
+            launchers = here = await stack.enter_async_context(local.launching(processes))
+        resumed = _resume(state, config.models, launchers, progress) if state else {}
+        if not config.ray_address and (unused := local.unused_gpus(here)):
+            progress.tell(f"Left unused: GPU {', '.join(unused)}")
         progress.starting(launchers, processes.log_dir)
         if config.ray_address and progress.endpoints:  # nodes may take minutes to come, or never all come
             progress.tell("Requests wait for the first replica. Ctrl-C or `dpctl ray down` stops it all.\n")
             progress.show_usage()
+        elif not any(launcher.replicas for launcher in launchers):
+            progress.show_usage()
         try:
-            await _Replicas(launchers, processes, progress).run(stack)
+            await _Replicas(launchers, processes, progress, state, resumed).run(stack)
         finally:
             progress.stopping()
 
@@ -82,19 +89,74 @@ def _without_hub_token(models: Sequence[ModelConfig]) -> list[ModelConfig]:
     return cleaned
 
 
+def _resume(
+    state: StateFolder, models: Sequence[ModelConfig], launchers: Sequence[Launcher], progress: Progress
+) -> dict[str, SavedModel]:
+    """Returns what was saved for the models whose command lines are unchanged, and says what it drops."""
+    now = {each.spec.name: (command_digest(m), each) for m, each in zip(models, launchers, strict=True)}
+    resumed = {}
+    for name, saved in state.models.items():
+        command, launcher = now.get(name, ("", None))
+        if launcher and command == saved.command:
+            spec, resumed[name] = saved.plan.spec, saved
+            if spec.HasField("scaling") or spec.revision.id:
+                launcher.start_afresh(saved.plan.replicas if spec.HasField("scaling") else launcher.replicas)
+            what = f"resuming from {state.path}"
+        else:
+            what = "its command line has changed" if launcher else "it is no longer on the command line"
+            what += ", so these saved changes are dropped"
+        if changes := saved.changes():
+            progress.say(f"{name}: {what}: {changes}")
+    return resumed
+
+
 class _Replicas:
     """The replicas of all of a supervisor's models, with its connection to the scheduler."""
 
-    def __init__(self, launchers: Sequence[Launcher], processes: MeshProcesses, progress: Progress) -> None:
+    def __init__(
+        self,
+        launchers: Sequence[Launcher],
+        processes: MeshProcesses,
+        progress: Progress,
+        state: StateFolder | None,
+        resumed: Mapping[str, SavedModel],
+    ) -> None:
         prefix, silence_limit_s = new_replica_id(), processes.config.stall_timeout_s
         names = (f"{prefix}-{number}" for number in count())
         self._models = [Reconciler(launcher, names, self, silence_limit_s) for launcher in launchers]
         self._scheduler = SchedulerConnection(str(processes.scheduler), processes.credentials)
-        self._reporter = Reporter(self._scheduler, self._models)
+        self._reporter = Reporter(self._scheduler, self._models, self._save)
         self._adapters = [AdapterMemory(launcher.spec.name or launcher.spec.model) for launcher in launchers]
         self._processes = processes
         self._progress = progress
         self._has_served = False
+        self._state, self._save_error = state, ""
+        self._commands = list(map(command_digest, processes.config.models))
+        for model, memory in zip(self._models, self._adapters, strict=True):
+            if saved := resumed.get(model.name):
+                model.resume(saved.plan)
+                memory.held.CopyFrom(saved.adapters)
+        if state and not self._save():
+            raise UsageError(self._save_error)
+        for memory in self._adapters:
+            memory.keep_with(self._save)
+
+    def _save(self) -> bool:
+        """A full disk must not stop a mesh that serves. Each report tries again."""
+        if not self._state:
+            return False
+        models = {}
+        for model, memory, command in zip(self._models, self._adapters, self._commands, strict=True):
+            plan = ModelPlan(spec=model.plan.spec, replicas=model.plan.replicas, aliases=model.plan.aliases)
+            models[model.name] = SavedModel(command, plan, copy(memory.held))
+        said, self._save_error = self._save_error, ""
+        try:
+            self._state.save(models)
+        except OSError as error:
+            self._save_error = f"cannot write {self._state.path}: {error.strerror}"
+            if self._save_error != said and self._has_served:
+                self._progress.say(f"Changes will last only until this restarts: {self._save_error}")
+        return not self._save_error
 
     async def run(self, stack: AsyncExitStack) -> None:
         """Ends, with an error, if every replica fails before any has served. `stack` stops them."""

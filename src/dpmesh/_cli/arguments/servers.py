@@ -85,7 +85,7 @@ def add_up(parser: Parser) -> None:
     _add_replica(parser, "?")
     parser.add_argument("-f", "--file", type=Path, metavar="MESH.yaml", help="serve the models that it lists")
     add_settings(parser, ModelConfig)
-    add_settings(parser, MeshConfig, "log_dir", "join", "advertise", "listen")
+    add_settings(parser, MeshConfig, "log_dir", "state_dir", "join", "advertise", "listen")
     add_settings(parser, SchedulerSettings)
     _add_keys(parser)
     add_settings(parser, ShimSettings)

@@ -1,16 +1,21 @@
 """`dpctl lora`: adds, removes and lists LoRA adapters."""
 
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
 from dpmesh._cli import access, tables
+from dpmesh._cli.commands.following import note_if_unsaved, outlasting
 from dpmesh._errors import StartError
 from dpmesh.v1.adapters_pb2 import AdapterStatus
 
 
 async def add(args: Namespace) -> None:
     async with access.control(args) as control:
-        status = await control.add_adapter(args.name, args.source, model=args.model or "")
+        await control.status()  # so that a scheduler that was never there is not waited for
+        adding = partial(control.add_adapter, args.name, args.source, model=args.model or "")
+        status = await outlasting(adding, is_known=False)
+    note_if_unsaved(status.unsaved)
     row = _row(status)
     later = f"; {len(status.loading)} more will load it" if status.loading else ""
     text = f"{args.name} is served by {len(status.serving)} replica(s) of {status.model}{later}"

@@ -5,15 +5,17 @@ import sys
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import grpc
 
 from dpmesh import _errors
 from dpmesh._cli import access, tables
+from dpmesh._cli.commands.following import following_replicas, outlasting
 from dpmesh._errors import StartError, printable
-from dpmesh._lifecycle import CANNOT_START, DRAINING, READY
+from dpmesh._lifecycle import CANNOT_START, DRAINING, READY, STARTING
 from dpmesh._net import transport
 from dpmesh._net.address import Address
 from dpmesh.client._control import Control
@@ -33,11 +35,9 @@ async def drain(args: Namespace) -> None:
         ids = [args.id] if args.id else await _on_host(client, args.host)
         replicas = await asyncio.gather(*(client.drain(replica_id, undo=args.undo) for replica_id in ids))
         if args.wait:
-            async with aclosing(client.watch_replicas()) as updates:
-                async for fleet_now in updates:
-                    replicas = [replica for replica in fleet_now if replica.info.id in ids]
-                    if all(replica.state != DRAINING for replica in replicas):
-                        break
+            async for replicas in following_replicas(client, ids):
+                if all(replica.state not in (DRAINING, STARTING) for replica in replicas):
+                    break  # a supervisor says "starting" of one whose heartbeats the scheduler lacks
     tables.report_replicas(replicas, "\n".join(map(_drain_state, replicas)), args.output)
 
 
@@ -109,13 +109,14 @@ async def restart(args: Namespace) -> None:
             tables.report_replicas(found, f"{args.id} is restarting", args.output)
         if not args.wait:
             return
-        async with aclosing(client.watch_replicas()) as updates:
-            async for replicas in updates:
-                for replica in (r for r in replicas if r.info.id == args.id and r.restarts > before):
-                    if replica.state == READY:
-                        return tables.report_replicas([replica], f"{args.id} is ready", args.output)
-                    if replica.state in CANNOT_START:
-                        raise StartError(f"replica {args.id} failed: {replica.last_error.splitlines()[0]}")
+        async for replicas in following_replicas(client, [args.id]):
+            if not replicas:
+                raise StartError(f"replica {args.id} has left the mesh")
+            for replica in (each for each in replicas if each.restarts > before):
+                if replica.state == READY:
+                    return tables.report_replicas([replica], f"{args.id} is ready", args.output)
+                if replica.state in CANNOT_START:
+                    raise StartError(f"replica {args.id} failed: {replica.last_error.splitlines()[0]}")
 
 
 async def logs(args: Namespace) -> None:
@@ -126,5 +127,5 @@ async def logs(args: Namespace) -> None:
         print(shown("".join(lines[max(0, len(lines) - args.tail) :])), end="", flush=True)
         while args.follow:
             await asyncio.sleep(_POLL_INTERVAL_S)
-            part = await client.read_log(args.id, offset=part.next_offset)
+            part = await outlasting(partial(client.read_log, args.id, offset=part.next_offset))
             print(shown(part.text), end="", flush=True)

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 
 from dpmesh._cli import access, tables
+from dpmesh._cli.commands.following import POLL_INTERVAL_S, note_if_unsaved, outlasting
 from dpmesh._cli.tables import note
 from dpmesh._config.flags import flag_key
 from dpmesh._errors import MeshError, StartError, one_line
@@ -15,8 +16,6 @@ from dpmesh.client._overview import state_name
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND
 from dpmesh.v1.operations_pb2 import ModelProgress, Unit
 
-_POLL_INTERVAL_S = 0.2
-_OUTAGE_LIMIT_S = 60.0
 _COLUMNS = {
     "MODEL": "{model}",
     "READY": "{ready_replicas}",
@@ -49,6 +48,7 @@ async def scale(args: Namespace) -> None:
     async with access.control(args) as control:
         if any(ways):
             progress = await control.scale(args.model, args.replicas, **bounds, reset=args.reset)
+            note_if_unsaved(progress.unsaved and not args.reset)
         else:
             progress = await control.progress(args.model)
         if progress.supervisors and progress.wanted_replicas > progress.room:
@@ -96,6 +96,7 @@ async def rollout(args: Namespace) -> None:
                 ready_timeout_s=args.ready_timeout,
                 reset=args.reset,
             )
+        note_if_unsaved(progress.unsaved and changes)
         if not args.no_wait:
             progress = await _until_rolled(control, progress)
     row = _counts_row(progress) | _rollout_row(progress)
@@ -169,23 +170,16 @@ def _summary(row: tables.Row) -> str:
 async def _following(control: Control, progress: ModelProgress) -> AsyncIterator[ModelProgress]:
     """Yields the model's progress at intervals. It outlasts a restart of the scheduler, as the work does."""
     name, supervised = progress.spec.name, progress.supervisors
+
+    async def look() -> ModelProgress:
+        if not (found := await control.progress(name)).supervisors and supervised:
+            raise MeshError(MODEL_NOT_FOUND, f"the supervisors of {name!r} have gone")
+        return found
+
     while True:
         yield progress
-        give_up_at = asyncio.get_running_loop().time() + _OUTAGE_LIMIT_S
-        while True:
-            await asyncio.sleep(_POLL_INTERVAL_S)
-            try:
-                progress = await control.progress(name)
-            except MeshError as error:
-                if not error.retryable and error.reason != MODEL_NOT_FOUND:
-                    raise
-                missing = error.message
-            else:
-                if progress.supervisors or not supervised:
-                    break
-                missing = f"the supervisors of {name!r} have gone"
-            if asyncio.get_running_loop().time() > give_up_at:
-                raise StartError(missing)
+        await asyncio.sleep(POLL_INTERVAL_S)
+        progress = await outlasting(look)
 
 
 def _counts_row(progress: ModelProgress) -> tables.Row:

@@ -123,6 +123,10 @@ class LocalLauncher:
         for place in list(self.places):
             self.release(place)
 
+    def start_afresh(self, replicas: int) -> None:
+        self.close()
+        self.replicas, self._reserved = replicas, []
+
     async def revise(self, spec: EngineSpec) -> None:
         checked = next((checked for known, checked in self._recent if known == spec), None)
         if checked is None:

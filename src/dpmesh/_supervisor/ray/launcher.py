@@ -42,6 +42,9 @@ class RayLauncher:
         self.spec = self._revised = replace(model.spec, name=self._needs.name)
         self.replicas, self.scaling = model.counts(min(max(1, self._room()), MAX_REPLICAS) if alone else 1)
 
+    def start_afresh(self, replicas: int) -> None:
+        self.replicas = replicas
+
     async def revise(self, spec: EngineSpec) -> None:
         self._needs, self._revised = read_requirements(spec, self._resources), spec
 
