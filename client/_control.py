@@ -7,7 +7,6 @@ from typing import Any, Self
 import grpc
 
 from dpmesh import _errors
-from dpmesh._errors import MeshError
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
 from dpmesh._tasks import first_of
@@ -15,7 +14,6 @@ from dpmesh.v1 import operations_pb2 as ops
 from dpmesh.v1 import scheduler_pb2 as pb
 from dpmesh.v1.adapters_pb2 import AdapterStatus, AddAdapterRequest, ListAdaptersRequest, RemoveAdapterRequest
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
-from dpmesh.v1.error_pb2 import NO_SCHEDULER
 from dpmesh.v1.explain_pb2 import Attempt, ExplainRequest
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from dpmesh.v1.monitor_pb2 import Overview, OverviewRequest
@@ -204,4 +202,4 @@ class Control:
                     call.cancel()  # gRPC does not cancel a call that is merely dropped
             await connection.find_fleet()
             if connection.channel is channel:
-                raise MeshError(NO_SCHEDULER, f"the scheduler at {connection.address} has gone away")
+                raise connection.gone()

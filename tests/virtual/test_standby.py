@@ -119,3 +119,23 @@ def test_a_partition_leaves_both_serving_and_heals_to_the_later_change():
         assert (first, first.scaling.max_replicas) == (second, 3)
 
     simulate(scenario, schedulers=2)
+
+
+def test_a_scheduler_that_dies_under_a_call_or_a_watch_is_not_blamed_on_tls():
+    async def scenario(world):
+        async def watch(client):
+            async for _ in client.watch_replicas():
+                pass
+
+        world.add_replica()
+        client = await serving(world, 1)
+        tasks = [world.run_on(world.add_client(), watch)]
+        await asyncio.sleep(1)
+        with paused(world, "scheduler0"):
+            tasks.append(world.run_on(client, lambda control: control.status()))
+            await asyncio.sleep(1)
+            world.kill("scheduler0")
+        said = set(map(str, await asyncio.gather(*tasks, return_exceptions=True)))
+        assert said == {"no scheduler answers at scheduler0:7070 any more"}
+
+    simulate(scenario)

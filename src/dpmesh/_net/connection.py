@@ -16,6 +16,7 @@ from dpmesh._net.certificates import Pem, current_pem
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.preference import Preference
 from dpmesh._tasks import cancel_and_wait, first_of
+from dpmesh.v1.error_pb2 import NO_SCHEDULER
 from dpmesh.v1.scheduler_pb2 import StatusRequest
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
@@ -41,6 +42,7 @@ class SchedulerConnection:
         self._addresses = address.split(",")
         self.has_standby = has_standby or len(self._addresses) > 1
         self._preference = Preference(len(self._addresses))
+        self._has_answered = False
         self._open: dict[asyncio.AbstractEventLoop, list[grpc.aio.Channel]] = {}  # for at most one loop
         self._pem: Pem | None = None  # what they were made with
         self._retired: list[grpc.aio.Channel] = []
@@ -67,7 +69,13 @@ class SchedulerConnection:
         """A channel redials with its first certificates, so renewed ones call for a new channel."""
         if self._open and self._pem is not current_pem(self.credentials.tls):
             self._retired = self._open.popitem()[1]
+        was_cut = any(sign in (error.details() or "").lower() for sign in ("socket closed", "reset by"))
+        if was_cut and self._has_answered:  # which otherwise hints that only one side uses TLS
+            return _errors.from_rpc(error) or self.gone()
         return _errors.from_scheduler_rpc(error, self.address)
+
+    def gone(self) -> MeshError:
+        return MeshError(NO_SCHEDULER, f"no scheduler answers at {self.address} any more")
 
     async def aclose(self) -> None:
         for channel in (*self._open.pop(asyncio.get_running_loop(), ()), *self._retired):
@@ -80,6 +88,7 @@ class SchedulerConnection:
             yield self.channel
         except grpc.aio.AioRpcError as error:
             raise self._failed(error) from None
+        self._has_answered = True
 
     async def keep_calling(
         self,
