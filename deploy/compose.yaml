@@ -7,18 +7,20 @@ x-part: &part
   stop_grace_period: 60s  # open requests get 30 s
   secrets: [token]
   environment:
-    DPCTL_SCHEDULER: scheduler:7070
+    DPCTL_SCHEDULER: &schedulers scheduler:7070,standby:7070
 
 x-control: &control
   <<: *part
   build: {context: .., dockerfile: deploy/Dockerfile, target: control}
 
 services:
-  scheduler:
+  scheduler: &scheduler
     <<: *control
     command: [scheduler, --listen, "0.0.0.0:7070", --token-file, /run/secrets/token]
     environment:
       DPCTL_API_KEYS:
+
+  standby: *scheduler
 
   shim:
     <<: *control
@@ -31,11 +33,11 @@ services:
   replicas:
     <<: *part
     build: {context: .., dockerfile: deploy/Dockerfile, target: replica}
-    command: [up, "${MODEL:-Qwen/Qwen3-8B}", --join, "scheduler:7070", --token-file, /run/secrets/token]
+    command: [up, "${MODEL:-Qwen/Qwen3-8B}", --join, *schedulers, --state-dir, /state, --token-file, /run/secrets/token]
     environment:
       HF_TOKEN:
     shm_size: 16gb
-    volumes: ["cache:/root/.cache"]
+    volumes: ["cache:/root/.cache", "state:/state"]
     deploy:
       resources:
         reservations:
@@ -47,3 +49,4 @@ secrets:
 
 volumes:
   cache:
+  state:

@@ -17,6 +17,9 @@ spec:
     rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
     template:
       spec:
+        securityContext: {fsGroup: 10001}  # the image's user, which writes to the volume
+        volumes:
+          - {name: state, persistentVolumeClaim: {claimName: dpmesh-state}}
         containers:
           - name: ray-head
             image: registry.example.com/dpmesh:ray-head
@@ -36,6 +39,8 @@ spec:
               - {name: scheduler, containerPort: 7070}
             resources:
               limits: {cpu: "4", memory: 8Gi}
+            volumeMounts:
+              - {name: state, mountPath: /state}
   workerGroupSpecs:
     - groupName: gpu
       replicas: 0
@@ -63,7 +68,8 @@ metadata:
   name: dpmesh
 spec:
   clusterSelector: {ray.io/cluster: dpmesh}
-  entrypoint: dpctl ray up Qwen/Qwen3-8B --min-replicas 0 --max-replicas 8 --host 0.0.0.0 --port 8001
+  entrypoint: >-
+    dpctl ray up Qwen/Qwen3-8B --min-replicas 0 --max-replicas 8 --host 0.0.0.0 --port 8001 --state-dir /state
   submitterPodTemplate:
     spec:
       restartPolicy: Never
@@ -74,3 +80,13 @@ spec:
             - {name: RAY_AUTH_MODE, value: token}
             - name: RAY_AUTH_TOKEN
               valueFrom: {secretKeyRef: {name: dpmesh, key: ray-token}}
+---
+# Counts, rollouts and adapters outlast the head pod here.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: dpmesh-state
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 1Gi}

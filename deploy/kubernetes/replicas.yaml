@@ -22,7 +22,7 @@ spec:  # with no `replicas`, applying this again leaves the count to `kubectl sc
           image: dpmesh:replica
           command: [dpctl, replica, Qwen/Qwen3-8B, --listen, "0.0.0.0:7072", --drain-timeout, "120"]
           env:
-            - {name: DPCTL_SCHEDULER, value: "dpmesh-scheduler:7070"}
+            - {name: DPCTL_SCHEDULER, value: "dpmesh-scheduler:7070,dpmesh-standby:7070"}
             - name: DPCTL_TOKEN
               valueFrom: {secretKeyRef: {name: dpmesh, key: token}}
             - name: HF_TOKEN

@@ -13,7 +13,7 @@ metadata:
   name: dpmesh-scheduler
 spec:
   replicas: 1
-  strategy: {type: Recreate}  # two would each see part of the fleet, and a short gap cuts no stream
+  strategy: {type: Recreate}  # two behind one address would each see part of the fleet
   selector:
     matchLabels: &labels {app.kubernetes.io/name: dpmesh, app.kubernetes.io/component: scheduler}
   template:

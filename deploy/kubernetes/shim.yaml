@@ -29,7 +29,7 @@ spec:
           image: dpmesh:control
           command: [dpctl, shim, --host, 0.0.0.0, --drain-timeout, "120"]
           env:
-            - {name: DPCTL_SCHEDULER, value: "dpmesh-scheduler:7070"}
+            - {name: DPCTL_SCHEDULER, value: "dpmesh-scheduler:7070,dpmesh-standby:7070"}
             - name: DPCTL_TOKEN
               valueFrom: {secretKeyRef: {name: dpmesh, key: token}}
           ports:

@@ -17,7 +17,7 @@ spec:
           image: registry.example.com/dpmesh:control
           command: [dpctl, shim, --host, 0.0.0.0]  # probes come to the pod's address
           env:
-            - {name: DPCTL_SCHEDULER, value: "dpmesh-scheduler:7070"}
+            - {name: DPCTL_SCHEDULER, value: "dpmesh-scheduler:7070,dpmesh-standby:7070"}
             - name: DPCTL_TOKEN
               valueFrom: {secretKeyRef: {name: dpmesh, key: token}}
           startupProbe: {grpc: {port: 7071}, periodSeconds: 1, failureThreshold: 60}

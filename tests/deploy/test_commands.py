@@ -7,6 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dpmesh._cli.arguments import parse
+from dpmesh._net.address import parse_schedulers
 from tests.deploy.files import (
     DEPLOY,
     MANIFESTS,
@@ -49,7 +50,7 @@ def test_probes_ask_the_port_that_is_served_and_pods_outlast_their_drain():
             (token,) = [each for each in container["env"] if each["name"] == "DPCTL_TOKEN"]
             assert "secretKeyRef" in token["valueFrom"]
             checked += 1
-    assert checked == 4
+    assert checked == 5
 
 
 def test_units_and_compose_services_outlast_their_drain():
@@ -59,6 +60,29 @@ def test_units_and_compose_services_outlast_their_drain():
     for service in json.loads(compose().stdout)["services"].values():
         minutes, seconds = re.fullmatch(r"(?:(\d+)m)?(\d+)s", service["stop_grace_period"]).groups(0)
         assert getattr(parse(service["command"]), "drain_timeout", 0) < 60 * int(minutes) + int(seconds)
+
+
+def test_each_part_is_told_of_two_schedulers_that_the_files_run():
+    kubernetes = [each for path in MANIFESTS for each in objects(path)]
+    services = {each["metadata"]["name"] for each in kubernetes if each["kind"] == "Service"}
+    variables = [each for pod in pods(kubernetes) for part in containers(pod) for each in part.get("env", ())]
+    (listed,) = {each["value"] for each in variables if each["name"] == "DPCTL_SCHEDULER"}
+    assert len({address.host for address in parse_schedulers(listed)} & services) == 2
+
+    services = json.loads(compose().stdout)["services"]
+    joined = parse(services["replicas"]["command"]).join
+    assert [services[address.host]["command"][0] for address in joined] == ["scheduler"] * 2
+    assert services["shim"]["environment"]["DPCTL_SCHEDULER"] == str(joined)
+
+
+def test_each_supervisor_keeps_its_state_where_a_restart_finds_it():
+    replicas = json.loads(compose().stdout)["services"]["replicas"]
+    assert parse(replicas["command"]).state_dir in [volume["target"] for volume in replicas["volumes"]]
+    unit = DEPLOY / "systemd" / "dpmesh-replicas.service"
+    assert parse(commands(unit)[0]).state_dir.startswith(f"%S/{unit_settings(unit)['StateDirectory']}/")
+    ray = DEPLOY / "kuberay" / "cluster.yaml"
+    (head,) = containers(objects(ray)[0]["spec"]["headGroupSpec"]["template"])
+    assert parse(commands(ray)[0]).state_dir in [mount["mountPath"] for mount in head["volumeMounts"]]
 
 
 def test_the_ray_cluster_can_reach_both_zero_and_the_most_replicas():

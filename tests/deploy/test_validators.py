@@ -98,11 +98,13 @@ def test_compose_accepts_the_file(tmp_path):
 def test_systemd_accepts_the_units(tmp_path):
     analyze = require(Path(shutil.which("systemd-analyze") or "/usr/bin/systemd-analyze"))
 
+    units = [*UNITS, *DEPLOY.glob("systemd/*.socket")]
+
     def complaints(*replacement):
-        for unit in UNITS:
+        for unit in units:
             text = unit.read_text().replace("/opt/dpmesh/bin", str(THIS_BIN))  # the program must exist
             (tmp_path / unit.name).write_text(text.replace(*replacement))
-        copies = [tmp_path / unit.name for unit in UNITS]
+        copies = [tmp_path / unit.name for unit in units]
         checked = run(analyze, "verify", "--recursive-errors=no", *copies)
         return checked.returncode, checked.stderr
 

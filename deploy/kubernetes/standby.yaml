@@ -1,0 +1,52 @@
+# A second scheduler, on another node if there is one. The fleet joins it while the first does not answer.
+apiVersion: v1
+kind: Service
+metadata:
+  name: dpmesh-standby
+spec:
+  selector: {app.kubernetes.io/name: dpmesh, app.kubernetes.io/component: standby}
+  ports:
+    - {name: grpc, port: 7070}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: dpmesh-standby
+spec:
+  replicas: 1
+  strategy: {type: Recreate}  # two behind one address would each see part of the fleet
+  selector:
+    matchLabels: &labels {app.kubernetes.io/name: dpmesh, app.kubernetes.io/component: standby}
+  template:
+    metadata:
+      labels: *labels
+    spec:
+      automountServiceAccountToken: false
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {app.kubernetes.io/name: dpmesh, app.kubernetes.io/component: scheduler}
+      containers:
+        - name: scheduler
+          image: dpmesh:control
+          command: [dpctl, scheduler, --listen, "0.0.0.0:7070"]
+          env:
+            - name: DPCTL_TOKEN
+              valueFrom: {secretKeyRef: {name: dpmesh, key: token}}
+            - name: DPCTL_API_KEYS
+              valueFrom: {secretKeyRef: {name: dpmesh, key: keys, optional: true}}
+          ports:
+            - {name: grpc, containerPort: 7070}
+          readinessProbe: {grpc: {port: 7070}, periodSeconds: 2, timeoutSeconds: 5}
+          livenessProbe: {grpc: {port: 7070}, timeoutSeconds: 5, failureThreshold: 6}
+          resources:
+            requests: {cpu: "1", memory: 512Mi}
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
