@@ -1,10 +1,11 @@
 """Puts the scheduler's overview in words and plain values, which `dpctl top` and the dashboard both show."""
 
-from collections import Counter
 from typing import Any
 
 from dpmesh._errors import one_line
-from dpmesh._lifecycle import FAULTY, WARMING
+from dpmesh._lifecycle import FAULTY
+from dpmesh.client._health import Sight, Verdict, is_broken, is_recovering, judge
+from dpmesh.client._health import state_name as state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import monitor_pb2 as pb
 
@@ -22,60 +23,35 @@ _OPTIONAL_SERIES = ("first_token_p50_s", "first_token_p95_s")
 _HIDDEN_ERROR = "an error that only the mesh token shows"
 
 
-def state_name(state: int) -> str:
-    return _name(fleet.ReplicaState, state, "REPLICA_STATE_")
-
-
-def describe(overview: pb.Overview, *, with_errors: bool = True) -> Row:
+def describe(sight: Sight, *, with_errors: bool = True) -> Row:
     """Every string in it is one line that a terminal will not act on. An error can quote a prompt."""
-    models = list(map(_model, overview.models))
-    replicas = [_replica(replica, with_errors) for replica in overview.replicas]
+    overview, verdict = sight.overview or pb.Overview(), judge(sight)
     samples = overview.samples
     series: Row = {name: [round(getattr(s, name), 1) for s in samples] for name in _SERIES}
     for name in _OPTIONAL_SERIES:
         series[name] = [round(getattr(s, name), 4) if s.HasField(name) else None for s in samples]  # type: ignore[arg-type]
     return {
         "time_s": overview.time_s,
-        **_verdict(models, replicas),
-        "models": models,
-        "replicas": replicas,
+        **health_row(verdict),
+        "summary": verdict.summary,
+        "warnings": [
+            each.detail if with_errors else _plain(each.text) for each in verdict.problems if each.detail
+        ],
+        "models": list(map(_model, overview.models)),
+        "replicas": [_replica(replica, with_errors) for replica in overview.replicas],
+        "lost": [
+            {"id": _plain(i.id), "model": _plain(i.models[0]), "host": _plain(i.host)} for i in overview.lost
+        ],
         "events": [_event(event, with_errors) for event in overview.events],
         "series": series,
     }
 
 
-def _verdict(models: list[Row], replicas: list[Row]) -> Row:
-    """`health` is the worst of down, broken, full, waiting and ok."""
-    broken = Counter(replica["state"].replace("_", " ") for replica in replicas if replica["broken"])
-    ailing = {replica["model"] for replica in replicas if replica["broken"]}
-    unserved = [model["model"] for model in models if model["replicas"] and not model["ready_replicas"]]
-    full = [model["model"] for model in models if model["full"]]
-    queued = sum(model["queued_requests"] for model in models)
-
-    def of(names: list[str]) -> str:
-        if len(models) == 1:
-            return ""
-        return f" for {names[0]}" if len(names) == 1 else f" for {len(names)} models"
-
-    findings = []
-    if down := [name for name in unserved if name in ailing]:
-        findings.append(("down", f"No replica is ready{of(down)}"))
-    if broken:
-        states = ", ".join(f"{n} {state}" if len(broken) > 1 else state for state, n in broken.items())
-        findings.append(("broken", f"{_count(broken.total(), 'replica')} broken ({states})"))
-    if full:
-        findings.append(("full", f"Full{of(full)}" + (f", {queued:,} waiting" if queued else "")))
-    if recovering := sum(replica["recovering"] for replica in replicas):
-        findings.append(("waiting", f"{_count(recovering, 'replica')} starting again after an error"))
-    if coming := [name for name in unserved if name not in ailing]:
-        findings.append(("waiting", f"No replica is ready{of(coming)}"))
-    if pending := [replica for replica in replicas if replica["state"] == "pending"]:
-        why = pending[0]["waiting_for"]
-        findings.append(("waiting", f"{_count(len(pending), 'replica')} pending: {why}"))
-    if not replicas:
-        findings.append(("waiting", "No replica is running"))
-    findings = findings or [("ok", "Healthy, with room to spare")]
-    return {"health": findings[0][0], "summary": ". ".join(text for _, text in findings)}
+def health_row(verdict: Verdict) -> Row:
+    return {
+        "health": verdict.health,
+        "reasons": list(dict.fromkeys(each.reason for each in verdict.problems)),
+    }
 
 
 def model_row(model: fleet.ModelStatus) -> Row:
@@ -112,8 +88,8 @@ def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:
         "host": _plain(info.host),
         "engine": _plain(info.engine),
         "state": state,
-        "broken": status.state in FAULTY,
-        "recovering": status.state in WARMING and bool(status.last_error),
+        "broken": is_broken(status),
+        "recovering": is_recovering(status),
         "utilization": status.utilization,
         "running": load.running,
         "queued_tokens": load.queued_tokens,
@@ -122,7 +98,7 @@ def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:
         "output_tokens_per_s": round(activity.output_tokens_per_s, 1),
         "cache_hit_percent": round(activity.cache_hit_percent, 1) if has_hits else None,
         "restarts": status.restarts,
-        "last_error": _error(status.last_error, with_errors),
+        "last_error": "" if status.restart_ordered else _error(status.last_error, with_errors),
         "waiting_for": _plain(status.waiting_for),
     }
 
@@ -135,16 +111,16 @@ def _event(event: pb.FleetEvent, with_errors: bool) -> Row:
         "scheduler_started": "the scheduler started",
         "state_changed": f"{who}: {state.replace('_', ' ')}",
         "restarted": f"{who}: launched again",
-        "left": f"{who}: left the mesh",
+        "left": f"{who}: {'vanished without being stopped' if event.lost else 'left the mesh'}",
         "queue_formed": f"requests for {model} began to wait",
         "queue_cleared": f"requests for {model} no longer wait",
     }.get(kind, f"event {kind}")
-    cause = _error(event.cause, with_errors)
+    cause = "as ordered" if event.ordered else _error(event.cause, with_errors)
     return {
         "time_s": event.time_s,
         "kind": kind,
         "replica_ids": ids,
-        "bad": bool(cause) or event.state in FAULTY,
+        "bad": not event.ordered and (bool(cause) or event.lost or event.state in FAULTY),
         "text": f"{text} ({cause})" if cause else text,
     }
 
@@ -155,10 +131,6 @@ def _error(text: str, shown: bool) -> str:
 
 def _plain(text: str) -> str:
     return text if len(text) < 100 and text.isprintable() else one_line(text)
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _name(enum: Any, number: int, prefix: str) -> str:

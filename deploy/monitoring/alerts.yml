@@ -1,4 +1,5 @@
 # Every shim reports the same gauges for the fleet, so those take `max`. Requests are summed over the shims.
+# dpmesh_problem gives the reasons that /health, `dpctl top` and the dashboard give.
 groups:
   - name: dpmesh
     rules:
@@ -11,15 +12,23 @@ groups:
           description: Check that it runs, and that Prometheus has a valid API key.
 
       - alert: DpmeshSchedulerAway
-        expr: dpmesh_scheduler_up == 0
+        expr: dpmesh_problem{reason="scheduler_unheard"}
         for: 1m
         labels: {severity: critical}
         annotations:
           summary: The scheduler does not answer the shim at {{ $labels.instance }}
           description: Requests go to the last known replicas in turn, with no queue. Start the scheduler again.
 
+      - alert: DpmeshShimCutOff
+        expr: dpmesh_problem{reason="no_replica_reached"}
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica answers the shim at {{ $labels.instance }}
+          description: Run `dpctl doctor` on the shim's host.
+
       - alert: DpmeshNoReadyReplica
-        expr: max by (model) (dpmesh_model_ready_replicas) == 0 and max by (model) (dpmesh_model_replicas) > 0
+        expr: max by (model) (dpmesh_problem{reason="no_ready_replica"})
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -39,15 +48,28 @@ groups:
 
       - alert: DpmeshReplicaBroken
         # A replica in a crash loop is also starting and loading in turn.
-        expr: |
-          max by (model, replica) (max_over_time(
-            dpmesh_replica_state{state=~"failed|crash_loop|restarting|unresponsive|unreachable|unhealthy"}[2m]
-          ))
+        expr: max by (model, replica) (max_over_time(dpmesh_problem{reason="replica_broken"}[2m]))
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: Replica {{ $labels.replica }} of {{ $labels.model }} is broken
           description: "`dpctl top` shows its last error, and `dpctl replicas logs` its log."
+
+      - alert: DpmeshReplicaLost
+        expr: max by (model, replica) (dpmesh_problem{reason="replica_lost"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Replica {{ $labels.replica }} of {{ $labels.model }} vanished without being stopped
+          description: Check its host. The alert ends when a replica takes its place, or after ten minutes.
+
+      - alert: DpmeshMixedWeights
+        expr: max by (model) (dpmesh_problem{reason="mixed_weights"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Replicas of {{ $labels.model }} have different weights, and no rollout is under way
+          description: "`dpctl status` names the weights."
 
       - alert: DpmeshReplicaKeepsRestarting
         expr: max by (model, replica) (increase(dpmesh_replica_restarts[30m])) > 2.5

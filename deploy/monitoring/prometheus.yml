@@ -8,16 +8,9 @@ rule_files:
   - alerts.yml
 
 scrape_configs:
-  # List every shim, since each counts its own requests. All report the same gauges for the fleet.
+  # List every shim, since each counts its own requests. All report the same gauges for the fleet,
+  # and one of them adds vLLM's own metrics for each replica.
   - job_name: dpmesh
     authorization: {type: Bearer, credentials_file: api-key}
     static_configs:
       - targets: ["127.0.0.1:8000"]
-
-  # vLLM's own metrics: a target for each replica, found and scraped through one shim.
-  - job_name: vllm
-    authorization: {type: Bearer, credentials_file: api-key}
-    http_sd_configs:
-      - url: http://127.0.0.1:8000/replicas/targets
-        authorization: {type: Bearer, credentials_file: api-key}
-        refresh_interval: 15s

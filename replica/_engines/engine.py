@@ -4,6 +4,7 @@ import asyncio
 import re
 import secrets
 import socket
+import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from dpmesh._headers import Headers
 from dpmesh.replica._engines.journal import Journal
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
-from dpmesh.v1.replica_pb2 import HttpRequest
+from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class Work:
     cached_tokens: int = 0
     output_tokens: int = 0
     check_only: bool = False
+    start: Start = field(default_factory=Start)  # with the estimates that the scheduler had of it
+    # By time.monotonic(). An engine sets the last two itself only if it is late to report them.
+    admitted_at: float = field(default_factory=time.monotonic)
+    first_token_at: float = 0.0
+    answered_at: float = 0.0
+    is_timed: bool = False  # its first token is in the metrics
 
     async def stop_if_check(self) -> None:
         """The engine calls this once it has found no fault in the request. A check is cancelled here."""

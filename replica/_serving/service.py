@@ -21,6 +21,7 @@ from dpmesh._tasks import background, cancel_and_wait, wait_up_to
 from dpmesh.replica._engines.engine import Engine, Work
 from dpmesh.replica._engines.journal import Journal
 from dpmesh.replica._serving.admission import Admission, OpenRequest
+from dpmesh.replica._serving.metrics import EngineMetrics
 from dpmesh.replica._serving.reply import UNSENT_LIMIT_BYTES, Reply
 from dpmesh.replica._serving.vetting import check, vetted
 from dpmesh.v1 import error_pb2 as reasons
@@ -48,6 +49,7 @@ class ReplicaService:
         self._admission = admission
         self._gate = gate
         self._tracer = tracer
+        self._metrics = EngineMetrics(admission.info)
         self._outboxes: set[Outbox[ReplicaFrame]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._ending: str | None = None
@@ -117,7 +119,7 @@ class ReplicaService:
             if engine and start.HasField("check"):
                 return await check(engine, vetted(start.check, trusted), start.request_id, reply)
             if engine and route is METRICS:
-                return await engine.http(vetted(start.http, trusted), Work(start.request_id, {}), reply)
+                return await self._metrics.answer(engine, start, reply)
             with self._admitted("dpmesh.v1.Replica/Exchange", start, reply.journal) as running:
                 reply.journal.bind(self._admission.info.weights, running.engine.adapters.values())
                 if is_typed:
@@ -158,12 +160,15 @@ class ReplicaService:
         span = _telemetry.start_rpc_span(self._tracer, method, start.trace_context, attributes)
 
         def first_token(prompt_tokens: int, cached_tokens: int) -> None:
+            self._metrics.note_first_token(work)
             work.prompt_tokens += prompt_tokens
             work.cached_tokens += cached_tokens
             admission.first_token(entry, prompt_tokens, cached_tokens)
 
         submitted = partial(admission.submitted, entry)
-        work = Work(start.request_id, _telemetry.trace_context(span), submitted, first_token, journal)
+        work = Work(
+            start.request_id, _telemetry.trace_context(span), submitted, first_token, journal, start=start
+        )
         running = _Running(admission.engine, work, entry)
         self._tasks.add(task)
         try:
@@ -180,6 +185,8 @@ class ReplicaService:
             self._tasks.remove(task)
             work.on_first_token = lambda prompt_tokens, cached_tokens: None  # or the two would make a cycle
             admission.close(entry, served=running.served)
+            if running.served and entry.sequences:
+                self._metrics.note_answer(work)
             span.end()
 
     def _judge(self, error: Exception, start: Start, span: trace.Span) -> MeshError:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
 
+from dpmesh._lifecycle import RESTARTING, STARTING, UNRESPONSIVE
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._request import QueueEntry, Request
@@ -17,7 +18,7 @@ _SMALLEST_REQUEST = QueueEntry(Request(like_outputs=[1]))
 
 def replica_statuses(datastore: Datastore) -> list[ReplicaStatus]:
     """A replica's heartbeats override its supervisor's word, and its load includes its unseen leases."""
-    found = {status.info.id: status for status in datastore.reported()}
+    found = {status.info.id: _supervised(status) for status in datastore.reported()}
     for replica_id, endpoint in datastore.endpoints.items():
         load = endpoint.load
         status = ReplicaStatus(info=endpoint.info, state=endpoint.state, load=load.reported)
@@ -25,9 +26,21 @@ def replica_statuses(datastore: Datastore) -> list[ReplicaStatus]:
         status.load.queued_tokens, status.load.seq_headroom = load.queued_tokens, load.seq_headroom
         status.load.waiting = load.sequences - load.reported.running
         if reported := found.get(replica_id):
-            status.restarts, status.last_error = reported.restarts, reported.last_error
+            status.supervised, status.restarts = True, reported.restarts
+            # Its supervisor has yet to see this exit, and still gives the cause of the one before.
+            if not (endpoint.state == RESTARTING and reported.has_started):
+                status.last_error, status.restart_ordered = reported.last_error, reported.restart_ordered
         found[replica_id] = status
     return [found[replica_id] for replica_id in sorted(found)]
+
+
+def _supervised(reported: ReplicaStatus) -> ReplicaStatus:
+    """How it stands while it sends no heartbeat. One that had started is frozen or cut off."""
+    status = ReplicaStatus(supervised=True)
+    status.MergeFrom(reported)
+    if status.state == STARTING and status.has_started:
+        status.state = UNRESPONSIVE
+    return status
 
 
 def model_statuses(datastore: Datastore, queues: Mapping[str, ModelQueue]) -> list[ModelStatus]:

@@ -16,6 +16,7 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from dpmesh._cli.screen import Screen
+from dpmesh.client._health import Sight
 from dpmesh.client._overview import describe
 from dpmesh.scheduler._monitoring.events import EventLog
 from dpmesh.v1.monitor_pb2 import Overview
@@ -31,7 +32,7 @@ def screen_of(replicas):
     events.look(replicas, (), 1)
     models = [{"model": name} for name in sorted({replica.info.models[0] for replica in replicas})]
     activity = [{"status": replica, "output_tokens_per_s": 12345} for replica in replicas]
-    return Screen(describe(Overview(models=models, replicas=activity, events=events.recent)))
+    return Screen(describe(Sight(Overview(models=models, replicas=activity, events=events.recent))))
 
 
 def lines_of(screen, width, height):

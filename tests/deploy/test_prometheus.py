@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 
-import aiohttp
 import pytest
 import yaml
 
@@ -14,10 +13,10 @@ from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.v1.error_pb2 import INTERNAL
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from tests.support.caller import COMPLETIONS
-from tests.support.engines import require
 from tests.support.heartbeats import HOSTILE, KEY, closed, crashed, posing
 from tests.support.local import FAST
-from tests.support.processes import ROOT, running
+from tests.support.processes import ROOT
+from tests.support.prometheus import program, prometheus
 from tests.support.scripted import ScriptedEngine
 from tests.support.waiting import until
 
@@ -26,10 +25,6 @@ FILES = ROOT / "deploy" / "monitoring"
 RULES = yaml.safe_load((FILES / "alerts.yml").read_text())["groups"][0]["rules"]
 GRAFANA = json.loads((FILES / "grafana.json").read_text())
 PANELS = [target for panel in GRAFANA["panels"] for target in panel["targets"]]
-
-
-def program(name):
-    return require(ROOT / ".venv" / "prometheus" / "usr" / "bin" / name)
 
 
 def promtool(*words, **options):
@@ -69,7 +64,6 @@ async def test_prometheus_scrapes_the_mesh_and_has_all_that_the_dashboard_and_ru
     other = await mesh.add_replica(open_engine=ScriptedEngine(fail_or_measure).open)
     config.write_text(config.read_text().replace("127.0.0.1:8000", str(mesh.shim.http)).replace("15s", "1s"))
     promtool("check", "config", config)
-    flags = [f"--config.file={config}", "--web.listen-address=127.0.0.1:0", "--storage.tsdb.path=data"]
 
     async def until_an_attempt_fails():
         await caller.events(COMPLETIONS, model="m", prompt=f"{len(attempts)}", max_tokens=2)
@@ -84,19 +78,12 @@ async def test_prometheus_scrapes_the_mesh_and_has_all_that_the_dashboard_and_ru
     async with caller.post(COMPLETIONS, model="absent", prompt="Once") as response:
         assert response.status == 404
 
-    with running(program("prometheus"), *flags) as prometheus:
-        found = await until(lambda: re.search(r'"Listening on" address=(\S+)', prometheus.output))
-        async with aiohttp.ClientSession() as http, posing(mesh, [crashed("b", "boom", model=HOSTILE)]):
-
-            async def query(expression):
-                expression = expression.replace("$model", ".*").replace("$__rate_interval", "5m")
-                async with http.get(f"http://{found[1]}/api/v1/query", params={"query": expression}) as reply:
-                    assert reply.status in (200, 503), await reply.text()
-                    return (await reply.json())["data"]["result"] if reply.ok else []
-
+    async with prometheus(config) as query:
+        async with posing(mesh, [crashed("b", "boom", model=HOSTILE)]):
             (engine,) = await until(lambda: query("vllm:num_requests_running"))
-            assert (engine["metric"]["replica"], engine["metric"]["model"]) == (other.id, "m")
-            assert len(await query('up{job="vllm"}')) == 1
+            assert engine["metric"]["replica"] == other.id
+            async with caller.http.get(f"{caller.url}/replicas/targets") as response:
+                assert [target["labels"]["replica"] for target in await response.json()] == [other.id]
             (broken,) = await until(lambda: query('dpmesh_replica_state{state="crash_loop"}'))
             assert broken["metric"]["model"] == HOSTILE
 
@@ -136,19 +123,32 @@ HEALTHY = {
 GONE = "2x30 stale"
 TROUBLES = {
     "DpmeshShimDown": {'up{job="dpmesh"}': "0x45"},
-    "DpmeshSchedulerAway": {"dpmesh_scheduler_up": "0x45", 'dpmesh_model_replicas{model="m"}': GONE},
-    "DpmeshNoReadyReplica": {'dpmesh_model_ready_replicas{model="m"}': "2x30 0x14"},
+    "DpmeshSchedulerAway": {
+        'dpmesh_problem{reason="scheduler_unheard"}': "1x45",
+        "dpmesh_scheduler_up": "0x45",
+        'dpmesh_model_replicas{model="m"}': GONE,
+    },
+    "DpmeshShimCutOff": {'dpmesh_problem{reason="no_replica_reached"}': "1x45"},
+    "DpmeshReplicaLost": {'dpmesh_problem{reason="replica_lost"}': "1x45"},
+    "DpmeshMixedWeights": {'dpmesh_problem{reason="mixed_weights"}': "1x45"},
+    "DpmeshNoReadyReplica": {'dpmesh_problem{reason="no_ready_replica"}': "1x45"},
     "DpmeshModelGone": {
         'dpmesh_model_replicas{model="m"}': GONE,
         'dpmesh_model_ready_replicas{model="m"}': GONE,
     },
-    "DpmeshReplicaBroken": {'dpmesh_replica_state{state="crash_loop"}': "1 stale " * 22},
+    "DpmeshReplicaBroken": {'dpmesh_problem{reason="replica_broken"}': "1 stale " * 22},
     "DpmeshReplicaKeepsRestarting": {'dpmesh_replica_restarts{model="m", replica="r"}': "0x30 1 2 3x12"},
     "DpmeshTooFewReplicas": {'dpmesh_model_wanted_replicas{model="m"}': "3x45"},
     "DpmeshQueueDoesNotEmpty": {'dpmesh_model_queued_requests{model="m"}': "1x45"},
     "DpmeshRequestsFail": {'dpmesh_request_duration_seconds_count{outcome="queue_full"}': "0+50x45"},
     "DpmeshSlowFirstToken": {'gen_ai_server_time_to_first_token_seconds_bucket{le="1"}': "0+50x45"},
 }
+
+
+def test_each_reason_that_a_rule_names_is_one_that_the_verdict_gives():
+    named = set(re.findall(r'dpmesh_problem\{reason="(\w+)"', (FILES / "alerts.yml").read_text()))
+    assert named <= set(re.findall(r'\("(\w+)", ', (ROOT / "client" / "_health.py").read_text()))
+    assert named
 
 
 def test_promtool_accepts_the_rules_and_each_fires_for_its_own_trouble_alone(config):

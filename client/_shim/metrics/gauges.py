@@ -1,17 +1,18 @@
 """Defines the fleet's metrics, which every shim reads from the scheduler and reports alike."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from dpmesh._errors import MeshError
 from dpmesh.client._control import Control
-from dpmesh.client._overview import state_name
+from dpmesh.client._health import HEALTHS, Sight, judge, state_name
 from dpmesh.client._shim.metrics.instruments import Labels, Metrics, Reading
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 
-ANSWER_LIMIT_S = 5.0  # half of a scrape's usual limit, so that a frozen scheduler does not fail the scrape
+ANSWER_LIMIT_S = (
+    3.0  # well within a scrape's usual limit, so that a frozen scheduler does not fail the scrape
+)
 
 _MODEL_GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
     "utilization_percent": ("Mean use of the ready replicas' fullest resource", lambda m: m.utilization),
@@ -47,33 +48,41 @@ class Gauges:
         self._models: list[ModelStatus] = []
         self._replicas: list[ReplicaStatus] = []
         self._answered = False
-        self._asked_at = 0.0
-        self._asking = asyncio.Lock()
+        self._verdict = judge(Sight(None))
         description = "1 if the scheduler answers this shim"
         metrics.add(Reading("dpmesh.scheduler.up", description, (), lambda: [((), int(self._answered))]))
+        metrics.add(Reading("dpmesh.health", "1 for the fleet's health, or 0", ("health",), self._healths))
+        description, labels = "1 for each reason that it is not `ok`", ("reason", "model", "replica")
+        metrics.add(Reading("dpmesh.problem", description, labels, self._problems))
         for name, (description, of_model) in _MODEL_GAUGES.items():
             read = partial(self._each_model, of_model)
             metrics.add(Reading(f"dpmesh.model.{name}", description, ("model",), read))
         for name, (description, of_replica) in (_REPLICA_GAUGES | _REPLICA_COUNTERS).items():
             read, keys = partial(self._each_replica, of_replica), ("model", "replica")
             metrics.add(Reading(f"dpmesh.replica.{name}", description, keys, read, name in _REPLICA_COUNTERS))
-        description, labels = "1 for the state that it is in", ("model", "replica", "host", "state")
-        metrics.add(Reading("dpmesh.replica.state", description, labels, self._states))
+        description, of_state = "1 for the state that it is in", ("model", "replica", "host", "state")
+        metrics.add(Reading("dpmesh.replica.state", description, of_state, self._states))
 
     async def refresh(self) -> None:
-        """Asks the scheduler again. Callers that wait together share one answer."""
-        called_at = time.monotonic()
-        async with self._asking:
-            if self._asked_at > called_at:
-                return
-            self._asked_at = time.monotonic()
-            try:
-                async with asyncio.timeout(ANSWER_LIMIT_S):
-                    answer = await self._control.status(), await self._control.replicas(), True
-            except (MeshError, TimeoutError):
-                answer = [], [], False
-                self._asked_at = time.monotonic()
-            self._models, self._replicas, self._answered = answer
+        """Asks the scheduler, for an exporter that pushes."""
+        try:
+            async with asyncio.timeout(ANSWER_LIMIT_S):
+                self.show(Sight(await self._control.overview()))
+        except (MeshError, TimeoutError):
+            self.show(Sight(None, "the scheduler does not answer"))
+
+    def show(self, sight: Sight) -> None:
+        overview = None if sight.unheard else sight.overview
+        self._models = list(overview.models) if overview else []
+        self._replicas = [activity.status for activity in overview.replicas] if overview else []
+        self._answered, self._verdict = bool(overview), judge(sight)
+
+    def _healths(self) -> Iterator[tuple[Labels, float]]:
+        return (((health,), int(health == self._verdict.health)) for health in HEALTHS)
+
+    def _problems(self) -> Iterator[tuple[Labels, float]]:
+        problems = self._verdict.problems
+        return (((each.reason, *about), 1) for each in problems for about in each.about or [("", "")])
 
     def _each_model(self, read: Callable[[ModelStatus], float]) -> Iterator[tuple[Labels, float]]:
         return (((model.model,), +read(model)) for model in self._models)  # + makes a number of a bool

@@ -1,10 +1,8 @@
-"""Serves the routes for watching the mesh: the dashboard, the mesh's metrics, and each engine's own."""
+"""Serves the dashboard: its page, and the data that the page asks for."""
 
-import asyncio
 import json
-import time
 from base64 import b64encode
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from importlib.resources import files
 
@@ -12,38 +10,34 @@ from aiohttp import web
 
 from dpmesh._errors import MeshError
 from dpmesh._net.gate import Role
-from dpmesh._routes import METRICS
 from dpmesh.client._control import Control
+from dpmesh.client._health import Sight
 from dpmesh.client._overview import describe
 from dpmesh.client._shim.admission import ShimAdmission
-from dpmesh.v1.error_pb2 import REPLICA_LOST, REPLICA_NOT_FOUND
-from dpmesh.v1.replica_pb2 import HttpRequest, Start
+from dpmesh.client._shim.monitoring.lookout import Lookout
+from dpmesh.client._shim.monitoring.scraping import ScrapeRoutes
+from dpmesh.v1.error_pb2 import NO_SCHEDULER
 
-PAGE_ROUTE = "/dashboard"
-PAGE_ROUTES = (PAGE_ROUTE,)  # these check the key themselves, or need none
-SHARED_FOR_S = 1.0  # however many are watching, the scheduler is asked no more often
-_SCRAPE_LIMIT_S = 10.0
+PAGE_ROUTE, _DATA_ROUTE = "/dashboard", "/dashboard/data"
+_WAYS_IN = {"/": "dashboard", "/dashboard/": "../dashboard"}  # relative, since a proxy may add a prefix
+PAGE_ROUTES = (PAGE_ROUTE, _DATA_ROUTE, *_WAYS_IN)  # these check the key themselves, or need none
+SCHEDULER_LIMIT_S = 1.5
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
-_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Monitoring:
     """The handlers of the monitoring routes. Those who watch the dashboard share one cached view."""
 
     def __init__(self, control: Control, admission: ShimAdmission) -> None:
-        self._control = control
         self._admission = admission
-        self._views: dict[bool, tuple[float, str]] = {}  # each with its time, by whether it shows errors
-        self._asking = asyncio.Lock()
+        self._lookout = Lookout(control, admission)
+        self._scraping = ScrapeRoutes(control, admission, self._lookout)
+        self._views: dict[bool, tuple[Sight, str]] = {}  # by whether it shows errors
 
     def routes(self) -> list[web.RouteDef]:
-        return [
-            web.get(PAGE_ROUTE, self._page),
-            web.get(f"{PAGE_ROUTE}/data", self._data),
-            web.get("/metrics", self._metrics),
-            web.get("/replicas/targets", self._targets),
-            web.get("/replicas/{id}/metrics", self._replica_metrics),
-        ]
+        ways_in = [web.get(path, partial(_redirect, location)) for path, location in _WAYS_IN.items()]
+        pages = [web.get(PAGE_ROUTE, self._page), web.get(_DATA_ROUTE, self._data)]
+        return [*pages, *ways_in, *self._scraping.routes()]
 
     async def _page(self, request: web.Request) -> web.Response:
         """A browser cannot send a key for the page, which holds no data. So the refusal is the page too."""
@@ -58,55 +52,24 @@ class Monitoring:
         return response
 
     async def _data(self, request: web.Request) -> web.Response:
-        with_errors = self._admission.gate.admit(request.headers, Role.CALLER) is None
-        if error := self._admission.router.directory.error:
-            raise MeshError(error.reason, error.message)
-        async with self._asking:
-            made_at, text = self._views.get(with_errors, (0, ""))
-            if not text or time.monotonic() - made_at >= SHARED_FOR_S:
-                view = describe(await self._control.overview(), with_errors=with_errors)
-                text = json.dumps(view, separators=(",", ":"))
-                self._views[with_errors] = time.monotonic(), text
+        gate = self._admission.gate
+        try:
+            with_errors = gate.admit(request.headers, Role.CALLER) is None
+        except MeshError:
+            if "authorization" in request.headers and self._admission.router.directory.error:
+                message = "Unknown: no scheduler answers, and without one this shim cannot check the key"
+                raise MeshError(NO_SCHEDULER, message) from None
+            raise
+        sight = await self._lookout.look(SCHEDULER_LIMIT_S)
+        drawn, text = self._views.get(with_errors, (None, ""))
+        if drawn != sight:
+            text = json.dumps(describe(sight, with_errors=with_errors), separators=(",", ":"))
+            self._views[with_errors] = sight, text
         return web.json_response(text=text, headers=_PRIVATE)
 
-    async def _metrics(self, request: web.Request) -> web.Response:
-        observer = self._admission.observer
-        await observer.gauges.refresh()
-        body = await asyncio.to_thread(observer.metrics.text)  # a large fleet's would hold up the streams
-        return web.Response(body=body, headers={"content-type": _METRICS_TYPE})
 
-    async def _targets(self, request: web.Request) -> web.Response:
-        """Lists targets for Prometheus's http_sd_configs. Each engine is scraped through this shim."""
-        targets = []
-        for info in (replica.info for replica in await self._control.replicas()):
-            if info.HasField("capacity") and info.engine != "sim":  # which has no metrics of its own
-                labels = {"instance": info.id, "replica": info.id, "model": info.models[0], "host": info.host}
-                labels["__metrics_path__"] = f"/replicas/{info.id}/metrics"
-                targets.append({"targets": [request.host], "labels": labels})
-        return web.json_response(targets)
-
-    async def _replica_metrics(self, request: web.Request) -> web.Response:
-        wanted = request.match_info["id"]
-        routes = self._admission.router.directory.routes()  # so that a scrape of each does not list them all
-        for address in [route.address for route in routes if route.replica_id == wanted] or [
-            replica.info.address
-            for replica in await self._control.replicas()
-            if replica.info.id == wanted and replica.info.HasField("capacity")
-        ]:
-            start = Start(http=HttpRequest(path=METRICS.path))
-            attempt, body = self._admission.router.link(address).start(start), b""
-            silent = MeshError(REPLICA_LOST, f"replica {wanted!r} does not answer")
-            timer = asyncio.get_running_loop().call_later(_SCRAPE_LIMIT_S, attempt.abort, silent)
-            try:
-                while not attempt.complete:
-                    await attempt.wait()
-                    body += b"".join(iter(attempt.take, None))
-            finally:
-                timer.cancel()
-                attempt.close()
-            headers = {"content-type": attempt.content_type}
-            return web.Response(status=attempt.status, body=body, headers=headers)
-        raise MeshError(REPLICA_NOT_FOUND, f"no replica with the id {wanted!r} has a model loaded")
+async def _redirect(location: str, request: web.Request) -> web.Response:
+    return web.Response(status=307, headers={"location": location})
 
 
 @cache

@@ -38,7 +38,7 @@ class _ReplicaStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplicaS
     REPLICA_STATE_DRAINED: _ReplicaState.ValueType  # 5
     """It has finished draining, and keeps the model loaded."""
     REPLICA_STATE_UNRESPONSIVE: _ReplicaState.ValueType  # 6
-    """It is connected, but has sent no heartbeat for 10 seconds."""
+    """It has sent no heartbeat for 10 seconds, or it runs and its heartbeats have broken off."""
     REPLICA_STATE_RESTARTING: _ReplicaState.ValueType  # 7
     """It exited, and its supervisor will launch it again after a pause."""
     REPLICA_STATE_FAILED: _ReplicaState.ValueType  # 8
@@ -70,7 +70,7 @@ REPLICA_STATE_DRAINING: ReplicaState.ValueType  # 4
 REPLICA_STATE_DRAINED: ReplicaState.ValueType  # 5
 """It has finished draining, and keeps the model loaded."""
 REPLICA_STATE_UNRESPONSIVE: ReplicaState.ValueType  # 6
-"""It is connected, but has sent no heartbeat for 10 seconds."""
+"""It has sent no heartbeat for 10 seconds, or it runs and its heartbeats have broken off."""
 REPLICA_STATE_RESTARTING: ReplicaState.ValueType  # 7
 """It exited, and its supervisor will launch it again after a pause."""
 REPLICA_STATE_FAILED: ReplicaState.ValueType  # 8
@@ -130,6 +130,7 @@ class ReplicaInfo(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the mesh, and kept across restarts."""
     incarnation: _builtins.int
@@ -141,11 +142,13 @@ class ReplicaInfo(_message.Message):
     pid: _builtins.int
     """Its process id on that machine."""
     engine: _builtins.str
-    """"vllm" or "sim"."""
+    """"vllm", "sim", or "attached" for a `vllm serve` that runs by itself."""
     weights: _builtins.int
     """The same on replicas that have the same weights and tokenizer, so that a stream can move between them.
     Zero until the model is loaded.
     """
+    source: _builtins.str
+    """The name on the Hub, or the folder, that its weights came from."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that it answers to: the model's own first, then aliases and LoRA adapters."""
@@ -176,10 +179,11 @@ class ReplicaInfo(_message.Message):
         weights: _builtins.int = ...,
         rank: Global___Rank | None = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
+        source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "capacity", b"capacity", "engine", b"engine", "host", b"host", "id", b"id", "incarnation", b"incarnation", "models", b"models", "pid", b"pid", "rank", b"rank", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "capacity", b"capacity", "engine", b"engine", "host", b"host", "id", b"id", "incarnation", b"incarnation", "models", b"models", "pid", b"pid", "rank", b"rank", "source", b"source", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -336,6 +340,9 @@ class ReplicaStatus(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
     WAITING_FOR_FIELD_NUMBER: _builtins.int
+    SUPERVISED_FIELD_NUMBER: _builtins.int
+    HAS_STARTED_FIELD_NUMBER: _builtins.int
+    RESTART_ORDERED_FIELD_NUMBER: _builtins.int
     state: Global___ReplicaState.ValueType
     """Where it is in its life."""
     utilization: _builtins.float
@@ -343,11 +350,17 @@ class ReplicaStatus(_message.Message):
     restarts: _builtins.int
     """Times that its supervisor has launched it again."""
     last_error: _builtins.str
-    """Why it exited, if it has, the first time in its latest run of exits: one line
-    with the cause, then the end of its log.
+    """Why it last exited, if it has: one line with the cause, then the end of its log. A launch that fails
+    before it has loaded the model does not replace the cause of the exit just before it.
     """
     waiting_for: _builtins.str
     """What a pending replica waits for, in one line."""
+    supervised: _builtins.bool
+    """A supervisor reports it, so `restarts` and `last_error` are known."""
+    has_started: _builtins.bool
+    """From its supervisor: this launch has loaded the model, so it should be sending heartbeats."""
+    restart_ordered: _builtins.bool
+    """Its latest exit was a restart that an operator ordered, and no fault."""
     @_builtins.property
     def info(self) -> Global___ReplicaInfo:
         """Without a live process, it has only the id, the host, the model and the engine."""
@@ -366,10 +379,13 @@ class ReplicaStatus(_message.Message):
         restarts: _builtins.int = ...,
         last_error: _builtins.str = ...,
         waiting_for: _builtins.str = ...,
+        supervised: _builtins.bool = ...,
+        has_started: _builtins.bool = ...,
+        restart_ordered: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "last_error", b"last_error", "load", b"load", "restarts", b"restarts", "state", b"state", "utilization", b"utilization", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_started", b"has_started", "info", b"info", "last_error", b"last_error", "load", b"load", "restart_ordered", b"restart_ordered", "restarts", b"restarts", "state", b"state", "supervised", b"supervised", "utilization", b"utilization", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,25 +25,29 @@ _sym_db = _symbol_database.Default()
 from dpmesh.v1 import fleet_pb2 as dpmesh_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64pmesh/v1/monitor.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/fleet.proto\"\x11\n\x0fOverviewRequest\"\xc0\x01\n\x08Overview\x12\x0e\n\x06time_s\x18\x01 \x01(\x01\x12&\n\x06models\x18\x02 \x03(\x0b\x32\x16.dpmesh.v1.ModelStatus\x12,\n\x08replicas\x18\x03 \x03(\x0b\x32\x1a.dpmesh.v1.ReplicaActivity\x12\'\n\x07samples\x18\x04 \x03(\x0b\x32\x16.dpmesh.v1.FleetSample\x12%\n\x06\x65vents\x18\x05 \x03(\x0b\x32\x15.dpmesh.v1.FleetEvent\"\x8e\x01\n\x0fReplicaActivity\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.dpmesh.v1.ReplicaStatus\x12\x1b\n\x13output_tokens_per_s\x18\x02 \x01(\x01\x12\x1e\n\x11\x63\x61\x63he_hit_percent\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x14\n\x12_cache_hit_percent\"\xa5\x02\n\x0b\x46leetSample\x12\x0e\n\x06time_s\x18\x01 \x01(\x01\x12\x16\n\x0erequests_per_s\x18\x02 \x01(\x01\x12\x1b\n\x13output_tokens_per_s\x18\x03 \x01(\x01\x12\x1e\n\x16prefilled_tokens_per_s\x18\x04 \x01(\x01\x12\x1b\n\x13\x63\x61\x63hed_tokens_per_s\x18\x05 \x01(\x01\x12\x17\n\x0fqueued_requests\x18\x06 \x01(\r\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x1e\n\x11\x66irst_token_p50_s\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x1e\n\x11\x66irst_token_p95_s\x18\t \x01(\x01H\x01\x88\x01\x01\x42\x14\n\x12_first_token_p50_sB\x14\n\x12_first_token_p95_s\"\xb2\x01\n\nFleetEvent\x12\x0e\n\x06time_s\x18\x01 \x01(\x01\x12\'\n\x04kind\x18\x02 \x01(\x0e\x32\x19.dpmesh.v1.FleetEventKind\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08replicas\x18\x04 \x01(\r\x12\x13\n\x0breplica_ids\x18\x05 \x03(\t\x12&\n\x05state\x18\x06 \x01(\x0e\x32\x17.dpmesh.v1.ReplicaState\x12\r\n\x05\x63\x61use\x18\x07 \x01(\t*\x80\x02\n\x0e\x46leetEventKind\x12 \n\x1c\x46LEET_EVENT_KIND_UNSPECIFIED\x10\x00\x12&\n\"FLEET_EVENT_KIND_SCHEDULER_STARTED\x10\x01\x12\"\n\x1e\x46LEET_EVENT_KIND_STATE_CHANGED\x10\x02\x12\x1e\n\x1a\x46LEET_EVENT_KIND_RESTARTED\x10\x03\x12\x19\n\x15\x46LEET_EVENT_KIND_LEFT\x10\x04\x12!\n\x1d\x46LEET_EVENT_KIND_QUEUE_FORMED\x10\x05\x12\"\n\x1e\x46LEET_EVENT_KIND_QUEUE_CLEARED\x10\x06\x32I\n\x07Monitor\x12>\n\x0bGetOverview\x12\x1a.dpmesh.v1.OverviewRequest\x1a\x13.dpmesh.v1.Overviewb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64pmesh/v1/monitor.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/fleet.proto\".\n\x0bScrapeClaim\x12\x0f\n\x07scraper\x18\x01 \x01(\x06\x12\x0e\n\x06target\x18\x02 \x01(\x06\"\x1e\n\x0bScrapeGrant\x12\x0f\n\x07granted\x18\x01 \x01(\x08\"\x11\n\x0fOverviewRequest\"\x8d\x02\n\x08Overview\x12\x0e\n\x06time_s\x18\x01 \x01(\x01\x12&\n\x06models\x18\x02 \x03(\x0b\x32\x16.dpmesh.v1.ModelStatus\x12,\n\x08replicas\x18\x03 \x03(\x0b\x32\x1a.dpmesh.v1.ReplicaActivity\x12\'\n\x07samples\x18\x04 \x03(\x0b\x32\x16.dpmesh.v1.FleetSample\x12%\n\x06\x65vents\x18\x05 \x03(\x0b\x32\x15.dpmesh.v1.FleetEvent\x12$\n\x04lost\x18\x06 \x03(\x0b\x32\x16.dpmesh.v1.ReplicaInfo\x12\x13\n\x0brolling_out\x18\x07 \x03(\t\x12\x10\n\x08settling\x18\x08 \x01(\x08\"\x8e\x01\n\x0fReplicaActivity\x12(\n\x06status\x18\x01 \x01(\x0b\x32\x18.dpmesh.v1.ReplicaStatus\x12\x1b\n\x13output_tokens_per_s\x18\x02 \x01(\x01\x12\x1e\n\x11\x63\x61\x63he_hit_percent\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x14\n\x12_cache_hit_percent\"\xa5\x02\n\x0b\x46leetSample\x12\x0e\n\x06time_s\x18\x01 \x01(\x01\x12\x16\n\x0erequests_per_s\x18\x02 \x01(\x01\x12\x1b\n\x13output_tokens_per_s\x18\x03 \x01(\x01\x12\x1e\n\x16prefilled_tokens_per_s\x18\x04 \x01(\x01\x12\x1b\n\x13\x63\x61\x63hed_tokens_per_s\x18\x05 \x01(\x01\x12\x17\n\x0fqueued_requests\x18\x06 \x01(\r\x12\x0f\n\x07running\x18\x07 \x01(\r\x12\x1e\n\x11\x66irst_token_p50_s\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x1e\n\x11\x66irst_token_p95_s\x18\t \x01(\x01H\x01\x88\x01\x01\x42\x14\n\x12_first_token_p50_sB\x14\n\x12_first_token_p95_s\"\xd1\x01\n\nFleetEvent\x12\x0e\n\x06time_s\x18\x01 \x01(\x01\x12\'\n\x04kind\x18\x02 \x01(\x0e\x32\x19.dpmesh.v1.FleetEventKind\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08replicas\x18\x04 \x01(\r\x12\x13\n\x0breplica_ids\x18\x05 \x03(\t\x12&\n\x05state\x18\x06 \x01(\x0e\x32\x17.dpmesh.v1.ReplicaState\x12\r\n\x05\x63\x61use\x18\x07 \x01(\t\x12\x0f\n\x07ordered\x18\x08 \x01(\x08\x12\x0c\n\x04lost\x18\t \x01(\x08*\x80\x02\n\x0e\x46leetEventKind\x12 \n\x1c\x46LEET_EVENT_KIND_UNSPECIFIED\x10\x00\x12&\n\"FLEET_EVENT_KIND_SCHEDULER_STARTED\x10\x01\x12\"\n\x1e\x46LEET_EVENT_KIND_STATE_CHANGED\x10\x02\x12\x1e\n\x1a\x46LEET_EVENT_KIND_RESTARTED\x10\x03\x12\x19\n\x15\x46LEET_EVENT_KIND_LEFT\x10\x04\x12!\n\x1d\x46LEET_EVENT_KIND_QUEUE_FORMED\x10\x05\x12\"\n\x1e\x46LEET_EVENT_KIND_QUEUE_CLEARED\x10\x06\x32\x88\x01\n\x07Monitor\x12>\n\x0bGetOverview\x12\x1a.dpmesh.v1.OverviewRequest\x1a\x13.dpmesh.v1.Overview\x12=\n\x0b\x43laimScrape\x12\x16.dpmesh.v1.ScrapeClaim\x1a\x16.dpmesh.v1.ScrapeGrantb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'dpmesh.v1.monitor_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FLEETEVENTKIND']._serialized_start=898
-  _globals['_FLEETEVENTKIND']._serialized_end=1154
-  _globals['_OVERVIEWREQUEST']._serialized_start=61
-  _globals['_OVERVIEWREQUEST']._serialized_end=78
-  _globals['_OVERVIEW']._serialized_start=81
-  _globals['_OVERVIEW']._serialized_end=273
-  _globals['_REPLICAACTIVITY']._serialized_start=276
-  _globals['_REPLICAACTIVITY']._serialized_end=418
-  _globals['_FLEETSAMPLE']._serialized_start=421
-  _globals['_FLEETSAMPLE']._serialized_end=714
-  _globals['_FLEETEVENT']._serialized_start=717
-  _globals['_FLEETEVENT']._serialized_end=895
-  _globals['_MONITOR']._serialized_start=1156
-  _globals['_MONITOR']._serialized_end=1229
+  _globals['_FLEETEVENTKIND']._serialized_start=1086
+  _globals['_FLEETEVENTKIND']._serialized_end=1342
+  _globals['_SCRAPECLAIM']._serialized_start=61
+  _globals['_SCRAPECLAIM']._serialized_end=107
+  _globals['_SCRAPEGRANT']._serialized_start=109
+  _globals['_SCRAPEGRANT']._serialized_end=139
+  _globals['_OVERVIEWREQUEST']._serialized_start=141
+  _globals['_OVERVIEWREQUEST']._serialized_end=158
+  _globals['_OVERVIEW']._serialized_start=161
+  _globals['_OVERVIEW']._serialized_end=430
+  _globals['_REPLICAACTIVITY']._serialized_start=433
+  _globals['_REPLICAACTIVITY']._serialized_end=575
+  _globals['_FLEETSAMPLE']._serialized_start=578
+  _globals['_FLEETSAMPLE']._serialized_end=871
+  _globals['_FLEETEVENT']._serialized_start=874
+  _globals['_FLEETEVENT']._serialized_end=1083
+  _globals['_MONITOR']._serialized_start=1345
+  _globals['_MONITOR']._serialized_end=1481
 # @@protoc_insertion_point(module_scope)

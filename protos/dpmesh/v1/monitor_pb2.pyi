@@ -61,6 +61,54 @@ FLEET_EVENT_KIND_QUEUE_CLEARED: FleetEventKind.ValueType  # 6
 Global___FleetEventKind: _TypeAlias = FleetEventKind  # noqa: Y015
 
 @_typing.final
+class ScrapeClaim(_message.Message):
+    """One scrape of one shim."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCRAPER_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    scraper: _builtins.int
+    """A hash of what tells this scraper from others."""
+    target: _builtins.int
+    """A hash of the address by which it knows the shim."""
+    def __init__(
+        self,
+        *,
+        scraper: _builtins.int = ...,
+        target: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["scraper", b"scraper", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScrapeClaim: _TypeAlias = ScrapeClaim  # noqa: Y015
+
+@_typing.final
+class ScrapeGrant(_message.Message):
+    """The answer to a ScrapeClaim."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GRANTED_FIELD_NUMBER: _builtins.int
+    granted: _builtins.bool
+    """This shim is the one."""
+    def __init__(
+        self,
+        *,
+        granted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScrapeGrant: _TypeAlias = ScrapeGrant  # noqa: Y015
+
+@_typing.final
 class OverviewRequest(_message.Message):
     """Asks for the overview."""
 
@@ -88,8 +136,13 @@ class Overview(_message.Message):
     REPLICAS_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    ROLLING_OUT_FIELD_NUMBER: _builtins.int
+    SETTLING_FIELD_NUMBER: _builtins.int
     time_s: _builtins.float
     """That instant, in seconds since 1970 by the scheduler's clock. The other times here are by the same clock."""
+    settling: _builtins.bool
+    """The scheduler has only just started or woken, and some of the fleet may have yet to rejoin it."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.ModelStatus]:
         """In order of name."""
@@ -106,6 +159,14 @@ class Overview(_message.Message):
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___FleetEvent]:
         """The last 200, oldest first."""
 
+    @_builtins.property
+    def lost(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.ReplicaInfo]:
+        """Replicas that vanished in the last ten minutes without being stopped, and that nothing has replaced."""
+
+    @_builtins.property
+    def rolling_out(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The models that are in the middle of a rollout."""
+
     def __init__(
         self,
         *,
@@ -114,10 +175,13 @@ class Overview(_message.Message):
         replicas: _abc.Iterable[Global___ReplicaActivity] | None = ...,
         samples: _abc.Iterable[Global___FleetSample] | None = ...,
         events: _abc.Iterable[Global___FleetEvent] | None = ...,
+        lost: _abc.Iterable[_fleet_pb2.ReplicaInfo] | None = ...,
+        rolling_out: _abc.Iterable[_builtins.str] | None = ...,
+        settling: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "models", b"models", "replicas", b"replicas", "samples", b"samples", "time_s", b"time_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "lost", b"lost", "models", b"models", "replicas", b"replicas", "rolling_out", b"rolling_out", "samples", b"samples", "settling", b"settling", "time_s", b"time_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -235,6 +299,8 @@ class FleetEvent(_message.Message):
     REPLICA_IDS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
+    ORDERED_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
     time_s: _builtins.float
     """When it was first seen."""
     kind: Global___FleetEventKind.ValueType
@@ -247,6 +313,10 @@ class FleetEvent(_message.Message):
     """With STATE_CHANGED, the new state."""
     cause: _builtins.str
     """The first line of ReplicaStatus.last_error, where the change came with one."""
+    ordered: _builtins.bool
+    """The change is part of a restart that an operator ordered."""
+    lost: _builtins.bool
+    """With LEFT: the replicas were not stopped, but vanished."""
     @_builtins.property
     def replica_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of the first eight of them."""
@@ -261,10 +331,12 @@ class FleetEvent(_message.Message):
         replica_ids: _abc.Iterable[_builtins.str] | None = ...,
         state: _fleet_pb2.ReplicaState.ValueType = ...,
         cause: _builtins.str = ...,
+        ordered: _builtins.bool = ...,
+        lost: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "kind", b"kind", "model", b"model", "replica_ids", b"replica_ids", "replicas", b"replicas", "state", b"state", "time_s", b"time_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "kind", b"kind", "lost", b"lost", "model", b"model", "ordered", b"ordered", "replica_ids", b"replica_ids", "replicas", b"replicas", "state", b"state", "time_s", b"time_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,6 +42,11 @@ class MonitorStub(object):
                 request_serializer=dpmesh_dot_v1_dot_monitor__pb2.OverviewRequest.SerializeToString,
                 response_deserializer=dpmesh_dot_v1_dot_monitor__pb2.Overview.FromString,
                 _registered_method=True)
+        self.ClaimScrape = channel.unary_unary(
+                '/dpmesh.v1.Monitor/ClaimScrape',
+                request_serializer=dpmesh_dot_v1_dot_monitor__pb2.ScrapeClaim.SerializeToString,
+                response_deserializer=dpmesh_dot_v1_dot_monitor__pb2.ScrapeGrant.FromString,
+                _registered_method=True)
 
 
 class MonitorServicer(object):
@@ -57,6 +62,14 @@ class MonitorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ClaimScrape(self, request, context):
+        """A shim asks this at each scrape. Of the shims that one scraper reads, only one reports the engines'
+        metrics, so that a sum counts them once. Another takes over at its third call since that one's last.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MonitorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -64,6 +77,11 @@ def add_MonitorServicer_to_server(servicer, server):
                     servicer.GetOverview,
                     request_deserializer=dpmesh_dot_v1_dot_monitor__pb2.OverviewRequest.FromString,
                     response_serializer=dpmesh_dot_v1_dot_monitor__pb2.Overview.SerializeToString,
+            ),
+            'ClaimScrape': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClaimScrape,
+                    request_deserializer=dpmesh_dot_v1_dot_monitor__pb2.ScrapeClaim.FromString,
+                    response_serializer=dpmesh_dot_v1_dot_monitor__pb2.ScrapeGrant.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -96,6 +114,33 @@ class Monitor(object):
             '/dpmesh.v1.Monitor/GetOverview',
             dpmesh_dot_v1_dot_monitor__pb2.OverviewRequest.SerializeToString,
             dpmesh_dot_v1_dot_monitor__pb2.Overview.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClaimScrape(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/dpmesh.v1.Monitor/ClaimScrape',
+            dpmesh_dot_v1_dot_monitor__pb2.ScrapeClaim.SerializeToString,
+            dpmesh_dot_v1_dot_monitor__pb2.ScrapeGrant.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,10 @@ class MonitorStub:
     def __new__(cls, channel: _aio.Channel) -> MonitorAsyncStub: ...
     GetOverview: _grpc.UnaryUnaryMultiCallable[_monitor_pb2.OverviewRequest, _monitor_pb2.Overview]
     """All that `dpctl top` and the dashboard show. It may be repeated after UNAVAILABLE."""
+    ClaimScrape: _grpc.UnaryUnaryMultiCallable[_monitor_pb2.ScrapeClaim, _monitor_pb2.ScrapeGrant]
+    """A shim asks this at each scrape. Of the shims that one scraper reads, only one reports the engines'
+    metrics, so that a sum counts them once. Another takes over at its third call since that one's last.
+    """
 
 @_typing.type_check_only
 class MonitorAsyncStub(MonitorStub):
@@ -49,6 +53,10 @@ class MonitorAsyncStub(MonitorStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetOverview: _aio.UnaryUnaryMultiCallable[_monitor_pb2.OverviewRequest, _monitor_pb2.Overview]  # type: ignore[assignment]
     """All that `dpctl top` and the dashboard show. It may be repeated after UNAVAILABLE."""
+    ClaimScrape: _aio.UnaryUnaryMultiCallable[_monitor_pb2.ScrapeClaim, _monitor_pb2.ScrapeGrant]  # type: ignore[assignment]
+    """A shim asks this at each scrape. Of the shims that one scraper reads, only one reports the engines'
+    metrics, so that a sum counts them once. Another takes over at its third call since that one's last.
+    """
 
 class MonitorServicer(metaclass=_abc_1.ABCMeta):
     """Served on the scheduler's port, to holders of the mesh token. The scheduler looks at the fleet once a
@@ -63,5 +71,15 @@ class MonitorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_monitor_pb2.Overview, _abc.Awaitable[_monitor_pb2.Overview]]:
         """All that `dpctl top` and the dashboard show. It may be repeated after UNAVAILABLE."""
+
+    @_abc_1.abstractmethod
+    def ClaimScrape(
+        self,
+        request: _monitor_pb2.ScrapeClaim,
+        context: _ServicerContext,
+    ) -> _typing.Union[_monitor_pb2.ScrapeGrant, _abc.Awaitable[_monitor_pb2.ScrapeGrant]]:
+        """A shim asks this at each scrape. Of the shims that one scraper reads, only one reports the engines'
+        metrics, so that a sum counts them once. Another takes over at its third call since that one's last.
+        """
 
 def add_MonitorServicer_to_server(servicer: MonitorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

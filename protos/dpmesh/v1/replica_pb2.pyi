@@ -91,6 +91,8 @@ class Start(_message.Message):
     CHECK_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
     ISOLATE_FIELD_NUMBER: _builtins.int
+    WAITED_S_FIELD_NUMBER: _builtins.int
+    SCRAPE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.int
     """Chosen by the client, and never used twice on one stream."""
     request_id: _builtins.str
@@ -98,6 +100,10 @@ class Start(_message.Message):
     isolate: _builtins.bool
     """The request is suspected of killing engines. The replica starts nothing else until it has had its
     first few tokens.
+    """
+    waited_s: _builtins.float
+    """Seconds from the request's arrival at the client to this start, which are mostly the scheduler's queue.
+    The replica counts them in its metrics of latency.
     """
     @_builtins.property
     def lease(self) -> _lease_pb2.Lease:
@@ -131,6 +137,12 @@ class Start(_message.Message):
         counts as delivered are not sent again.
         """
 
+    @_builtins.property
+    def scrape(self) -> Global___Scrape:
+        """With a request for "/metrics": answer with MetricFamilies, as "application/x-protobuf", in place of the
+        engine's own text.
+        """
+
     def __init__(
         self,
         *,
@@ -144,16 +156,94 @@ class Start(_message.Message):
         check: Global___HttpRequest | None = ...,
         journal: Global___Journal | None = ...,
         isolate: _builtins.bool = ...,
+        waited_s: _builtins.float = ...,
+        scrape: Global___Scrape | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "demand", b"demand", "generate", b"generate", "http", b"http", "journal", b"journal", "lease", b"lease", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["check", b"check", "demand", b"demand", "generate", b"generate", "http", b"http", "journal", b"journal", "lease", b"lease", "request", b"request", "scrape", b"scrape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "check", b"check", "demand", b"demand", "generate", b"generate", "http", b"http", "isolate", b"isolate", "journal", b"journal", "lease", b"lease", "request", b"request", "request_id", b"request_id", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "check", b"check", "demand", b"demand", "generate", b"generate", "http", b"http", "isolate", b"isolate", "journal", b"journal", "lease", b"lease", "request", b"request", "request_id", b"request_id", "scrape", b"scrape", "trace_context", b"trace_context", "waited_s", b"waited_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["generate", "http", "check"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Scrape(_message.Message):
+    """What a shim wants of a replica's metrics."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HISTOGRAMS_FIELD_NUMBER: _builtins.int
+    histograms: _builtins.bool
+    """Include the histograms, which are most of the size."""
+    def __init__(
+        self,
+        *,
+        histograms: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["histograms", b"histograms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scrape: _TypeAlias = Scrape  # noqa: Y015
+
+@_typing.final
+class MetricFamilies(_message.Message):
+    """A replica's metrics, each labelled with its id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FAMILIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def families(self) -> _containers.RepeatedCompositeFieldContainer[Global___MetricFamily]:
+        """No two have one name."""
+
+    def __init__(
+        self,
+        *,
+        families: _abc.Iterable[Global___MetricFamily] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["families", b"families"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MetricFamilies: _TypeAlias = MetricFamilies  # noqa: Y015
+
+@_typing.final
+class MetricFamily(_message.Message):
+    """One metric family, in Prometheus's text format. Several replicas' samples may follow one head."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    HEAD_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Such as "vllm:num_requests_running"."""
+    head: _builtins.bytes
+    """Its HELP and TYPE lines."""
+    samples: _builtins.bytes
+    """Its other lines."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        head: _builtins.bytes = ...,
+        samples: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head", b"head", "name", b"name", "samples", b"samples"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MetricFamily: _TypeAlias = MetricFamily  # noqa: Y015
 
 @_typing.final
 class Journal(_message.Message):

@@ -11,7 +11,7 @@ from rich.text import Text
 from dpmesh._cli.tables import duration
 from dpmesh.client._overview import Row
 
-_HEALTH_STYLES = {"ok": "green", "full": "yellow", "waiting": "default", "broken": "red", "down": "red"}
+_HEALTH_STYLES = {"ok": "green", "waiting": "default", "broken": "red", "down": "red"}  # or else yellow
 _FULL_PERCENT = 95
 _BARS = "▁▂▃▄▅▆▇█"
 _LEAST_HEIGHT = 12
@@ -31,7 +31,7 @@ class Screen:
 
     def whole(self, width: int) -> RenderableType:
         replicas, events = self._ordered(), self.view["events"]
-        errors = [Text(line.plain) for line in _errors(replicas)]
+        errors = [Text(line.plain) for line in _errors(self.view, replicas)]
         return Group(
             *self._head(),
             _models(self.view["models"], width),
@@ -45,7 +45,7 @@ class Screen:
         replicas, models, events = self._ordered(), self.view["models"], self.view["events"]
         models = sorted(models, key=lambda m: (m["ready_replicas"] > 0, not m["full"]))[: max(1, height // 8)]
         spare = max(0, height - _LEAST_HEIGHT)
-        errors = _section("LAST ERRORS", _errors(replicas)[: min(_MAX_ERRORS, spare // 6)])
+        errors = _section("LAST ERRORS", _errors(self.view, replicas)[: min(_MAX_ERRORS, spare // 6)])
         room = height - 3 - len(models) - 2 - len(errors) - 1  # the head, the replicas' headings, the keys
         glance = _glance(replicas, width) if len(replicas) > room - 2 - height // 8 else []
         glance = glance if len(glance) <= spare // 4 else []
@@ -85,7 +85,7 @@ class Screen:
             f"{duration(last['first_token_p50_s'])}, p95 {duration(last['first_token_p95_s'])}"
         )
         made_up = "  (sim engine)" if any(r["engine"] == "sim" for r in view["replicas"]) else ""
-        verdict = (view["summary"], f"bold {_HEALTH_STYLES[view['health']]}")
+        verdict = (view["summary"], f"bold {_HEALTH_STYLES.get(view['health'], 'yellow')}")
         return [_line(f"{_clock(view['time_s'])}  ", verdict, (made_up, "dim")), _line(totals)]
 
     def _replicas(self, replicas: list[Row], width: int) -> Table:
@@ -172,11 +172,15 @@ def _section(title: str | None, lines: "list[Text] | list[Table]") -> list[Rende
     return [Text(), *([Text(title, "bold")] if title else []), *lines] if lines else []
 
 
-def _errors(replicas: list[Row]) -> list[Text]:
+def _errors(view: Row, replicas: list[Row]) -> list[Text]:
     return [
-        _line((replica["id"], "red" if replica["broken"] else "dim"), f"  {replica['last_error']}")
-        for replica in replicas
-        if replica["last_error"]
+        *(_line((warning, "yellow")) for warning in view["warnings"]),
+        *(_line((each["id"], "red"), f"  vanished from {each['host']}") for each in view["lost"]),
+        *(
+            _line((replica["id"], "red" if replica["broken"] else "dim"), f"  {replica['last_error']}")
+            for replica in replicas
+            if replica["last_error"]
+        ),
     ]
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from dpmesh._errors import one_line, printable
-from dpmesh.client._overview import model_row, state_name
+from dpmesh.client._health import Verdict
+from dpmesh.client._overview import health_row, model_row, state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 
 Row = dict[str, Any]
@@ -39,7 +40,10 @@ def show_replicas(replicas: Sequence[fleet.ReplicaStatus], output: str, *, watch
     show(list(map(replica_row, replicas)), columns, output, watching=watching, if_empty=_NO_REPLICA)
 
 
-def show_status(models: Sequence[fleet.ModelStatus], output: str, *, watching: bool = False) -> None:
+def show_status(
+    models: Sequence[fleet.ModelStatus], verdict: Verdict, output: str, *, watching: bool = False
+) -> None:
+    """What is wrong is also put in words, on standard error."""
     columns = {
         "MODEL": "{model}",
         "READY": "{ready_replicas}/{replicas}",
@@ -49,8 +53,17 @@ def show_status(models: Sequence[fleet.ModelStatus], output: str, *, watching: b
         "RUNNING": "{running}",
         "QUEUED-REQUESTS": "{queued_requests}",
         "QUEUED-TOKENS": "{queued_tokens}",
+        "HEALTH": "{health}",
     }
-    show(list(map(model_row, models)), columns, output, watching=watching, if_empty=_NO_REPLICA)
+    rows = [model_row(model) | health_row(verdict.of(model.model)) for model in models]
+    show(
+        rows, columns, output, watching=watching, if_empty=_NO_REPLICA if verdict.health == "waiting" else ""
+    )
+    if output != "json" and verdict.health != "ok" and (rows or verdict.health != "waiting"):
+        note(verdict.summary)
+        for problem in verdict.problems:
+            if problem.detail:
+                note(f"Warning: {problem.detail}")
 
 
 def report(value: object, text: str, output: str) -> None:

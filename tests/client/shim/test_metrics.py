@@ -6,7 +6,7 @@ import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from dpmesh.scheduler._rpc.service import SchedulerService
+from dpmesh.scheduler._rpc.monitor import MonitorService
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from tests.support.caller import CHAT, COMPLETIONS, HELLO
 from tests.support.local import FAST
@@ -74,11 +74,11 @@ async def test_the_models_that_become_labels_are_bounded(mesh, monkeypatch):
 async def test_a_scheduler_that_is_frozen_or_gone_takes_only_the_fleets_gauges_with_it(mesh, monkeypatch):
     frozen = False
 
-    async def get_status(self, request, context):
+    async def get_overview(self, request, context):
         return await (asyncio.Future() if frozen else answer(self, request, context))
 
-    answer = SchedulerService.GetStatus
-    monkeypatch.setattr(SchedulerService, "GetStatus", get_status)
+    answer = MonitorService.GetOverview
+    monkeypatch.setattr(MonitorService, "GetOverview", get_overview)
     caller = await mesh.start(*FAST)
     await caller.json(COMPLETIONS, prompt="Once", max_tokens=1)
 

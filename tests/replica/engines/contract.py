@@ -4,6 +4,8 @@ import asyncio
 import json
 import random
 import re
+import time
+from functools import partial
 
 import grpc
 import openai
@@ -13,6 +15,7 @@ from dpmesh import MeshError
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import inference_pb2 as pb
 from tests.support.caller import CHAT, COMPLETIONS, HELLO, joined
+from tests.support.prometheus import VLLM_DASHBOARD, prometheus, scraping
 from tests.support.waiting import until
 
 SLOTS, STEP_TOKENS, CONTEXT = 4, 256, 2048
@@ -34,6 +37,7 @@ async def collect(stream):
 
 class Contract:
     has_own_metrics = True
+    shows_prefill_chunks = True
 
     @pytest.fixture
     async def caller(self, up):
@@ -189,9 +193,12 @@ class Contract:
             await asyncio.sleep(0.01)
         await answer
         chunks = [tokens for tokens in seen if 0 < tokens < size and (size - tokens) % STEP_TOKENS == 0]
-        assert chunks == sorted(chunks, reverse=True)
-        assert len(set(chunks)) >= 2
-        assert len(set(seen) - {0, size, *chunks}) <= 1  # the scheduler's estimate, until the first heartbeat
+        if self.shows_prefill_chunks:
+            assert chunks == sorted(chunks, reverse=True)
+            assert len(set(chunks)) >= 2
+            assert len(set(seen) - {0, size, *chunks}) <= 1  # the scheduler's estimate, until a heartbeat
+        else:
+            assert max(seen) > STEP_TOKENS
         if self.has_own_metrics:
             assert await self.own(caller, "prompt_tokens_total") - before == size
 
@@ -218,6 +225,52 @@ class Contract:
             await collect(caller.stub.Generate(request, timeout=1))
         assert failure.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
         await self.aborted(caller, before)
+
+    async def test_a_prometheus_that_scrapes_only_the_shim_answers_vllms_dashboard(self, caller, tmp_path):
+        if not self.has_own_metrics:
+            pytest.skip("the engine has none of vLLM's metrics")
+
+        async def first_token_s(seed):
+            began = time.monotonic()
+            async with caller.post(
+                COMPLETIONS, prompt=ids(9, seed), max_tokens=3, stream=True, **GREEDY
+            ) as got:
+                await got.content.readline()
+                waited_s = time.monotonic() - began
+                await got.read()
+            return waited_s
+
+        async def total(name, once=lambda value: True):
+            async def found():
+                values = [float(each["value"][1]) for each in await query(f"sum(vllm:{name})")]
+                return values and once(values[0]) and values
+
+            return (await until(found))[0]
+
+        async def has_data(expression):
+            return any(each["value"][1] != "NaN" for each in await query(expression))
+
+        count, seconds = "time_to_first_token_seconds_count", "time_to_first_token_seconds_sum"
+        async with prometheus(scraping(tmp_path, caller.url)) as query:
+            await total(count)
+            blockers = [caller.client.generate(ids(9, 30 + n), **ENDLESS) for n in range(SLOTS)]
+            for blocker in blockers:
+                await anext(blocker)
+            asks = asyncio.gather(*(first_token_s(40 + n) for n in range(3)))
+            await caller.until_queued(3)
+            held_from = time.monotonic()
+            await total("num_requests_waiting", lambda waiting: waiting == 3)
+            await total("num_requests_running", lambda running: running == SLOTS)
+            count_before, before_s = await total(count), await total(seconds)
+            held_s = time.monotonic() - held_from
+            for blocker in blockers:
+                await blocker.aclose()
+            felt_s = sum(await asks)
+            await total(count, lambda now: now == count_before + 3)
+            assert 3 * held_s <= await total(seconds) - before_s <= felt_s
+            await total("num_requests_waiting", lambda waiting: waiting == 0)
+            for expression in VLLM_DASHBOARD:
+                await until(partial(has_data, expression))
 
     async def running(self, caller, count):
         return (await caller.loads())[0].running == count

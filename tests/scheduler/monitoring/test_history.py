@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpmesh.client._overview import describe
+from dpmesh.client import _overview
+from dpmesh.client._health import Sight
 from dpmesh.scheduler._monitoring.activity import MAX_SAMPLES, WINDOW_LOOKS, Activity
 from dpmesh.scheduler._monitoring.events import MAX_EVENTS, MAX_NAMED_REPLICAS, QUEUE_LOOKS, EventLog
 from dpmesh.v1 import fleet_pb2 as fleet
@@ -12,6 +13,10 @@ from dpmesh.v1 import monitor_pb2 as pb
 from tests.support.heartbeats import crashed, large, ready
 from tests.support.local import FAST
 from tests.support.waiting import until
+
+
+def describe(overview):
+    return _overview.describe(Sight(overview))
 
 
 def texts(events):
@@ -23,12 +28,31 @@ def changed(replica, state=None, **fields):
     return replica
 
 
+def watched(name, state=None, **fields):
+    return changed(ready(name), state, supervised=True, **fields)
+
+
+def test_a_replica_that_rejoins_before_its_supervisor_has_not_crashed_again():
+    events = EventLog(0)
+    events.look([ready("a")], (), 1)
+    events.look([watched("a", restarts=1, last_error="long ago")], (), 2)
+    assert texts(events) == ["the scheduler started", "a: ready"]
+
+
+def test_a_cause_that_comes_after_the_exit_is_still_told():
+    events = EventLog(0)
+    events.look([watched("a", "RESTARTING")], (), 1)
+    events.look([watched("a", "RESTARTING", last_error="bang")], (), 2)
+    events.look([watched("a", "STARTING", restarts=1, last_error="bang")], (), 3)
+    assert texts(events)[1:3] == ["a: restarting", "a: launched again (bang)"]
+
+
 def test_events_tell_of_a_crash_even_if_the_replica_was_back_before_the_next_look():
     events = EventLog(0)
-    events.look([ready("a"), ready("b")], (), 1)
-    events.look([ready("a"), changed(ready("b"), restarts=1, last_error="boom\nthe log")], (), 2)
-    events.look([changed(ready("a"), "RESTARTING", last_error="bang")], (), 3)
-    events.look([changed(ready("a"), restarts=1, last_error="bang")], (), 4)
+    events.look([watched("a"), watched("b")], (), 1)
+    events.look([watched("a"), watched("b", restarts=1, last_error="boom\nthe log")], (), 2)
+    events.look([watched("a", "RESTARTING", last_error="bang")], (), 3)
+    events.look([watched("a", restarts=1, last_error="bang")], (), 4)
     assert texts(events) == [
         "the scheduler started",
         "2 replicas of m: ready",

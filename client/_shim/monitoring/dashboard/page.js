@@ -1,7 +1,8 @@
 // Draws what /dashboard/data answers. Text enters the page only as text nodes; the policy refuses markup.
 
-const POLL_MS = 2000;
-const ANSWER_LIMIT_MS = 8000;
+const POLL_MS = 1000;
+const HIDDEN_POLL_MS = 5000; // the title still gives the verdict
+const ANSWER_LIMIT_MS = 5000;
 const DENSE_FROM = 17; // replicas, from which each is a bar and not a card
 const MAX_PROBLEMS = 4;
 const FULL_PERCENT = 95;
@@ -31,17 +32,35 @@ function filled(node, share) {
   return node;
 }
 
+// Each cell carries its heading, which a narrow screen shows beside it.
 function rows(records) {
-  const row = (tag, cells) => el("tr", "", ...cells.map((cell) => el(tag, "", ...[cell].flat())));
-  return [row("th", Object.keys(records[0] ?? {})), ...records.map((record) => row("td", Object.values(record)))];
+  const cell = ([label, content]) => {
+    const node = el("td", "", el("span", "", ...[content].flat()));
+    node.dataset.label = label;
+    return node;
+  };
+  const headings = el("tr", "headings", ...Object.keys(records[0] ?? {}).map((label) => el("th", "", label)));
+  return [headings, ...records.map((record) => el("tr", "", ...Object.entries(record).map(cell)))];
 }
 
-// Leaves alone what has not changed, so that an error can be selected and copied.
+// Changes the nodes that are there, since replacing one would lose a click, the focus or a selection on it.
 function show(node, children) {
-  const old = node.childNodes;
-  if (old.length !== children.length || children.some((child, i) => !child.isEqualNode(old[i]))) {
-    node.replaceChildren(...children);
-  }
+  children.forEach((child, i) => {
+    const old = node.childNodes[i];
+    if (!old) node.append(child);
+    else if (old.nodeName !== child.nodeName) old.replaceWith(child);
+    else if (old.isEqualNode(child)) return;
+    else if (old instanceof Text) old.data = child.data;
+    else {
+      for (const name of old.getAttributeNames()) if (!child.hasAttribute(name)) old.removeAttribute(name);
+      for (const { name, value } of child.attributes) {
+        if (name === "style") old.style.cssText = value; // the policy refuses it as an attribute
+        else old.setAttribute(name, value);
+      }
+      show(old, [...child.childNodes]);
+    }
+  });
+  while (node.childNodes.length > children.length) node.lastChild.remove();
 }
 
 function svg(tag, attributes, ...children) {
@@ -95,11 +114,11 @@ function toneOf(replica) {
   return replica.utilization >= FULL_PERCENT ? "full" : "use";
 }
 
-function tile(replica, dense) {
+function tile(replica, dense, namesModel) {
   const ready = replica.state === "ready";
   const reading = ready ? percent(replica.utilization) : words(replica.state);
   const node = filled(el("button", `tile ${toneOf(replica)}`), ready ? replica.utilization : 0);
-  node.title = `${replica.id}: ${reading}`;
+  node.title = `${replica.id} (${replica.model}): ${reading}`;
   node.dataset.id = replica.id;
   node.setAttribute("aria-pressed", replica.id === chosenId);
   const pair = (classes, left, right) => el("span", classes, el("span", "", left), el("span", "", right));
@@ -108,6 +127,7 @@ function tile(replica, dense) {
   else {
     node.append(
       pair("", el("b", "", replica.id), el("span", "state", ready ? reading : "")),
+      ...(namesModel ? [el("span", "faint model", el("span", "", replica.model))] : []),
       el("i", "meter"),
       ready
         ? pair("faint", `${replica.running} running`, `${count(replica.output_tokens_per_s)} tok/s`)
@@ -120,17 +140,15 @@ function tile(replica, dense) {
 function drawFleet() {
   const dense = view.replicas.length >= DENSE_FROM;
   const order = new Intl.Collator("en", { numeric: true }).compare;
-  const sorted = view.replicas.toSorted((a, b) => order(a.host, b.host) || order(a.id, b.id));
-  const focused = document.activeElement.dataset.id;
+  const sorted = view.replicas.toSorted((a, b) => order(a.host, b.host) || order(a.model, b.model) || order(a.id, b.id));
   const hosts = [...Map.groupBy(sorted, (replica) => replica.host)].map(([host, replicas]) => {
     const ready = replicas.filter((replica) => replica.state === "ready").length;
     const title = el("h3", "", host || "no host yet", el("span", "faint", `${ready}/${replicas.length} ready`));
-    const tiles = el("div", "tiles", ...replicas.map((replica) => tile(replica, dense)));
+    const tiles = el("div", "tiles", ...replicas.map((replica) => tile(replica, dense, view.models.length > 1)));
     return el("div", replicas.length > 16 ? "host crowded" : "host", title, tiles);
   });
   $("hosts").className = dense ? "dense" : "";
   show($("hosts"), hosts);
-  [...$("hosts").querySelectorAll(".tile")].find((node) => node.dataset.id === focused)?.focus({ preventScroll: true });
   const chosen = view.replicas.find((replica) => replica.id === chosenId);
   show($("chosen"), chosen ? details(chosen) : []);
 }
@@ -170,13 +188,15 @@ function modelRecord(model) {
 }
 
 function drawProblems() {
-  const broken = view.replicas.filter((replica) => replica.broken || replica.recovering);
-  const lines = broken
-    .slice(0, MAX_PROBLEMS)
-    .map((r) => el("p", "", el("b", "", r.id), " ", el("b", "state", words(r.state)), " ", r.last_error));
-  if (broken.length > MAX_PROBLEMS) lines.push(el("p", "faint", `and ${broken.length - MAX_PROBLEMS} more`));
-  $("problems").hidden = !broken.length;
-  show($("problems"), lines);
+  const line = (name, state, text) => el("p", "", el("b", "", name), " ", el("b", "state", state), " ", text);
+  const all = [
+    ...view.warnings.map((warning) => el("p", "", warning)),
+    ...view.replicas.filter((r) => r.broken || r.recovering).map((r) => line(r.id, words(r.state), r.last_error)),
+    ...view.lost.map((r) => line(r.id, "lost", `It served ${r.model} on ${r.host}, and vanished without being stopped.`)),
+  ];
+  const rest = all.length > MAX_PROBLEMS ? [el("p", "faint", `and ${all.length - MAX_PROBLEMS} more`)] : [];
+  $("problems").hidden = !all.length;
+  show($("problems"), [...all.slice(0, MAX_PROBLEMS), ...rest]);
 }
 
 function eventLine(event) {
@@ -192,8 +212,6 @@ function announce(health, summary, note) {
 }
 
 function draw() {
-  const madeUp = view.replicas.some((replica) => replica.engine === "sim");
-  announce(view.health, view.summary, madeUp ? "sim engine: its tokens are made up" : "");
   drawProblems();
   plot("throughput", count, 10, [
     ["output_tokens_per_s", "output tokens/s", "use"],
@@ -243,15 +261,24 @@ async function refresh() {
   const { status, body } = await ask(key);
   if (mine !== turn) return;
   if (status === 401) return askForKey(key ? "The shim does not know that key." : "");
-  if (!document.hidden) timer = setTimeout(refresh, POLL_MS);
-  if (status === 200) view = body;
+  timer = setTimeout(refresh, document.hidden ? HIDDEN_POLL_MS : POLL_MS);
   $("login").hidden = true;
   $("forget").hidden = !key;
+  if (status !== 200) return doubt(body?.error?.message ?? `${view ? "Out of date" : "Unknown"}: this shim does not answer`);
+  if (body.time_s) view = body; // a shim that has never heard its scheduler has nothing to draw
+  if (view) draw();
+  if (body.reasons.includes("scheduler_unheard")) return doubt(body.summary, body.health);
+  const madeUp = view.replicas.some((replica) => replica.engine === "sim");
+  announce(view.health, view.summary, madeUp ? "sim engine: its tokens are made up" : "");
+  $("mesh").hidden = false;
+  $("mesh").classList.remove("stale");
+}
+
+// What is on the page stays, greyed, with its time.
+function doubt(summary, health = view ? "stale" : "unknown") {
+  announce(health, summary, view ? `as of ${new Date(view.time_s * 1000).toLocaleTimeString("en-GB")}` : "");
   $("mesh").hidden = !view;
-  $("mesh").classList.toggle("stale", status !== 200);
-  if (status === 200) return draw();
-  const since = view ? `as of ${new Date(view.time_s * 1000).toLocaleTimeString("en-GB")}` : "";
-  announce("down", body?.error?.message ?? "No answer from the shim or its scheduler", since);
+  $("mesh").classList.add("stale");
 }
 
 $("login").addEventListener("submit", (event) => {
@@ -273,6 +300,8 @@ $("hosts").addEventListener("click", (event) => {
   $("chosen").scrollIntoView({ block: "nearest" });
 });
 document.addEventListener("visibilitychange", () => !document.hidden && $("login").hidden && refresh());
+// A browser stops the timers of a tab that has long been in the background.
+document.addEventListener("freeze", () => $("login").hidden && doubt("Out of date: this tab is asleep"));
 const legend = { use: "in use", full: "full", broken: "broken", waiting: "not ready" };
 $("legend").append(...Object.entries(legend).map(([tone, label]) => el("span", tone, label)));
 refresh();

@@ -9,6 +9,8 @@ from contextlib import aclosing
 from dpmesh._cli import access, tables
 from dpmesh._errors import MeshError, StartError, UsageError, printable
 from dpmesh._lifecycle import FAILED, READY
+from dpmesh.client._control import Control
+from dpmesh.client._health import Sight, judge
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.inference_pb2 import FinishReason, GenerateResponse
 
@@ -26,9 +28,17 @@ async def list_replicas(args: Namespace) -> None:
 async def status(args: Namespace) -> None:
     async with access.control(args) as client:
         if not args.watch:
-            return tables.show_status(await client.status(), args.output)
+            return await _show_status(client, await client.status(), args)
         async for models in client.watch_status():
-            tables.show_status(models, args.output, watching=True)
+            await _show_status(client, models, args)
+
+
+async def _show_status(client: Control, models: list[fleet.ModelStatus], args: Namespace) -> None:
+    try:
+        sight = Sight(await client.overview())
+    except MeshError as error:  # an API key may see the models, and not the replicas
+        sight = Sight(None, error.message if error.retryable else "only the mesh token shows the health")
+    tables.show_status(models, judge(sight), args.output, watching=args.watch)
 
 
 async def wait(args: Namespace) -> None:

@@ -18,9 +18,11 @@ from dpmesh._cli.screen import Screen
 from dpmesh._errors import MeshError
 from dpmesh._tasks import first_of
 from dpmesh.client._control import Control
+from dpmesh.client._health import Sight
 from dpmesh.client._overview import describe
 
 _REFRESH_S = 1.0
+_ANSWER_LIMIT_S = 2.0
 _PIPE_COLUMNS = 160
 _KEY = re.compile(r"\x1b[\[O][\d;]*.|.", re.S)
 _LINES = {"j": 1, "\x1b[B": 1, "\x1bOB": 1, "k": -1, "\x1b[A": -1, "\x1bOA": -1}
@@ -29,7 +31,8 @@ _PAGES = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
 
 async def top(args: Namespace) -> None:
     async with access.control(args) as control:
-        screen = Screen(describe(await control.overview()))
+        sight = Sight(await control.overview())
+        screen = Screen(describe(sight))
         if args.output == "json":
             return tables.show_json(screen.view)
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # it may not take UTF-8
@@ -38,7 +41,7 @@ async def top(args: Namespace) -> None:
             with console.capture() as captured:
                 console.print(screen.whole(console.width))
             return print(re.sub(" +$", "", captured.get(), flags=re.M), end="")
-        await _Watch(control, console, screen).run()
+        await _Watch(control, console, screen).run(sight)
 
 
 class _Watch:
@@ -51,11 +54,11 @@ class _Watch:
         self._changed = asyncio.Event()
         self._quit = False
 
-    async def run(self) -> None:
+    async def run(self, sight: Sight) -> None:
         for number in (signal.SIGWINCH, signal.SIGCONT):
             asyncio.get_running_loop().add_signal_handler(number, self._changed.set)
         with _keys(self._press):
-            await first_of(self._draw(), self._ask())
+            await first_of(self._draw(), self._ask(sight))
 
     async def _draw(self) -> None:
         with self._console.screen() as terminal:
@@ -64,17 +67,20 @@ class _Watch:
                 terminal.update(self._screen.fitted(*self._console.size))
                 await self._changed.wait()
 
-    async def _ask(self) -> None:
+    async def _ask(self, sight: Sight) -> None:
         """Keeps the last view while the scheduler is away, as it is during a restart."""
         while True:
             await asyncio.sleep(_REFRESH_S)
             try:
-                view = describe(await self._control.overview())
+                async with asyncio.timeout(_ANSWER_LIMIT_S):
+                    sight = Sight(await self._control.overview())
+            except TimeoutError:
+                sight = Sight(sight.overview, "the scheduler does not answer")
             except MeshError as error:
                 if not error.retryable:
                     raise
-                view = {**self._screen.view, "health": "down", "summary": f"Out of date: {error}"}
-            self._screen.view = view
+                sight = Sight(sight.overview, error.message)
+            self._screen.view = describe(sight)
             self._changed.set()
 
     def _press(self, key: str) -> None:

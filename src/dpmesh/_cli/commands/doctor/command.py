@@ -11,6 +11,7 @@ from dpmesh._errors import MeshError, StartError, one_line
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address
 from dpmesh.client._control import Control
 from dpmesh.v1.fleet_pb2 import ReplicaStatus
+from dpmesh.v1.monitor_pb2 import Overview
 
 
 async def doctor(args: Namespace) -> None:
@@ -51,10 +52,10 @@ async def _check_mesh(args: Namespace) -> tuple[list[Finding], list[ReplicaStatu
     except StartError as unusable:
         fix = "give a token as one line of text, and TLS files in PEM format, where this user can read them"
         return [Finding("token", "fail", str(unusable), fix)], []
-    error, replicas = None, []
+    error, overview = None, Overview()
     async with Control(str(args.scheduler), credentials) as control:
         try:
-            replicas = await control.replicas()
+            overview = await control.overview()
         except MeshError as said:
             error = said
     expected = not args.listen and (_names_a_mesh(args) or args.engine == "none")
@@ -62,7 +63,10 @@ async def _check_mesh(args: Namespace) -> tuple[list[Finding], list[ReplicaStatu
         mesh.token(credentials, args.token_file, error),
         mesh.scheduler(str(args.scheduler), error, expected=expected),
     ]
-    return findings + ([] if error else await mesh.replicas(replicas, credentials)), replicas
+    replicas = [activity.status for activity in overview.replicas]
+    if not error:
+        findings += [*await mesh.replicas(replicas, credentials), *mesh.fleet_health(overview)]
+    return findings, replicas
 
 
 def _show(findings: list[Finding], output: str) -> None:

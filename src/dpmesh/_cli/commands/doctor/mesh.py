@@ -4,7 +4,7 @@ import asyncio
 import os
 import shlex
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest
@@ -15,9 +15,10 @@ from dpmesh._errors import MeshError, no_scheduler
 from dpmesh._lifecycle import FAULTY, READY, RESTARTING, UNREACHABLE, UNRESPONSIVE
 from dpmesh._net import transport
 from dpmesh._net.credentials import Credentials
-from dpmesh.client._overview import state_name
+from dpmesh.client._health import Sight, judge, state_name
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as fleet
+from dpmesh.v1.monitor_pb2 import Overview
 
 _DIAL_LIMIT_S = 5.0
 _DIALS_AT_ONCE = 128
@@ -78,6 +79,16 @@ async def replicas(found: Sequence[fleet.ReplicaStatus], credentials: Credential
     ]
 
 
+def fleet_health(overview: Overview) -> Iterator[Finding]:
+    """The problems that no one replica's state shows."""
+    for problem in judge(Sight(overview)).problems:
+        if problem.reason == "mixed_weights":
+            fix = "give the other weights a --name of their own, or change them all with `dpctl rollout`"
+            yield Finding("weights", "warn", problem.detail, fix)
+        elif problem.reason == "replica_lost":
+            yield Finding("replicas", "warn", problem.text, "check the host, and start its replicas again")
+
+
 def _bad_state(replica: fleet.ReplicaStatus) -> Finding | None:
     if replica.waiting_for:
         detail = f"{replica.info.id} is waiting for {replica.waiting_for}"
@@ -91,6 +102,8 @@ def _bad_state(replica: fleet.ReplicaStatus) -> Finding | None:
     elif cause:
         detail += f": {cause}"
     fix = _FIXES.get(replica.state, _READ_LOG).format(id=shlex.quote(info.id))
+    if info.engine == "attached" and not info.address:
+        detail, fix = f"{info.id} is away: {cause}", "start that `vllm serve` again"
     return Finding("replicas", "fail", detail, fix)
 
 
