@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from dpmesh._config.flags import last_flag
+from dpmesh._config.setting import number, setting
 from dpmesh._errors import UsageError
 
 ENGINES = ("vllm", "sim")
@@ -16,10 +17,18 @@ D = TypeVar("D")
 class EngineSpec:
     """Everything that an engine is started with."""
 
-    engine: str  # one of ENGINES
+    engine: str  # one of ENGINES, or "attached"
     model: str
     name: str | None = None  # serve the model under this name instead
     flags: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class ServerLimits:
+    """The flags that an attached server was started with, which it does not tell."""
+
+    max_num_seqs: int = setting(256, "what the servers were started with", number(int, 1, 1 << 20))
+    max_num_batched_tokens: int = setting(8192, "the same for this flag of theirs", number(int, 1, 1 << 24))
 
 
 def flag_value(words: Sequence[str], name: str, kind: Callable[[str], T], default: D) -> T | D:

@@ -7,7 +7,7 @@ from dpmesh._cli.arguments.kinds import Commands, Parser
 
 _OTHER = "Other"
 _SECTIONS = {
-    "Serve": ("up", "ray"),
+    "Serve": ("up", "attach", "ray"),
     "Use": ("generate", "batch", "wait"),
     "Look": ("status", "top", "replicas", "events", "explain", "usage", "doctor"),
     "Change": ("scale", "rollout", "lora", "drain-shim"),

@@ -1,0 +1,1 @@
+"""Puts a running `vllm serve`, reached over HTTP, behind the Engine contract."""
