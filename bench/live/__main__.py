@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import math
 import time
+from functools import partial
 
 import psutil
 
@@ -16,7 +17,12 @@ from dpmesh._simulator.traffic import Arrival
 from dpmesh._slo import GRACE_TOKENS, Slo
 from dpmesh.replica._engines.sim.batcher import Hardware
 
-FRONTS = {"vllm-router": fronts.vllm_router, "vllm": fronts.vllm_data_parallel, "dpmesh": fronts.dpmesh}
+FRONTS = {
+    "vllm-router": fronts.vllm_router,
+    "vllm": fronts.vllm_data_parallel,
+    "dpmesh": fronts.dpmesh,
+    "attached": fronts.attached,
+}
 _SYSTEM_PROMPT_PIECES = 16
 
 
@@ -45,11 +51,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--speed", type=float, default=0.25, help="of the engines, against an H100")
     parser.add_argument("--requests", type=int, default=500)
-    parser.add_argument("--only", choices=FRONTS, action="append")
+    parser.add_argument("--engines", type=int, default=3)
+    parser.add_argument("--only", choices=FRONTS, action="append", help="run only these rows")
+    parser.add_argument("--policy", choices=fronts.ROUTER_POLICIES, action="append", help="of vllm-router's")
     args = parser.parse_args()
+    FRONTS["vllm-router"] = partial(fronts.vllm_router, policies=args.policy or fronts.ROUTER_POLICIES)
 
     slo = Slo(ttft_s=Slo.ttft_s / args.speed, tpot_s=Slo.tpot_s / args.speed)
-    setup = Scenario([Hardware(speed=args.speed)] * fronts.ENGINES, slo=slo, plans_ahead=True)
+    setup = Scenario([Hardware(speed=args.speed)] * args.engines, slo=slo, plans_ahead=True)
     traffic = agents(args.requests)
     predicted = search.capacity(traffic, setup)
     assert predicted
@@ -57,12 +66,12 @@ def main() -> None:
     sessions = [session_of(request, index) for index, request in enumerate(requests)]
     print(
         f"{len(requests)} requests at {predicted.rate_rps:.3g} a second, dpmesh's simulated capacity, on "
-        f"{fronts.ENGINES} timed engines at {args.speed} of an H100's speed. It predicts "
+        f"{args.engines} timed engines at {args.speed} of an H100's speed. It predicts "
         f"{predicted.within_target:.1%} within target and {predicted.cached_share:.1%} cached.\n"
     )
     print(f"{'':36}within target  first p50  first p99  cached  expected  refused  cores used")
     for front in args.only or FRONTS:
-        for name, url in FRONTS[front](args.speed):
+        for name, url in FRONTS[front](args.speed, args.engines):
             began, cpu_before_s = time.monotonic(), cpu_s()
             outcomes = asyncio.run(replay(url, requests, sessions, name))
             done = list(filter(None, outcomes))

@@ -7,17 +7,18 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
+from tests.support.attached import attached_mesh
 from tests.support.engines import BOOT_LIMIT_S, MODEL, TIMED_ENV, TIMED_FLAGS, timed_bin
 from tests.support.processes import ROOT, running, starting_up
 from tests.support.waiting import wait_until
 
-ENGINES = 3
 # The policies that keep a session with its cache. cache_aware is its default.
 ROUTER_POLICIES = ("kv_aware", "cache_aware", "sticky_least_loaded")
 _BLOCK_TOKENS = 64
+_LIMITS = ("--max-num-seqs", 1024, "--max-num-batched-tokens", 8192)
 _FLAGS = [
     *TIMED_FLAGS,
-    *("--max-model-len", 65_536, "--max-num-seqs", 1024, "--max-num-batched-tokens", 8192),
+    *("--max-model-len", 65_536, *_LIMITS),
     *("--block-size", _BLOCK_TOKENS, "--enable-prompt-tokens-details"),
 ]
 Fronts = Iterator[tuple[str, str]]
@@ -49,28 +50,37 @@ def _serve(stack: ExitStack, speed: float, *flags: object):
     return f"http://127.0.0.1:{port}", process
 
 
-def dpmesh(speed: float) -> Fronts:
+def dpmesh(speed: float, engines: int) -> Fronts:
     with starting_up(
-        MODEL, "--name", "m", "--replicas", ENGINES, *_FLAGS, bin=timed_bin(), env=_env(speed)
+        MODEL, "--name", "m", "--replicas", engines, *_FLAGS, bin=timed_bin(), env=_env(speed)
     ) as up:
         yield "dpmesh", up.wait_ready(BOOT_LIMIT_S).url
 
 
-def vllm_data_parallel(speed: float) -> Fronts:
+def attached(speed: float, engines: int) -> Fronts:
+    with ExitStack() as stack:
+        workers = [_serve(stack, speed) for _ in range(engines)]
+        for url, process in workers:
+            wait_healthy(url, process)
+        with attached_mesh([url for url, _ in workers], *_LIMITS) as mesh:
+            yield "dpmesh attached to plain vllm serve", mesh.url
+
+
+def vllm_data_parallel(speed: float, engines: int) -> Fronts:
     with ExitStack() as stack:
         # With one front end, its balancer knows of every request in flight.
-        url, process = _serve(stack, speed, "--data-parallel-size", ENGINES, "--api-server-count", 1)
+        url, process = _serve(stack, speed, "--data-parallel-size", engines, "--api-server-count", 1)
         wait_healthy(url, process)
         yield "vllm serve --data-parallel-size", url
 
 
-def vllm_router(speed: float, policies: Sequence[str] = ROUTER_POLICIES) -> Fronts:
+def vllm_router(speed: float, engines: int, policies: Sequence[str] = ROUTER_POLICIES) -> Fronts:
     with ExitStack() as stack:
         # The router has prompts tokenized on a route that --enable-scale-out opens.
         events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": "tcp://*:0"}
         flags = ["--enable-scale-out", "--kv-events-config", json.dumps(events)]
         workers = {}
-        for url, process in [_serve(stack, speed, *flags) for _ in range(ENGINES)]:
+        for url, process in [_serve(stack, speed, *flags) for _ in range(engines)]:
             wait_healthy(url, process)
             with urllib.request.urlopen(f"{url}/kv_event_sources") as sources:
                 workers[url] = re.findall(r"tcp://[\d.]+:\d+", sources.read().decode())[0]
