@@ -85,6 +85,7 @@ async def serve_replica(
         pid=os.getpid(),
         models=declared_names(spec),
         engine=spec.engine,
+        source=spec.model,
     )
     if (ranks := read_ranks(spec.flags)) and ranks.is_one:
         info.rank.CopyFrom(rank_of(ranks, info.models[0]))

@@ -82,10 +82,15 @@ class Router:
     async def send(self, ask: AssignRequest, start: Start) -> Attempt:
         """Starts the request on a scheduler's choice, or failing that on a replica that was last known."""
         directory, began = self.directory, time.monotonic() - ask.waited_s
+
+        def start_on(lease: Lease) -> Attempt:
+            start.waited_s = time.monotonic() - began
+            return self.send_to(lease, start)
+
         while True:
             feed, had_strays = directory.feed(ask.model), bool(directory.strays(ask.model))
             try:
-                return self.send_to(await self._take_lease(feed, ask), start)
+                return start_on(await self._take_lease(feed, ask))
             except MeshError as error:
                 is_stale = directory.feed(ask.model) is not feed or (
                     had_strays and directory.lists(ask.model) and not ask.weights
@@ -93,7 +98,7 @@ class Router:
                 if not (is_stale and error.reason in _MAYBE_AMNESIA):
                     if not self.may_find(ask.model, error) or not directory.last_known(ask.model):
                         raise
-                    if attempt := await self.backlog.wait(ask, began, partial(self.send_to, start=start)):
+                    if attempt := await self.backlog.wait(ask, began, start_on):
                         return attempt
             waited_s = time.monotonic() - began  # so that it keeps its place in the next queue
             if ask.HasField("timeout_s"):

@@ -21,8 +21,8 @@ _REPLICAS_PER_LOOK = 250  # a look holds up assignments, so a larger fleet gets 
 class MonitorService:
     """The `dpmesh.v1.Monitor` service, which `dpctl top` and the dashboard read."""
 
-    def __init__(self, core: Core, store: SpecStore | None = None) -> None:
-        self._core, self._store = core, store or SpecStore()
+    def __init__(self, core: Core, store: SpecStore) -> None:
+        self._core, self._store = core, store
         self._losses, self._scrapes = Losses(), ScrapeClaims()
         self._activity = Activity(time.monotonic())
         self._events = EventLog(time.time())

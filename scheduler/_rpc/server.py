@@ -31,7 +31,7 @@ async def serve_scheduler(
     core, store, gate = Core(settings), SpecStore(), gate or Gate()
     service = SchedulerService(core, tracer, gate)
     operations = OperationsService(core, store, gate, service)
-    monitor = MonitorService(core)
+    monitor = MonitorService(core, store)
     services: dict[str, transport.Service] = {
         "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),
         "dpmesh.v1.Operations": (add_OperationsServicer_to_server, operations),

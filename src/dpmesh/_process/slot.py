@@ -14,6 +14,7 @@ from dpmesh._tasks import first_of, wait_up_to
 
 START_ATTEMPTS = 3
 CRASH_LOOP_EXITS = 5  # in a row, each within _STABLE_AFTER_S of its start
+ORDERED_CAUSE = "an operator ordered a restart"
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 30.0
 _STABLE_AFTER_S = 60.0
@@ -60,7 +61,7 @@ class Slot:
         self.waiting_for = ""
         self.restarts = 0
         self.exit_code = 0
-        self.cause = ""  # of the first exit in a row, since later ones are often its consequences
+        self.cause = ""  # of its last exit, but not of a failed start after one, which is often a consequence
         self.last_lines = ""
         self.exits_in_a_row = 0
         self._start = start
@@ -109,7 +110,7 @@ class Slot:
             self._wait_for("")
             await first_of(self._ordered.wait(), self._until_exit(child))
             if self._ordered.is_set():
-                self.cause, self.last_lines = "an operator ordered a restart", ""
+                self.cause, self.last_lines = ORDERED_CAUSE, ""
                 self._enter(RESTARTING)  # so that requests wait for it, even while it drains
 
     def _wait_for(self, what: str) -> None:
@@ -125,7 +126,7 @@ class Slot:
         self.exit_code = await child.wait(self._silence_limit_s)
         if time.monotonic() - up_at > _STABLE_AFTER_S:
             self.exits_in_a_row = 0
-        if not self.exits_in_a_row:
+        if announcement or not self.exits_in_a_row:
             silence = f"it gave no sign of life for {self._silence_limit_s:g} s"
             self.cause = silence if child.fell_silent else child.log.cause(self.exit_code)
             self.last_lines = child.log.last_lines()

@@ -11,7 +11,7 @@ from dpmesh._errors import MeshError
 from dpmesh._lifecycle import CRASH_LOOP, DRAINING, FAILED, READY, STARTING, State
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.outbox import Outbox
-from dpmesh._process.slot import CRASH_LOOP_EXITS
+from dpmesh._process.slot import CRASH_LOOP_EXITS, ORDERED_CAUSE
 from dpmesh._requests import new_id
 from dpmesh._supervisor.reconciler import Reconciler, Unit
 from dpmesh._tasks import first_of, wait_up_to
@@ -96,6 +96,8 @@ class Reporter:
                 ),
                 state=_state(unit),
                 restarts=unit.slot.restarts,
+                has_started=unit.slot.state == READY,
+                restart_ordered=unit.slot.cause == ORDERED_CAUSE,
                 last_error=f"{unit.slot.cause}\n{unit.slot.last_lines}".strip(),
                 waiting_for=unit.slot.waiting_for,
             )

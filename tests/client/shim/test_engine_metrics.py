@@ -1,6 +1,7 @@
 """vLLM's own metrics on the shim's /metrics: their labels, the central queue, and their bounds."""
 
 import asyncio
+import time
 from collections import Counter
 from contextlib import AsyncExitStack
 
@@ -11,6 +12,7 @@ from opentelemetry.metrics import NoOpMeter
 from prometheus_client.parser import text_string_to_metric_families
 
 from dpmesh._net.gate import Gate
+from dpmesh._tasks import background
 from dpmesh.client._shim.metrics.engines import in_order_of_detail
 from dpmesh.client._shim.server import Addresses, serve_shim
 from dpmesh.scheduler._monitoring.scrapes import MAX_SCRAPERS, TURNS_TO_TAKE_OVER, ScrapeClaims
@@ -68,6 +70,33 @@ async def test_each_family_comes_once_with_a_sample_for_each_replica(mesh):
     assert found["vllm:request_queue_time_seconds_sum"]["r0"] == 2.5  # the wait inside the engine
     assert found["vllm:request_queue_time_seconds_count"]["r0"] == 0
     assert not found.keys() & {"process_engine_fds", "vllm:prompt_tokens_created"}
+
+
+async def test_the_wait_in_the_schedulers_queue_is_counted_as_callers_felt_it(mesh):
+    caller = await mesh.start("--max-num-seqs", 1)
+
+    async def timed(stream):
+        began = time.monotonic()
+        await (caller.events if stream else caller.json)(COMPLETIONS, prompt="Once", max_tokens=2)
+        return time.monotonic() - began
+
+    await anext(blocker := caller.client.generate("Once", max_tokens=100_000))
+    before = await scrape(caller)
+    async with background(timed(True)) as first, background(timed(False)) as second:
+        await caller.until_queued(2)
+        held_from = time.monotonic()
+        assert (await scrape(caller))["vllm:num_requests_waiting"] == {"queue": 2}
+        await asyncio.sleep(0.2)  # the wait that is measured
+        held_s = time.monotonic() - held_from
+        await blocker.aclose()
+        felt_s = await first + await second
+    await caller.until_idle()
+    after = await scrape(caller)
+    for name in (TTFT, "vllm:request_queue_time_seconds", "vllm:e2e_request_latency_seconds"):
+        count, total_s = (after[key]["r0"] - before[key]["r0"] for key in (f"{name}_count", f"{name}_sum"))
+        assert count == 2, name
+        assert 2 * held_s <= total_s <= felt_s, name
+    assert after["vllm:num_requests_waiting"] == {"queue": 0}
 
 
 async def test_a_replica_that_is_frozen_or_talks_nonsense_takes_only_its_own_metrics_with_it(
