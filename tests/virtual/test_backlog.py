@@ -19,13 +19,13 @@ async def without_a_scheduler(world):
     await asyncio.sleep(0.5)
 
 
-@pytest.mark.parametrize("same_client", [True, False], ids=["one client", "two clients"])
-def test_an_interactive_request_passes_a_long_batch_during_an_outage_and_after_it(same_client):
+@pytest.mark.parametrize("others", [0, 8], ids=["one client", "several clients"])
+def test_an_interactive_request_passes_a_long_batch_during_an_outage_and_after_it(others):
     async def scenario(world):
         world.add_replica(*SLOW)
-        batcher = await serving(world, 1)
-        caller = batcher if same_client else await serving(world, 1)
-        batch = [ask(world, batcher, **BATCH) for _ in range(80)]
+        caller = await serving(world, 1)
+        batchers = [world.add_client() for _ in range(others)] or [caller]
+        batch = [ask(world, batchers[number % len(batchers)], **BATCH) for number in range(64)]
         await asyncio.sleep(2)
         usual_s = (await ask(world, caller)).took_s
         with killed(world, "scheduler0"):

@@ -36,6 +36,7 @@ class Outcome:
     connected: bool = True
     breaks: bool = False  # the connection
     hangs: bool = False
+    full: bool = False
 
 
 REFUSED = Outcome(reasons.REPLICA_REFUSED)
@@ -144,7 +145,8 @@ class _Link:
             lost = MeshError(reasons.REPLICA_LOST, "the connection closed")
             self.task.add_done_callback(lambda _: attempt.abort(lost))
         elif outcome.reason:
-            attempt.receive(Event(error={"reason": outcome.reason, "suspects": outcome.suspects}))
+            error = {"reason": outcome.reason, "suspects": outcome.suspects, "full": outcome.full}
+            attempt.receive(Event(error=error))
         else:
             attempt.receive(Event(body=b"the rest", end=True))
         return attempt

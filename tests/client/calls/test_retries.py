@@ -54,6 +54,10 @@ async def test_a_call_that_no_replica_starts_backs_off_and_in_the_end_says_that_
     assert stage.pauses_s[0] < 0.05 < max(stage.pauses_s) <= 1
 
 
+async def test_a_replica_that_is_only_full_uses_up_no_patience_and_is_not_reported(stage):
+    assert (await stage.call(*[replace(REFUSED, full=True)] * 200), stage.reports) == ("ok", [])
+
+
 @pytest.mark.parametrize("setbacks", [[LOST] * (MAX_LOSSES - 2), [REFUSED] * 100], ids=["lost", "refused"])
 async def test_a_stream_that_advances_starts_afresh_with_its_limits(stage, setbacks):
     assert await stage.call(*setbacks, replace(LOST, tokens=1), *setbacks) == "ok"
