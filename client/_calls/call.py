@@ -19,6 +19,7 @@ from dpmesh.v1.operations_pb2 import Route
 from dpmesh.v1.replica_pb2 import Start
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, PRIORITY_INTERACTIVE, AssignRequest
 
+_DELISTED_WITHIN_S = 2.0  # of a replica's death
 _PRIORITIES = {"interactive": PRIORITY_INTERACTIVE, "batch": PRIORITY_BATCH}
 
 
@@ -84,6 +85,7 @@ class Call:
         self._deadline = None if timeout_s is None else asyncio.get_running_loop().time() + timeout_s
         self._only = only and Lease(replica_id=only.replica_id, address=only.address)
         self._retries = Retries()
+        self._lost: Sequence[tuple[int, float]] = ()  # incarnations, and when, since it last had output
         self._attempt: Attempt | None = None
 
     @property
@@ -161,6 +163,7 @@ class Call:
                         error = failure
                     else:
                         self._retries.progressed()
+                        self._lost = ()
                         self._router.directory.vouch(self._start.lease)
                         return self._attempt
         except TimeoutError:
@@ -180,6 +183,8 @@ class Call:
                 self._ask.avoid.append(start.lease.incarnation)
         if setback is None:
             raise copy(error)
+        if setback is Setback.LOST:
+            self._note_loss()
         pause_s = self._retries.pause_after(setback)
         if self._retries.convicted:
             await router.quarantine(self._fingerprint())
@@ -194,6 +199,17 @@ class Call:
         prompt_tokens = self._prompt_tokens + len(start.journal.token_ids)
         start.demand.prompt_tokens = self._ask.demand.prompt_tokens = prompt_tokens
         await asyncio.sleep(pause_s)
+
+    def _note_loss(self) -> None:
+        """The limit on losses is for a request that kills replicas, so those that are back do not count."""
+        now, alive = time.monotonic(), self._router.directory.incarnations()
+        back = [lost for lost in self._lost if lost[0] in alive and now - lost[1] > _DELISTED_WITHIN_S]
+        for _ in back:
+            self._retries.pardon()
+        self._lost = [
+            *(lost for lost in self._lost if lost not in back),
+            (self._start.lease.incarnation, now),
+        ]
 
     def _classify(self, error: MeshError) -> Setback | None:
         attempt = self._attempt

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 MAX_LOSSES = 5  # replicas that vanished with the request, with no output gained in between
+MAX_PARDONS = 15  # of those, for replicas that turned out to be alive
 MAX_FAULTS = 2  # internal errors
 PATIENCE_S = 60.0  # of pauses in a row, while replicas refuse it or cannot be reached
 _STRIKES_TO_ISOLATE = 2
@@ -29,6 +30,7 @@ class Retries:
     convicted: bool = False
     _strikes: int = 0
     _losses: int = 0
+    _pardons: int = 0
     _faults: int = 0
     _paused_s: float = 0.0
 
@@ -38,7 +40,12 @@ class Retries:
 
     def progressed(self) -> None:
         """Strikes stay: a request may kill each engine only after some output."""
-        self._losses, self._paused_s = 0, 0.0
+        self._losses, self._pardons, self._paused_s = 0, 0, 0.0
+
+    def pardon(self) -> None:
+        """Takes back a loss that the request cannot have caused, since only the network failed."""
+        if self._losses and self._pardons < MAX_PARDONS:
+            self._losses, self._pardons = self._losses - 1, self._pardons + 1
 
     def pause_after(self, setback: Setback) -> float | None:
         """How long to wait before the next attempt, or None if there is to be none."""

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from dpmesh._limits import MISSING_LIMIT_S
+from dpmesh.client._calls.retries import MAX_LOSSES, MAX_PARDONS
 from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.replica._engines.sim.launch import open_engine
 from dpmesh.scheduler._fleet.endpoint import UNREACHABLE_LIMIT_S
@@ -107,6 +108,21 @@ def test_a_model_at_zero_outlasts_a_break_in_its_supervisors_reports():
             task = ask(world, client)
             await asyncio.sleep(2)
         assert (await task).error is None
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize(("breaks", "survives"), [(MAX_LOSSES + 2, True), (MAX_LOSSES + MAX_PARDONS, False)])
+def test_broken_connections_to_a_replica_that_lives_count_against_a_request_only_in_the_end(breaks, survives):
+    async def scenario(world):
+        replica = world.add_replica("--sim-speed", 0.001)  # whose first token takes 6 s
+        client = await serving(world, 1)
+        task = ask(world, client, tokens=1)
+        for _ in range(breaks):
+            await asyncio.sleep(3)
+            with fault(world, "refusing", [client], [replica]):
+                pass
+        assert ((await task).error is None) == survives
 
     simulate(scenario)
 

@@ -98,6 +98,7 @@ def test_a_standby_that_hears_of_one_host_first_does_not_give_it_every_replica()
     simulate(scenario, schedulers=2)
 
 
+@pytest.mark.slow
 def test_a_partition_leaves_both_serving_and_heals_to_the_later_change():
     async def scenario(world):
         near, far = world.add_supervisor(1), world.add_supervisor(1)

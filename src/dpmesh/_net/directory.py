@@ -111,6 +111,10 @@ class Directory:
     def last_known(self, model: str) -> list[pb.Route]:
         return self.strays(model) or _of(model, list(self._listed.values()))
 
+    def incarnations(self) -> set[int]:
+        """Of the replicas that a scheduler hears now."""
+        return {route.incarnation for route in self._listed.values()}
+
     def lists(self, model: str) -> bool:
         return any(model in feed.names for feed in self._feeds)
 
