@@ -75,6 +75,9 @@ class Backlog:
         self, ask: AssignRequest, arrived_at: float, start: Callable[[Lease], Attempt]
     ) -> Attempt | None:
         """Returns what `start` did, or None once a scheduler is worth asking again."""
+        if ask.demand.HasField("sequences") and not ask.demand.sequences:  # such as tokenizing, with no slot
+            known = self._candidates(ask.model)
+            return start(self._lease([r for r in known if r.incarnation not in ask.avoid] or known, False))
         waiter = _Waiter(ask, arrived_at, start, asyncio.get_running_loop().create_future())
         key = ask.priority == PRIORITY_BATCH, ask.model
         (line := self._lines.setdefault(key, _Line())).add(waiter)
@@ -114,8 +117,7 @@ class Backlog:
     def _start_one(self, key: tuple[bool, str]) -> bool:
         (batch, model), line = key, self._lines[key]
         tenant, flow = next(iter(line.flows.items()))
-        known, shunned = self._directory.last_known(model), self._shunned()
-        known = [route for route in known if route.incarnation not in shunned] or known
+        known = self._candidates(model)
         if not (rooms := [(room, route) for route in known if (room := self._room(route, batch)) > 0]):
             return False
         for waiter in flow[:_AVOID_REVIEW]:
@@ -125,16 +127,21 @@ class Backlog:
         else:
             waiter, fit = flow[0], rooms
         most = max(room for room, _ in fit)
-        roomiest = [route for room, route in fit if room == most]
-        route = roomiest[next(self._turns) % len(roomiest)]
+        lease = self._lease([route for room, route in fit if room == most], batch)
         line.flows.move_to_end(tenant)
         self._lines[key] = self._lines.pop(key)  # names that share replicas take turns too
         self._remove(key, waiter)
         self._passed = self._passed + 1 if not batch and any(other for other, _ in self._lines) else 0
-        lease = Lease(replica_id=route.replica_id, incarnation=route.incarnation, address=route.address)
-        lease.batch = batch
         waiter.answer.set_result(waiter.start(lease))
         return True
+
+    def _candidates(self, model: str) -> list[Route]:
+        known, shunned = self._directory.last_known(model), self._shunned()
+        return [route for route in known if route.incarnation not in shunned] or known
+
+    def _lease(self, routes: list[Route], batch: bool) -> Lease:
+        to = routes[next(self._turns) % len(routes)]
+        return Lease(replica_id=to.replica_id, incarnation=to.incarnation, address=to.address, batch=batch)
 
     def _room(self, route: Route, batch: bool) -> int:
         slots = route.max_num_seqs or _UNKNOWN_SLOTS

@@ -2,9 +2,13 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
+from dpmesh import MeshError
+from dpmesh.client._calls.call import calling
+from dpmesh.client._calls.starts import http_start
 from dpmesh.v1.error_pb2 import QUEUE_FULL
 from tests.virtual.traffic import ask, errors, now, serving
 from tests.virtual.world import killed, simulate
@@ -94,5 +98,24 @@ def test_a_request_that_is_cancelled_leaves_the_backlog_and_is_never_started():
             task.cancel()
         assert (await tasks[-1]).ended_at - began < 3
         assert world.replicas[replica].admission.heartbeat().load.served == 3
+
+    simulate(scenario)
+
+
+def test_a_request_that_needs_no_slot_does_not_wait_for_one():
+    async def tokenize(client):
+        model, start = http_start("/tokenize", b'{"model": "m", "prompt": "Once"}', {})
+        with suppress(MeshError):  # whether the sim engine has the route is beside the point
+            async with calling(client._router, model, start, 1):
+                pass
+        return start.lease.replica_id
+
+    async def scenario(world):
+        replica = world.add_replica(*SLOW)
+        client = await serving(world, 1)
+        await without_a_scheduler(world)
+        tasks = [ask(world, client, tokens=20) for _ in range(4)]
+        assert await world.run_on(client, tokenize) == replica
+        await asyncio.gather(*tasks)
 
     simulate(scenario)
