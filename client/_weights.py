@@ -9,6 +9,7 @@ from dpmesh.client._control import Control
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
 from dpmesh.v1.monitor_pb2 import Overview
 
+HEARD_WITHIN_S = 1.0  # by when the scheduler has a replica's first heartbeat since it loaded
 _NAMED_SETS = 3
 
 

@@ -1,4 +1,4 @@
-"""Writes the manual's tables of commands and metrics from the code. `make docs` runs it."""
+"""Writes the manual's tables of commands, metrics, routes and flags from the code. `make docs` runs it."""
 
 import re
 from argparse import SUPPRESS, _HelpAction, _SubParsersAction
@@ -10,6 +10,9 @@ from opentelemetry.metrics import NoOpMeter
 from opentelemetry.trace import NoOpTracer
 
 from dpmesh._cli.arguments import build
+from dpmesh._config.flags import SHIM_FLAGS
+from dpmesh._config.serve_flags import REFUSED, WITHOUT_EFFECT
+from dpmesh._routes import ROUTES, RouteKind
 from dpmesh.client._shim.observer import Observer
 
 REFERENCE = Path(__file__).parent / "reference"
@@ -108,9 +111,33 @@ def metric_table():
     return table(("Metric", "Labels", "Meaning"), rows)
 
 
+def route_table():
+    kinds = {
+        RouteKind.ENGINE: "They wait in the queue for room on a replica",
+        RouteKind.FRONT_END: "A replica answers at once",
+        RouteKind.STORED: "The replica that holds the response answers",
+        RouteKind.SHIM: "The shim answers",
+        RouteKind.ADMIN: "They are administrative, and need the mesh token",
+    }
+    paths = defaultdict(list)
+    for route in ROUTES.values():
+        paths[kinds.get(route.kind) or f"Closed: {route.reason}"].append(route.path)
+    return table(("Routes", "How they are served"), [(codes(each), how) for how, each in paths.items()])
+
+
+def flag_table():
+    names = defaultdict(list, {"The shim takes them": list(SHIM_FLAGS)})
+    for verdict, reasons in {"Refused": REFUSED, "Warned of, with no effect": WITHOUT_EFFECT}.items():
+        for name, reason in reasons.items():
+            names[f"{verdict}: {reason}"].append(name)
+    rows = [(codes(f"--{name}" for name in each), what) for what, each in names.items()]
+    return table(("Flags", "What happens"), rows)
+
+
 def pages():
     """Each generated page, and the text that it should have."""
-    for name, tables in {"dpctl.md": command_tables(), "metrics.md": metric_table()}.items():
+    generated = {"dpctl.md": command_tables(), "metrics.md": metric_table()}
+    for name, tables in (generated | {"http.md": route_table(), "vllm.md": flag_table()}).items():
         text = (REFERENCE / name).read_text()
         marks = _GENERATED.search(text)
         yield REFERENCE / name, f"{text[: marks.end(1)]}\n{tables}\n{text[marks.start(2) :]}"

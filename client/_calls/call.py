@@ -221,7 +221,9 @@ class Call:
             return Setback.NOT_STARTED if self._router.may_find(self._ask.model, error) else None
         if error.reason == reasons.REPLICA_LOST and attempt.link.was_connected:
             deaths = {0: Setback.LOST, 1: Setback.DEATH_ALONE}
-            return deaths.get(attempt.suspects, Setback.DEATH_AMONG_OTHERS)
+            # One that has no body is never blamed, since all such have one fingerprint.
+            suspects = attempt.suspects if self._start.HasField("generate") or self._start.http.body else 0
+            return deaths.get(suspects, Setback.DEATH_AMONG_OTHERS)
         if isinstance(error, FullError):
             return Setback.NO_ROOM
         if error.reason in (reasons.REPLICA_LOST, reasons.REPLICA_REFUSED):

@@ -24,6 +24,7 @@ class Reply:
     def __init__(self, outbox: Outbox[ReplicaFrame], call_id: int, journal: Journal) -> None:
         self.journal = journal
         self.status = 0
+        self.runs_on_engine = True  # if not, a 500 is an answer, and says nothing about the engine's health
         self.work: Work | None = None  # once the engine has the request
         self._outbox = outbox
         self._call_id = call_id
@@ -51,7 +52,8 @@ class Reply:
         self._head = HttpHead(status=status, content_type=content_type, headers=_headers.of_reply(headers))
 
     def write(self, body: bytes, *, last: bool) -> None:
-        if self.status == 500 or (body.startswith(b'data: {"error"') and _FAULT.search(body)):
+        is_fault = self.status == 500 or (body.startswith(b'data: {"error"') and _FAULT.search(body))
+        if is_fault and self.runs_on_engine:
             raise MeshError(reasons.INTERNAL, f"the engine failed: {body.decode(errors='replace')}")
         if self._created:
             body = _CREATED.sub(self._created, body, count=1)

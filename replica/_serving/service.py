@@ -127,7 +127,7 @@ class ReplicaService:
                         async for response in responses:
                             reply.respond(response)
                 else:
-                    reply.work = running.work
+                    reply.work, reply.runs_on_engine = running.work, running.entry.sequences > 0
                     await running.engine.http(vetted(start.http, trusted), running.work, reply)
                     running.served = reply.status < 400
         except MeshError as error:

@@ -64,7 +64,7 @@ _CLOSED = {
         "/abort_requests /inference/v1/abort_requests"
     ),
     "the mesh starts and restarts ranks itself; use `dpctl scale` and `dpctl replicas restart`": (
-        "/scale_elastic_ep /v1/fault_tolerance/apply"
+        "/scale_elastic_ep /v1/fault_tolerance/apply /fault_tolerance/apply"
     ),
     "the mesh carries no WebSocket": "/v1/realtime",
 }
@@ -139,7 +139,7 @@ _ROWS = (
     *(HttpRoute(path, RouteKind.ADMIN, _GET) for path in ("/is_sleeping", "/is_paused", "/weight_info")),
     *(
         HttpRoute(path, RouteKind.ADMIN, _GET)
-        for path in ("/checkpoint/status", "/v1/fault_tolerance/status")
+        for path in ("/checkpoint/status", "/v1/fault_tolerance/status", "/fault_tolerance/status")
     ),
     *(
         HttpRoute(path, RouteKind.CLOSED, ("*",), reason=reason)

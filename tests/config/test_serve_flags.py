@@ -103,12 +103,15 @@ def test_a_flag_that_an_engine_cannot_honour_is_refused_or_warned_of():
 
 
 @pytest.mark.slow
-def test_the_terminal_hears_of_such_a_flag():
+def test_the_terminal_hears_of_such_a_flag_and_of_other_weights_under_one_name():
     refused = dpctl("up", "m", "--engine", "sim", "--grpc")
     assert "--grpc cannot take effect" in error_line(refused)
     assert "--api-server-count has no effect" in dpctl("up", "m", "--engine", "sim", "-asc", 2).stdout
     with (
         sim_up() as up,
-        starting_up("m", "--engine", "sim", "--join", up.scheduler, "--root-path", "/a") as joined,
+        starting_up(
+            "other", "--name", "m", "--engine", "sim", "--join", up.scheduler, "--root-path", "/a"
+        ) as joined,
     ):
         joined.expect("--root-path has no effect with --join")
+        joined.expect("Warning: model 'm' is served by different weights: .*other on ")

@@ -84,8 +84,10 @@ class Forwarding:
 
     def _http_request(self, route: HttpRoute, request: web.Request, body: bytes) -> HttpRequest:
         sent: _headers.Headers = request.raw_headers
-        if request[KEY] is None and self._admission.gate.is_locked:  # it may have shown the mesh token
-            sent = [(name, value) for name, value in sent if name.lower() not in _CREDENTIALS]
+        if request[KEY] is None and (gate := self._admission.gate).credentials.token:
+            sent = [
+                (n, value) for n, value in sent if not (n.lower() in _CREDENTIALS and gate.holds_token(value))
+            ]
         return HttpRequest(
             path=route.path.format_map(request.match_info) if request.match_info else route.path,
             method=request.method,

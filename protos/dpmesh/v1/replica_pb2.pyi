@@ -447,7 +447,9 @@ class Event(_message.Message):
 
     @_builtins.property
     def error(self) -> _error_pb2.Error:
-        """The call failed, and this is its last event. Any HTTP status but 500 and 503 is an answer."""
+        """The call failed, and this is its last event. Any HTTP status is an answer, except 503, and 500
+        from a route that runs on the engine.
+        """
 
     @_builtins.property
     def journal(self) -> Global___Journal:

@@ -70,13 +70,13 @@ class Gate(grpc.aio.ServerInterceptor):
         self._learned = {key.digest: key for key in keys}
         self.keys = self._learned | self._own_keys
 
-    @property
-    def is_locked(self) -> bool:
-        return bool(self._token or self.keys)
+    def holds_token(self, header: bytes) -> bool:
+        """Whether the value of an Authorization or x-api-key header is the mesh token."""
+        return digest(header.decode("latin-1").strip().rpartition(" ")[2]) == self._token
 
     def admit(self, headers: Mapping[str, str], role: Role) -> ApiKey | None:
         """The caller's key, or None for someone whom no key limits."""
-        if role is Role.ANYONE or not self.is_locked:
+        if role is Role.ANYONE or not (self._token or self.keys):
             return None
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")

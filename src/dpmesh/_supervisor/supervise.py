@@ -1,5 +1,6 @@
 """Runs a whole mesh: a scheduler, a shim and the replicas, each in a process of its own."""
 
+import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -26,6 +27,8 @@ from dpmesh._supervisor.ray.cluster import hosting
 from dpmesh._supervisor.reconciler import Reconciler, Unit
 from dpmesh._supervisor.report import Reporter
 from dpmesh._tasks import background, cancel_and_wait, vital
+from dpmesh.client._control import Control
+from dpmesh.client._weights import HEARD_WITHIN_S, mixed_weights_warning
 from dpmesh.replica._control.adapters import AdapterMemory
 from dpmesh.replica._engines.engine import new_replica_id
 from dpmesh.v1.operations_pb2 import ModelPlan
@@ -130,6 +133,7 @@ class _Replicas:
         self._processes = processes
         self._progress = progress
         self._has_served = False
+        self._became_ready = asyncio.Event()
         self._state, self._save_error = state, ""
         self._commands = list(map(command_digest, processes.config.models))
         for model, memory in zip(self._models, self._adapters, strict=True):
@@ -166,9 +170,24 @@ class _Replicas:
         stack.push_async_callback(self._scheduler.aclose)
         for memory in self._adapters:
             await self._processes.keep(memory.run(self._scheduler))
-        async with vital(self._reporter.run()), background(self._progress.show_loading(self._slots)):
+        async with (
+            vital(self._reporter.run()),
+            background(self._progress.show_loading(self._slots)),
+            background(self._warn_of_mixed_weights()),
+        ):
             await self._processes.until(self._is_hopeless)
         raise failure(self._slots()[0])
+
+    async def _warn_of_mixed_weights(self) -> None:
+        """Another host may serve other weights under the same name."""
+        warned = None
+        async with Control(str(self._processes.scheduler), self._processes.credentials) as control:
+            while await self._became_ready.wait():
+                self._became_ready.clear()
+                await asyncio.sleep(HEARD_WITHIN_S)
+                own = [name for model in self._models for unit in model.units for name in unit.job.logs]
+                if (warning := await mixed_weights_warning(control, own)) and warning != warned:
+                    self._progress.say(f"Warning: {(warned := warning)}")
 
     async def _stop(self) -> None:
         await cancel_and_wait(*(task for model in self._models for task in model.stop()))
@@ -181,7 +200,9 @@ class _Replicas:
         return {slot.state for slot in self._slots()} == {FAILED} and not (self._has_served or rolling)
 
     def unit_changed(self, model: Reconciler, unit: Unit) -> None:
-        self._has_served |= unit.slot.state == READY
+        if unit.slot.state == READY:
+            self._has_served = True
+            self._became_ready.set()
         self._progress.unit_changed(model, unit, self._slots())
         self._reporter.changed.set()
         self._processes.changed.set()

@@ -138,6 +138,23 @@ async def test_where_the_blame_is_clear_it_costs_two_and_other_clients_are_told(
         assert sum(replica.admission.suspects is not None for replica in mesh.replicas) == 2
 
 
+async def test_a_health_check_that_meets_dying_engines_is_not_quarantined(mesh):
+    async def dies(request, reply):
+        raise MeshError(reasons.REPLICA_LOST, "the engine died")
+
+    async def answers(request, reply):
+        reply.start(200, "")
+        reply.write(b"", last=True)
+
+    caller = await mesh.start(replicas=0)
+    for _ in range(3):
+        await mesh.add_replica(open_engine=ScriptedEngine(dies).open)
+    asking = asyncio.ensure_future(caller.http.get(f"{caller.url}/health_generate"))
+    await until(lambda: asking.done() or all(replica.admission.suspects for replica in mesh.replicas))
+    await mesh.add_replica(open_engine=ScriptedEngine(answers).open)
+    assert (await asking).status == 200
+
+
 async def test_bystanders_of_two_crashes_are_cleared_and_then_run_side_by_side(mesh):
     caller = await mesh.start("--sim-crash-on", "boom")
     streams = [caller.client.generate(f"fine {i}", max_tokens=100_000) for i in range(6)]

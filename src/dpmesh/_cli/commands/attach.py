@@ -15,13 +15,12 @@ from dpmesh._net.address import Address, local_host_towards
 from dpmesh._net.credentials import check_secret, read_text
 from dpmesh._tasks import cancel_and_wait, first_of
 from dpmesh.client._control import Control
-from dpmesh.client._weights import mixed_weights_warning
+from dpmesh.client._weights import HEARD_WITHIN_S, mixed_weights_warning
 from dpmesh.replica._attachment import Attachment, replica_id_for
 from dpmesh.replica._engines.attached.server import base_url
 from dpmesh.replica._server import ReplicaSettings
 
 _log = logging.getLogger("dpmesh")
-_HEARD_WITHIN_S = 1.0  # by when the scheduler has a replica's first heartbeat since it loaded
 _KEY_VARIABLE = "VLLM_API_KEY"
 
 
@@ -72,7 +71,7 @@ async def _warn_of_mixed_weights(control: Control, attachments: list[Attachment]
         while await first_of(*(each.joined.wait() for each in attachments)):
             for each in attachments:
                 each.joined.clear()
-            await asyncio.sleep(_HEARD_WITHIN_S)
+            await asyncio.sleep(HEARD_WITHIN_S)
             warning = await mixed_weights_warning(control, [each.replica_id for each in attachments])
             if warning and warning != warned:
                 _log.warning("%s", warned := warning)

@@ -15,7 +15,7 @@ from tests.replica.engines.contract import GREEDY, LIMITS, Contract, collect, id
 from tests.replica.engines.vllm import tiny
 from tests.replica.engines.vllm.ranks import check_ranks
 from tests.support.caller import CITY, WEATHER_TOOL, joined
-from tests.support.engines import BOOT_LIMIT_S, MODEL, REAL_ENV, REAL_FLAGS, real_bin
+from tests.support.engines import BOOT_LIMIT_S, MODEL, REAL_ENV, REAL_FLAGS, named_vllm, real_bin
 from tests.support.processes import running, starting_up
 
 pytestmark = pytest.mark.vllm
@@ -38,16 +38,12 @@ def port():
 @pytest.fixture(scope="module")
 def servers(port, tmp_path_factory):
     """They load side by side."""
-    # The `vllm` command looks up its own version under a name that the community build does not have.
-    alias = tmp_path_factory.mktemp("alias") / "vllm.dist-info"
-    alias.mkdir()
-    (alias / "METADATA").write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
     serve = [real_bin() / "vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", port]
     serve += ["--served-model-name", *LIMITS[1:], *FLAGS]
     serve += ["--lora-modules", f"sql={tiny.adapter(tmp_path_factory.mktemp('sql'), seed=1)}"]
     with (
         starting_up(MODEL, *LIMITS, *FLAGS, bin=real_bin(), env=REAL_ENV) as up,
-        running(*serve, env={**REAL_ENV, "PYTHONPATH": str(alias.parent)}) as plain,
+        running(*serve, env=REAL_ENV | named_vllm(tmp_path_factory.mktemp("alias"))) as plain,
     ):
         plain.expect("Application startup complete", BOOT_LIMIT_S)
         yield up.wait_ready(BOOT_LIMIT_S), f"http://127.0.0.1:{port}/v1"

@@ -12,7 +12,9 @@ from dpmesh import MeshError
 from dpmesh._tasks import background
 from dpmesh.client._calls.call import calling
 from dpmesh.client._calls.starts import http_start
-from tests.replica.engines.contract import LIMITS, Contract, collect, ids
+from dpmesh.v1.operations_pb2 import UsageRequest
+from dpmesh.v1.operations_pb2_grpc import ShimStub
+from tests.replica.engines.contract import ENDLESS, LIMITS, SLOTS, Contract, collect, ids
 from tests.replica.engines.vllm.ranks import check_ranks
 from tests.support.caller import CHAT, COMPLETIONS, HELLO, WEATHER_TOOL
 from tests.support.engines import BOOT_LIMIT_S, MODEL, TIMED_ENV, TIMED_FLAGS, timed_bin
@@ -21,6 +23,7 @@ from tests.support.waiting import until, wait_until
 
 pytestmark = pytest.mark.vllm
 
+USAGE_WORDS = ("prompt_tokens", "completion_tokens"), ("input_tokens", "output_tokens")
 SPEED = 0.15  # slow enough to watch a prefill
 CALLS = [{"name": "weather", "arguments": {"city": city}} for city in ("Paris", "東京")]
 
@@ -42,6 +45,52 @@ class TestContract(Contract):
 async def caller(up):
     async with up.calling() as caller:
         yield caller
+
+
+async def test_a_hopeless_request_gets_vllms_own_refusal_while_the_engine_is_full(caller):
+    hopeless = [
+        (COMPLETIONS, {"prompt": [1] * 5000}),
+        (COMPLETIONS, {"prompt": [10**6]}),  # outside the vocabulary, which only the engine's own check finds
+        (CHAT, {"messages": [{"role": "user", "content": "word " * 5000}], "stream": True}),
+        (CHAT, {"messages": "Hello"}),
+        ("/v1/messages", {"model": "m", "messages": HELLO}),
+    ]
+
+    async def refusal(path, body):
+        async with caller.post(path, **body) as response:
+            return response.status, await response.json()
+
+    when_idle = [await refusal(*each) for each in hopeless]
+    async with caller.post(COMPLETIONS, prompt="a", n=SLOTS, stream=True, **ENDLESS) as holder:
+        good = asyncio.ensure_future(caller.json(COMPLETIONS, prompt="b", max_tokens=2))
+        await caller.until_queued(1)
+        assert await asyncio.gather(*(refusal(*each) for each in hopeless)) == when_idle
+        assert ({status for status, _ in when_idle}, good.done()) == ({400}, False)
+        await caller.until_sequences(SLOTS)
+        holder.close()
+    assert (await good)["usage"]["completion_tokens"] == 2
+    await caller.until_idle()
+
+
+async def test_a_stream_that_states_no_usage_is_counted_like_one_that_does(caller):
+    asked = {"model": "m", "max_tokens": 5, "temperature": 0}
+    for path, body in [
+        (COMPLETIONS, {"prompt": ["Once", "upon a time"], "n": 2, "temperature": 1}),
+        (CHAT, {"messages": HELLO}),
+        ("/v1/messages", {"messages": HELLO}),
+    ]:
+        for stream in (True, False):
+            options = {
+                "json": asked | body | {"stream": stream},
+                "headers": {"x-dpmesh-tenant": f"{path} {stream}"},
+            }
+            text = await (await caller.http.post(caller.url + path, **options)).text()
+        usage = json.loads(text)["usage"]
+        stated = [usage.get(a, usage.get(b)) for a, b in zip(*USAGE_WORDS, strict=True)]
+        tenants = (await ShimStub(caller.channel).GetUsage(UsageRequest())).tenants
+        assert [[t.prompt_tokens, t.output_tokens] for t in tenants if t.tenant.startswith(path)] == [
+            stated
+        ] * 2
 
 
 def seen_by_the_engine(up):
