@@ -7,6 +7,7 @@ from grpc_health.v1.health import aio as health_service
 
 from dpmesh.scheduler._rpc.monitor import MonitorService
 from dpmesh.scheduler._rpc.service import SchedulerService
+from tests.support.freezing import freezable
 from tests.support.heartbeats import posing, ready
 from tests.support.local import FAST
 from tests.support.waiting import until
@@ -25,18 +26,6 @@ async def until_health(caller, status, words):
             return response.status == status and words in await response.text()
 
     await until(says)
-
-
-def freezable(monkeypatch, owner, *names):
-    """Returns the event that, once it is set, leaves calls to these methods unanswered."""
-    frozen = asyncio.Event()
-    for name in names:
-
-        async def method(*args, answer=getattr(owner, name)):  # noqa: B008
-            return await (asyncio.Future() if frozen.is_set() else answer(*args))
-
-        monkeypatch.setattr(owner, name, method)
-    return frozen
 
 
 async def test_with_no_scheduler_it_is_200_for_as_long_as_one_replica_lives(mesh):
