@@ -1,6 +1,7 @@
 """What every gRPC server and channel does. Also run on the oldest grpcio."""
 
 import asyncio
+import time
 
 import grpc
 import pytest
@@ -11,6 +12,7 @@ from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from dpmesh._errors import StartError
 from dpmesh._net import transport
+from dpmesh._net.address import Address
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.gate import Gate
 from dpmesh._tasks import vital
@@ -113,3 +115,14 @@ async def test_the_failure_of_a_vital_task_ends_its_server():
 
     with pytest.raises(KeyError, match="vital"):
         await asyncio.create_task(server())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("calls", "busy_s"), [(3500, 2), pytest.param(20, 32, marks=pytest.mark.extra)])
+async def test_calls_wait_for_a_server_whose_loop_is_busy(calls, busy_s):
+    async with transport.serve(Address("127.0.0.1", 0), {}, Gate(), grace_s=0) as server:
+        with grpc.insecure_channel(str(server.address)) as channel:
+            check = HealthStub(channel).Check
+            answers = [check.future(HealthCheckRequest()) for _ in range(calls)]
+            time.sleep(busy_s)  # noqa: ASYNC251
+            assert await asyncio.to_thread(lambda: {each.code() for each in answers}) == {grpc.StatusCode.OK}

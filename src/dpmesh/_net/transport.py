@@ -32,6 +32,9 @@ _QUICK_KEEPALIVE_S = 1.0, 1.5  # the same two for a scheduler that has a standby
 _UNUSED_KEEPALIVE_S = 10.0
 _UNUSED_LIMIT_S = 600.0  # after which a server closes a connection with no call, since it does not ping those
 _CONNECT_LIMIT_S = 5.0
+# Calls that wait for a busy server's Python to take them. Left alone, gRPC cancels them past 1,000 or 30 s.
+MAX_PENDING_CALLS = 20_000
+PENDING_LIMIT_S = 600
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 # A generated add_..._to_server function, and the object to add. Streaming methods call context.write
@@ -154,6 +157,9 @@ async def serve(
         ("grpc.so_reuseport", int(shared)),  # by default, a second server shares a used port silently
         ("grpc.http2.max_ping_strikes", 0),  # a quiet call survives any client's keepalive
         ("grpc.max_connection_idle_ms", int(_UNUSED_LIMIT_S * 1000)),
+        ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
+        ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
+        ("grpc.server_max_unrequested_time_in_server", PENDING_LIMIT_S),
     ]
     server = grpc.aio.server(interceptors=[gate], options=_keepalive(KEEPALIVE_S) + options)
     for add, servicer in services.values():
