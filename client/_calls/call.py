@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from copy import copy
 from hashlib import sha256
 from typing import Self
@@ -23,8 +23,7 @@ _DELISTED_WITHIN_S = 2.0  # of a replica's death
 _PRIORITIES = {"interactive": PRIORITY_INTERACTIVE, "batch": PRIORITY_BATCH}
 
 
-@asynccontextmanager
-async def calling(
+def calling(
     router: Router,
     model: str,
     start: Start,
@@ -34,8 +33,8 @@ async def calling(
     tenant: str = "",
     callers_id: str = "",
     only: Route | None = None,
-) -> AsyncIterator["Call"]:
-    """Enters when the answer has begun. Leaving early, or reaching the time limit, aborts it.
+) -> "Call":
+    """Enter the result, which waits for the answer to begin. Leaving early, or the time limit, aborts it.
 
     A request that `only` one replica can answer goes straight there, and is not tried again.
     """
@@ -53,15 +52,7 @@ async def calling(
         request_id=f"{start.request_id} {callers_id}" if callers_id else start.request_id,
     )
     del start.demand.prefix_hashes[:], start.demand.prefix_ends[:]  # only the scheduler reads them
-    call = Call(router, start, ask, timeout_s, only)
-    timer = timeout_s and asyncio.get_running_loop().call_later(timeout_s, call.abort, call.timed_out())
-    try:
-        await call.begin()
-        yield call
-    finally:
-        call.close()
-        if timer:
-            timer.cancel()
+    return Call(router, start, ask, timeout_s, only)
 
 
 class Call:
@@ -84,6 +75,7 @@ class Call:
         self._timeout_s = timeout_s
         self._deadline = None if timeout_s is None else asyncio.get_running_loop().time() + timeout_s
         self._only = only and Lease(replica_id=only.replica_id, address=only.address)
+        self._timer: asyncio.TimerHandle | None = None
         self._retries = Retries()
         self._lost: Sequence[tuple[int, float]] = ()  # incarnations, and when, since it last had output
         self._attempt: Attempt | None = None
@@ -108,11 +100,23 @@ class Call:
         """The next that the reader will get, if it has arrived."""
         return self._attempt.peek() if self._attempt else b""
 
-    async def begin(self) -> None:
-        attempt = await self._next_attempt(None)
+    async def __aenter__(self) -> Self:
+        if self._timeout_s:
+            self._timer = asyncio.get_running_loop().call_later(self._timeout_s, self.abort, self.timed_out())
+        try:
+            attempt = await self._next_attempt(None)
+        except BaseException:
+            await self.__aexit__()
+            raise
         self.replica_id = attempt.replica_id
         self.status, self.content_type, self.headers = attempt.status, attempt.content_type, attempt.headers
         self.expected_cached_tokens = self._start.lease.cached_tokens
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.close()
+        if self._timer:
+            self._timer.cancel()
 
     def __aiter__(self) -> Self:
         return self
@@ -142,7 +146,7 @@ class Call:
     async def _next_attempt(self, error: MeshError | None) -> Attempt:
         """Returns when an attempt has output. `error` is what ended the one before."""
         try:
-            async with asyncio.timeout_at(self._deadline):
+            async with nullcontext() if self._deadline is None else asyncio.timeout_at(self._deadline):
                 while True:
                     if error:
                         await self._recover(error)

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from typing import Any, TypeGuard
 
@@ -52,22 +52,21 @@ class _Prefix:
         demand.prefix_ends.extend(map(_requests.estimate_tokens, ends))
 
     def add_turn(self, turn: object) -> None:
+        texts: list[bytes] = []
         media: list[bytes] = []
-        self.add(b"".join([*_texts(turn, media), _TURN_MARKUP]), media)
+        _add_texts(turn, texts, media)
+        self.add(b"".join(texts) + _TURN_MARKUP, media)
 
 
-def _texts(value: object, media: list[bytes]) -> Iterator[bytes]:
+def _add_texts(value: object, texts: list[bytes], media: list[bytes]) -> None:
     if isinstance(value, str):
-        yield value.encode()
+        texts.append(value.encode())
     elif isinstance(value, list):
         for item in value:
-            yield from _texts(item, media)
+            _add_texts(item, texts, media)
     elif isinstance(value, dict):
         for key in sorted(value, reverse=True):  # whatever order a client writes them in, role before content
-            if key in _MEDIA_FIELDS:
-                media.extend(_texts(value[key], media))
-            else:
-                yield from _texts(value[key], media)
+            _add_texts(value[key], media if key in _MEDIA_FIELDS else texts, media)
 
 
 def _is_token_ids(prompt: object) -> TypeGuard[list[int]]:
@@ -78,8 +77,12 @@ def _prompt_bytes(prompt: object) -> bytes:
     """A token id takes as many bytes as a token of text is assumed to."""
     if isinstance(prompt, str):
         return prompt.encode()
+    if not _is_token_ids(prompt):
+        texts: list[bytes] = []
+        _add_texts(prompt, texts, [])
+        return b"".join(texts)
     try:
-        return array("I", prompt).tobytes() if _is_token_ids(prompt) else b"".join(_texts(prompt, []))
+        return array("I", prompt).tobytes()
     except (TypeError, OverflowError):
         return b""  # the engine refuses it in its own words
 
@@ -107,21 +110,24 @@ def demand_of_http(route: HttpRoute, fields: Mapping[str, Any]) -> tuple[str, De
 
 
 def _of_fields(route: HttpRoute, model: str, fields: Mapping[str, Any]) -> Demand:
-    limit = next(filter(None, (_count(fields.get(name)) for name in _OUTPUT_LIMIT_FIELDS)), 0)
+    limit = next(filter(None, map(_count, filter(None, map(fields.get, _OUTPUT_LIMIT_FIELDS)))), 0)
     demand = Demand(max_output_tokens=min(limit, 2**31) if route.generates else 1)
     prefix = _Prefix(demand, model, fields.get("cache_salt"))
     # With two of these, such as a query and its documents, each sequence takes a prompt from both.
     sides = [_as_list(given) for name in route.prompts if (given := fields.get(name))]
     width = max(map(len, sides), default=1)
     demand.sequences = _requests.check_sequences(width * (_count(fields.get("n")) or 1))
-    turns = (turn for name in route.turns for turn in _as_list(fields.get(name)))
-    for turn in filter(None, (*map(fields.get, _PREAMBLE_FIELDS), *turns)):
+    turns = list(map(fields.get, _PREAMBLE_FIELDS))
+    for name in route.turns:
+        turns += _as_list(fields.get(name))
+    for turn in filter(None, turns):
         prefix.add_turn(turn)
     other_bytes = 0
     for first, *others in sides:
         prefix.add(part := _prompt_bytes(first))
         other_bytes += sum(map(len, map(_prompt_bytes, others))) if others else (width - 1) * len(part)
-    demand.prompt_tokens = min(demand.prompt_tokens + _requests.estimate_tokens(other_bytes), 2**31)
+    if other_bytes:
+        demand.prompt_tokens = min(demand.prompt_tokens + _requests.estimate_tokens(other_bytes), 2**31)
     return demand
 
 

@@ -32,13 +32,14 @@ class TenantUsages:
         ]
 
     def add(self, tenant: str, usage: TokenCounts) -> None:
-        if tenant not in self._labels:
+        if is_new := tenant not in self._labels:
             if len(self._labels) < MAX_TENANT_LABELS:
                 self._labels.add(tenant)
             else:
                 tenant = "_OTHER"
         for count, amount in zip(self._counters, (1, *usage), strict=True):
-            count(amount, (tenant,))
+            if amount or is_new:
+                count(amount, (tenant,))
 
     def totals(self) -> UsageResponse:
         """Over all of the shim's workers."""

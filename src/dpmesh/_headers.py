@@ -19,19 +19,20 @@ _RANK = b"x-data-parallel-rank"
 
 
 def of_request(headers: Headers) -> list[HttpHeader]:
-    passed = _passed(headers, _NOT_IN_REQUESTS)
-    if any(name == _RANK for name, _ in passed):
-        raise invalid(f"{_RANK.decode()} cannot be set by callers, since the scheduler chooses the replica")
-    return [HttpHeader(name=name, value=value) for name, value in passed]
+    passed = []
+    for given, value in headers:
+        if (name := given.lower()) == _RANK:
+            raise invalid(
+                f"{name.decode()} cannot be set by callers, since the scheduler chooses the replica"
+            )
+        if name not in _NOT_IN_REQUESTS and not name.startswith(_OF_THE_MESH):
+            passed.append(HttpHeader(name=name, value=value))
+    return passed
 
 
 def of_reply(headers: Headers) -> list[HttpHeader]:
-    return [HttpHeader(name=name, value=value) for name, value in _passed(headers, _NOT_IN_REPLIES)]
-
-
-def _passed(headers: Headers, withheld: set[bytes]) -> list[tuple[bytes, bytes]]:
     return [
-        (name, value)
+        HttpHeader(name=name, value=value)
         for given, value in headers
-        if (name := given.lower()) not in withheld and not name.startswith(_OF_THE_MESH)
+        if (name := given.lower()) not in _NOT_IN_REPLIES and not name.startswith(_OF_THE_MESH)
     ]

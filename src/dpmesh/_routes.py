@@ -6,6 +6,7 @@ A route with no row stays closed. docs/reference/http.md lists the rows, and a t
 import re
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 
 class RouteKind(Enum):
@@ -35,7 +36,7 @@ class HttpRoute:
     is_public: bool = False  # it needs no key
     reason: str = ""
 
-    @property
+    @cached_property
     def has_json(self) -> bool:
         return (
             self.kind in (RouteKind.ENGINE, RouteKind.FRONT_END)

@@ -1,7 +1,7 @@
 """Puts the shim's routes together, behind the check of the caller's key."""
 
-from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
@@ -19,7 +19,6 @@ from dpmesh.client._shim.models import ModelRoutes
 from dpmesh.client._shim.monitoring.routes import PAGE_ROUTES, Monitoring
 
 _METRICS_PATHS = (METRICS.path, "/load", "/replicas/targets", "/replicas/{id}/metrics")
-_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Routes:
@@ -29,9 +28,8 @@ class Routes:
         self._admission = admission
         self._root_path = (settings.root_path or "").rstrip("/")
         self._cors = Cors(settings)
-        self._roles: dict[object, Role] = {}  # by aiohttp's resource
         self.forwarding = Forwarding(admission, self._root_path)
-        self.app = web.Application(middlewares=[self._guard])
+        self.app = web.Application()
         if self._cors.is_on:
             self.app.on_response_prepare.append(self._cors.mark)
 
@@ -49,36 +47,46 @@ class Routes:
             ]
         public = {*PAGE_ROUTES, *(_METRICS_PATHS if settings.public_metrics else ())}
         for prefix in {"", self._root_path}:
-            for each in defined:
-                prefixed = web.route(each.method, prefix + each.path, each.handler, **each.kwargs)
-                for added in prefixed.register(self.app.router):
-                    self._roles[added.resource] = Role.ANYONE if each.path in public else _role(each.path)
+            for each in defined:  # with no aiohttp middleware, which would cost 2% of a request
+                guarded = partial(
+                    self._guard, Role.ANYONE if each.path in public else _role(each.path), each.handler
+                )
+                self.app.router.add_routes(
+                    [web.route(each.method, prefix + each.path, guarded, **each.kwargs)]
+                )
+        self._known = list(self.app.router.resources())
+        self.app.router.add_route("*", "/{other:(?s:.*)}", partial(self._guard, Role.CALLER, self._unknown))
 
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+    async def _guard(self, role: Role, handler: Any, request: web.Request) -> web.StreamResponse:
         try:
             if is_preflight(request):  # a browser sends no key with it
                 return await self._cors.preflight(request)
-            role = self._roles.get(request.match_info.route.resource, Role.CALLER)
             request[KEY] = self._admission.gate.admit(request.headers, role)
-            response = await handler(request)
-            if self._admission.leaving:
-                response.force_close()
-            return response
+            response: web.StreamResponse = await handler(request)
         except MeshError as error:
-            return error_response(error, request.path.removeprefix(self._root_path))
+            response = error_response(error, self._path(request))
         except web.HTTPClientError as error:
-            return self._unanswered(request, error)
+            response = self._status_response(request, error.status, error.reason)
+        if self._admission.leaving:
+            response.force_close()
+        return response
 
-    def _unanswered(self, request: web.Request, error: web.HTTPClientError) -> web.Response:
-        path = request.path.removeprefix(self._root_path)
-        if error.status == 404 and path.endswith("/") and route_of(path.rstrip("/")):
+    async def _unknown(self, request: web.Request) -> web.Response:
+        if request.path.endswith("/") and route_of(self._path(request).rstrip("/")):
             url = request.rel_url.with_path(request.path.rstrip("/"), keep_query=True)
             return web.Response(status=307, headers={"location": str(url)})
-        response = status_response(error.status, f"{error.reason}: {request.method} {request.path}", path)
-        if allowed := error.headers.get("allow"):
-            response.headers["allow"] = allowed
+        allowed = {method for resource in self._known for method in (await resource.resolve(request))[1]}
+        if not allowed:
+            return self._status_response(request, 404, "Not Found")
+        response = self._status_response(request, 405, "Method Not Allowed")
+        response.headers["allow"] = ", ".join(sorted(allowed))
         return response
+
+    def _path(self, request: web.Request) -> str:
+        return request.path.removeprefix(self._root_path)
+
+    def _status_response(self, request: web.Request, status: int, reason: str) -> web.Response:
+        return status_response(status, f"{reason}: {request.method} {request.path}", self._path(request))
 
 
 def _role(path: str) -> Role:

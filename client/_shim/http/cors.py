@@ -51,8 +51,8 @@ class Cors:
 
 
 def is_preflight(request: web.Request) -> bool:
-    needed = ("origin", "access-control-request-method")
-    return request.method == "OPTIONS" and all(name in request.headers for name in needed)
+    headers = request.headers
+    return request.method == "OPTIONS" and "origin" in headers and "access-control-request-method" in headers
 
 
 async def _empty_reply(scope: Scope, receive: Receive, send: Send) -> None:

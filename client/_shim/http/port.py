@@ -7,7 +7,7 @@ import ssl
 import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote
 
@@ -26,6 +26,7 @@ _log = logging.getLogger(__name__)
 IDLE_LIMIT_S = 75.0  # for a connection to send a request's headers; just above load balancers' usual 60
 UNREAD_LIMIT_S = 300  # for a caller whose connection is full to read something
 _LOG_INTERVAL_S = 0.25
+_quoted = lru_cache(partial(quote, errors="replace"))
 
 
 class _AccessLog:
@@ -42,8 +43,9 @@ class _AccessLog:
         if (
             self._is_on and request.path not in self._unlogged
         ):  # the query is left out, as it may hold a secret
-            path = quote(request.path[:256], errors="replace")
-            self._lines.append(f"{request.remote or '-'} {quote(request.method)} {path} {status}")
+            self._lines.append(
+                f"{request.remote or '-'} {request.method} {_quoted(request.path[:256])} {status}"
+            )
 
     async def run(self) -> None:
         while self._is_on:

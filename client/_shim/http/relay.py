@@ -134,4 +134,4 @@ class Relay:
 
 
 def header_text(text: str) -> str:
-    return _NOT_HEADER_TEXT.sub("?", text)
+    return text if text.isascii() and text.isprintable() else _NOT_HEADER_TEXT.sub("?", text)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import prometheus_client
-from opentelemetry.metrics import Meter, Observation
+from opentelemetry.metrics import Meter, NoOpMeter, Observation
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
@@ -49,13 +49,18 @@ class Metrics(Collector):
         pushed = self._meter.create_histogram(
             name, "s", description, explicit_bucket_boundaries_advisory=buckets
         )
-        return _recorder(keys, lambda labels: scraped.labels(*labels).observe, pushed.record)
+        return _recorder(
+            keys, lambda labels: scraped.labels(*labels).observe, self._if_exported(pushed.record)
+        )
 
     def counter(self, name: str, description: str, keys: Labels) -> Callable[[float, Labels], None]:
         """Returns the function that adds to it."""
         scraped = prometheus_client.Counter(_flat(name), description, map(_flat, keys), registry=self._counts)
         pushed = self._meter.create_counter(name, description=description)
-        return _recorder(keys, lambda labels: scraped.labels(*labels).inc, pushed.add)
+        return _recorder(keys, lambda labels: scraped.labels(*labels).inc, self._if_exported(pushed.add))
+
+    def _if_exported(self, push: Callable[..., None]) -> Callable[..., None] | None:
+        return None if isinstance(self._meter, NoOpMeter) else push
 
     def add(self, reading: Reading) -> None:
         callbacks = [partial(_observations, reading)]
@@ -86,7 +91,7 @@ class Metrics(Collector):
 
 
 def _recorder(
-    keys: Labels, series_of: Callable[[Labels], Callable[[float], None]], push: Callable[..., None]
+    keys: Labels, series_of: Callable[[Labels], Callable[[float], None]], push: Callable[..., None] | None
 ) -> Callable[[float, Labels], None]:
     known: dict[Labels, tuple[Callable[[float], None], dict[str, str]]] = {}
 
@@ -95,7 +100,8 @@ def _recorder(
             known[labels] = series_of(labels), _attributes(keys, labels)
         keep, attributes = known[labels]
         keep(value)
-        push(value, attributes)
+        if push:
+            push(value, attributes)
 
     return record
 
