@@ -4,17 +4,15 @@ import asyncio
 import json
 import os
 import re
-import shutil
 import signal
 from contextlib import ExitStack, aclosing, asynccontextmanager
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import grpc
 import pytest
 from opentelemetry.metrics import NoOpMeter
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from dpmesh._net.gate import Gate
 from dpmesh._tasks import background
@@ -25,7 +23,7 @@ from dpmesh.v1.inference_pb2 import GenerateRequest
 from dpmesh.v1.inference_pb2_grpc import InferenceStub
 from dpmesh.v1.operations_pb2 import ShimDrainRequest
 from dpmesh.v1.operations_pb2_grpc import ShimStub
-from tests.support.engines import require
+from tests.support.browser import chromium
 from tests.support.freezing import freezable
 from tests.support.heartbeats import (
     HOSTILE,
@@ -44,15 +42,12 @@ from tests.support.waiting import LIMIT_S, until
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=LIMIT_S * 1000)
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture(scope="module")
 async def browser():
-    program = require(Path(shutil.which("chromium") or "/usr/bin/chromium"))
-    async with async_playwright() as playwright:
-        async with await playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
-            yield browser
+    async with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(autouse=True)
