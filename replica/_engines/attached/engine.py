@@ -32,6 +32,8 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 SHORTEST_PAUSE_S, BUSY_PAUSE_S, IDLE_PAUSE_S = 0.1, 0.25, 1.0
 # A signal makes vLLM abort its requests, and it passes the cut answers off as whole ones.
 _ABORTED = re.compile(rb'"finish_reason": ?"abort"')
+# The replies of other routes can repeat a caller's own JSON, which must not put a server out of use.
+_TELL_OF_ABORTS = ("/v1/completions", "/v1/chat/completions", "/v1/chat/completions/batch", "/invocations")
 _FAULT = re.compile(rb'data: \{"error".*"code": ?50[03]\b')
 _STREAMED = re.compile(rb'"stream"\s*:\s*true')
 _NOT_FORWARDED = (b"authorization", b"x-api-key", b"host")  # the first two hold the caller's key to the mesh
@@ -42,6 +44,7 @@ _HEADER_TEXT = re.compile(r"[^\x00-\x08\x0a-\x1f\x7f]*")
 class _Exchange:
     """One request to the server, whose reply has begun."""
 
+    path: str
     response: aiohttp.ClientResponse
     flight: Flight
     work: Work
@@ -149,7 +152,7 @@ class AttachedEngine:
                         typed.check_sendable(request.body)
                     if got.status == 503:  # one of vLLM's own queue limits; another replica may have room
                         raise MeshError(REPLICA_REFUSED, (await whole_body(got)).decode(errors="replace"))
-                    yield _Exchange(got, flight, work)
+                    yield _Exchange(request.path, got, flight, work)
             except (aiohttp.ClientError, TimeoutError) as error:
                 await self._fail(error)
             work.answered_at = time.monotonic()
@@ -187,7 +190,7 @@ class AttachedEngine:
                 if _FAULT.match(event):
                     await self._raise_if_unwell()
                 elif not event.startswith((b":", b'data: {"error"')):
-                    self._check_not_aborted(event)
+                    self._check_not_aborted(exchange, event)
                     work.output_tokens += typed.carries_token(event)
                     if flight.shows_tokens:
                         self._saw_token(exchange)
@@ -198,7 +201,7 @@ class AttachedEngine:
     async def _whole(self, exchange: _Exchange) -> bytes:
         body = await whole_body(exchange.response)
         if exchange.response.status == 200:
-            self._check_not_aborted(body)
+            self._check_not_aborted(exchange, body)
             self._saw_token(exchange)
         return body
 
@@ -262,8 +265,8 @@ class AttachedEngine:
         if self._dead.is_set():
             raise MeshError(REPLICA_LOST, self.cause_of_death)
 
-    def _check_not_aborted(self, body: bytes) -> None:
-        if _ABORTED.search(body):
+    def _check_not_aborted(self, exchange: _Exchange, body: bytes) -> None:
+        if exchange.path in _TELL_OF_ABORTS and _ABORTED.search(body):
             self._die(f"{self._server.url} is aborting its requests")
             raise MeshError(REPLICA_LOST, self.cause_of_death)
 

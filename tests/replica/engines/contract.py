@@ -256,6 +256,7 @@ class Contract:
             blockers = [caller.client.generate(ids(9, 30 + n), **ENDLESS) for n in range(SLOTS)]
             for blocker in blockers:
                 await anext(blocker)
+            await until(lambda: self.running(caller, SLOTS))  # by when their first tokens are counted
             asks = asyncio.gather(*(first_token_s(40 + n) for n in range(3)))
             await caller.until_queued(3)
             held_from = time.monotonic()

@@ -179,6 +179,16 @@ async def test_a_server_in_trouble_hands_its_request_to_another_replica(mesh, mo
         await until_state(caller, "a", RESTARTING)
 
 
+async def test_a_reply_that_repeats_a_callers_words_is_not_taken_for_an_abort(mesh):
+    async def echo(request, body):
+        return web.Response(body=body, content_type="application/json")
+
+    caller = await mesh.start(replicas=0)
+    async with MockServer() as server, attaching(mesh, server):
+        server.answer, metadata = echo, {"finish_reason": "abort"}
+        assert (await caller.json("/v1/responses", input="Once", metadata=metadata))["metadata"] == metadata
+
+
 async def test_one_broken_connection_costs_a_retry_and_not_the_server(mesh):
     async def break_once(request, body):
         server.answer = None
