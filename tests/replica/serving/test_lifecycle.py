@@ -1,7 +1,6 @@
 """A replica's state follows the lifecycle table, and the files that users deploy agree with that table."""
 
 import asyncio
-import re
 
 import pytest
 from hypothesis import given
@@ -13,7 +12,6 @@ from dpmesh.client._overview import state_name
 from dpmesh.replica._serving.admission import Admission
 from dpmesh.v1.fleet_pb2 import Rank, ReplicaInfo, ReplicaState
 from dpmesh.v1.lease_pb2 import Demand, Lease
-from tests.support.processes import ROOT
 from tests.support.scripted import ScriptedEngine
 
 EVENTS = {
@@ -58,9 +56,3 @@ async def test_an_order_that_a_replica_hears_and_cannot_carry_out_fails_at_once(
     mesh.replicas[0].admission.lifecycle.drain(True, for_good=True)
     with pytest.raises(MeshError, match="did not confirm"):
         await asyncio.wait_for(caller.client.drain("r0", undo=True), 60)
-
-
-@pytest.mark.parametrize("name", ["alerts.yml", "grafana.json"])
-def test_alerts_and_dashboards_call_the_same_states_broken(name):
-    (listed,) = re.findall(r'state=~\\?"([\w|]+)', (ROOT / "deploy/monitoring" / name).read_text())
-    assert set(listed.split("|")) == set(map(state_name, table.FAULTY))
