@@ -55,7 +55,8 @@ class Attachment:
         ):
             while not self._stopping:
                 try:
-                    await self._serve(server, tracer)
+                    # In a task, since a gRPC server that has just stopped swallows a cancel.
+                    await first_of(self._serve(server, tracer))
                 except StartError as error:
                     if isinstance(error, ServerUnfitError | UsageError) and not self._model:
                         raise
