@@ -78,6 +78,7 @@ def test_one_key_may_still_come_before_the_model():
     ("saved", "cause"),
     [
         ("api-key: sk-secret\n\tport: 1", "line 2"),
+        ("model: m\nport:\xa09\nseed: 1", "no-break spaces"),
         ("- port", "'flag: value'"),
         ("", "'flag: value'"),
         ("port: many", "--port"),
@@ -85,7 +86,7 @@ def test_one_key_may_still_come_before_the_model():
         ("allowed-origins: http://a", "JSON list"),
         ("a: " + "b" * (1 << 20), "limit of 1 MiB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_config_file_is_one_error_that_quotes_no_key(tmp_path, saved, cause):
     (tmp_path / "vllm.yaml").write_text(saved)

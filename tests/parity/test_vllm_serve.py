@@ -99,7 +99,7 @@ async def test_status_headers_and_body_agree_but_for_the_manuals_table(servers):
                 surprises.append(f"{case} is not a good request: {theirs}")
             for key in comparing.unequal(theirs, ours):
                 rows = [row for row in ("Every reply", *case.rows) if comparing.is_excused(key, table[row])]
-                needed.update(rows[-1:])
+                needed.update(rows[:1])
                 if not rows:
                     surprises.append(
                         f"{case}: {key}: vLLM {theirs.get(key)!r:.200}, dpmesh {ours.get(key)!r:.200}"

@@ -16,13 +16,12 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from dpmesh._config.flags import SHIM_FLAGS
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.setting import flag_name, settings_of
+from dpmesh._config.yaml_file import MAX_DEPTH, loading_yaml
 from dpmesh._errors import UsageError
 from dpmesh.client._offline.engine_args import to_flags
 
-MAX_FILE_BYTES = 1 << 20
 MAX_MODELS = 256
 _MAX_VALUES = 100_000  # with aliases written out
-_MAX_DEPTH = 64
 _MODEL_KEYS = ("model", "name", "engine", *settings_of(ModelConfig))
 _LISTS = ("gpus", "join")  # whose flags take values with commas between
 # Among a model's `args`, the supervisor warns of these or refuses them.
@@ -34,24 +33,8 @@ Entries = dict[str, tuple[Node, Node]]  # the key's node and the value's
 
 def read(path: Path, actions: Iterable[Action], default_engine: str) -> dict[str, Any]:
     """The file's settings and its "models". Its keys are `dpctl up`'s flags, whose `actions` check them."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise UsageError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
-        return _MeshFileReader(path, yaml.SafeLoader(data), actions).mesh(default_engine)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "a tab cannot indent YAML; use spaces" if r"'\t'" in str(error.problem) else error.problem
-        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
-            problem = f"{problem}; the file holds no-break spaces, which YAML does not take for spaces"
-        raise UsageError(f"{path}, line {line}: {problem}") from None
-    except yaml.YAMLError:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except RecursionError:
-        raise UsageError(f"{path} is nested over {_MAX_DEPTH} levels deep") from None
+    with loading_yaml(path) as loader:
+        return _MeshFileReader(path, loader, actions).mesh(default_engine)
 
 
 class _MeshFileReader:
@@ -152,7 +135,7 @@ class _MeshFileReader:
     def _check_tree(self, root: Node) -> None:
         """Refuses a key given twice, which YAML would let win, and aliases that expand without end."""
         level, count = [root], 0
-        for _ in range(_MAX_DEPTH):
+        for _ in range(MAX_DEPTH):
             parents, level = level, []
             for node in parents:
                 if isinstance(node, MappingNode):
@@ -164,7 +147,7 @@ class _MeshFileReader:
                     raise self._error(node, f"the file is over the limit of {_MAX_VALUES:,} values")
             count += len(level)
         if level:
-            raise self._error(level[0], f"this is nested over {_MAX_DEPTH} levels deep")
+            raise self._error(level[0], f"this is nested over {MAX_DEPTH} levels deep")
 
     def _check_keys(self, keys: list[Node]) -> None:
         seen: dict[str, Node] = {}

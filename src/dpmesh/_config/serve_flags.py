@@ -7,7 +7,6 @@ from pathlib import Path
 from dpmesh._config.flags import SHIM_FLAGS, last_flag, merge_flags, read_flags, without_flags
 from dpmesh._errors import UsageError
 
-MAX_CONFIG_BYTES = 1 << 20
 _JSON_LISTS = ("allowed-origins", "allowed-methods", "allowed-headers")
 _NO_SUPERVISOR = "dpmesh supervises the ranks itself, and serves them all on one port"
 
@@ -70,21 +69,10 @@ def _flags_in(path: str) -> Iterator[str]:
 
 
 def _read_yaml(path: str) -> dict[object, object]:
-    import yaml  # slow to import
+    from dpmesh._config.yaml_file import loading_yaml  # slow to import
 
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-        if len(data) > MAX_CONFIG_BYTES:
-            raise UsageError(f"{path} is over the limit of {MAX_CONFIG_BYTES >> 20} MiB")
-        found = yaml.safe_load(data)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError):
-        raise UsageError(f"{path} is not YAML in UTF-8") from None
+    with loading_yaml(Path(path)) as loader:
+        found = loader.get_single_data()
     if not isinstance(found, dict):
         raise UsageError(f"{path} must have a 'flag: value' on each line, as for `vllm serve --config`")
     return found

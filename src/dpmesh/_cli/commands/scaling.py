@@ -9,6 +9,7 @@ from dpmesh._cli import access, tables
 from dpmesh._cli.commands.following import POLL_INTERVAL_S, note_if_unsaved, outlasting
 from dpmesh._cli.tables import note
 from dpmesh._config.flags import flag_key
+from dpmesh._config.serve_flags import warnings_about, with_config
 from dpmesh._errors import MeshError, StartError, one_line
 from dpmesh._lifecycle import CANNOT_START, READY, SETTLED, WARMING
 from dpmesh.client._control import Control
@@ -72,9 +73,12 @@ async def _until_scaled(control: Control, first: ModelProgress) -> ModelProgress
 async def rollout(args: Namespace) -> None:
     if args.engine_flags and not flag_key(word := args.engine_flags[0]):
         args.parser.error(f"{word} is not a flag; did you mean --weights {word}?")
+    args.engine_flags = with_config(args.engine_flags)
     for key in map(flag_key, args.engine_flags):
         if key in _NOT_THE_ENGINES:
             args.parser.error(f"--{key} cannot be rolled out: {_NOT_THE_ENGINES[key]}")
+    for warning in warnings_about(args.engine_flags):
+        tables.note(warning)
     changes = bool(args.weights or args.engine_flags or args.without)
     if (args.abort or args.status) and (changes or args.ready_timeout):
         args.parser.error("--abort and --status take no changes")

@@ -61,7 +61,9 @@ async def test_a_hopeless_request_gets_vllms_own_refusal_while_the_engine_is_ful
             return response.status, await response.json()
 
     when_idle = [await refusal(*each) for each in hopeless]
-    async with caller.post(COMPLETIONS, prompt="a", n=SLOTS, stream=True, **ENDLESS) as holder:
+    async with caller.post(
+        COMPLETIONS, prompt="a", n=SLOTS, stream=True, **ENDLESS | {"temperature": 1}
+    ) as holder:
         good = asyncio.ensure_future(caller.json(COMPLETIONS, prompt="b", max_tokens=2))
         await caller.until_queued(1)
         assert await asyncio.gather(*(refusal(*each) for each in hopeless)) == when_idle
