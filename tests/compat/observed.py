@@ -21,7 +21,12 @@ POSTS += ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 GETS = ("/v1/models", "/v1/models/m", "/v1/models/absent", "/health", "/dashboard", "/dashboard/data")
 GETS += ("/metrics", "/replicas/targets", "/replicas/absent/metrics")
 # These are null until the scheduler has heard of some work.
-LATE = (".replicas[].cache_hit_percent", ".series.first_token_p50_s[]", ".models[].limiting_resource")
+LATE = (
+    ".replicas[].cache_hit_percent",
+    ".series.first_token_p50_s[]",
+    ".models[].limiting_resource",
+    ".events[].replica_ids[]",
+)
 TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "number", float: "number"}
 
 
