@@ -105,7 +105,7 @@ def test_a_scheduler_on_loopback_is_out_of_reach_only_for_other_hosts(unit):
         ("--advertise host", "leave out --advertise"),
         ("--nnodes 2", "leave out --nnodes"),
         ("--distributed-executor-backend ray", "a second time"),
-        ("--config vllm.yaml", "in place of --config"),
+        ("--config vllm.yaml", "cannot read vllm.yaml"),
         ("-dp 4 -ep --data-parallel-size-local 2", "all the ranks"),
         ("-tp 0", "at least 1"),
         ("-tp 4096 -pp 2", "at most 4096"),
