@@ -56,9 +56,9 @@ def _unix_socket(path: str) -> socket.socket:
 
 
 def address_of(listener: socket.socket) -> Address:
-    """A Unix socket's is localhost:80, as its callers write it in a URL."""
+    """A Unix socket counts as loopback."""
     is_unix = listener.family == socket.AF_UNIX
-    return Address("localhost", 80) if is_unix else Address(*listener.getsockname()[:2])
+    return Address("127.0.0.1", 80) if is_unix else Address(*listener.getsockname()[:2])
 
 
 def environment(listeners: Sequence[socket.socket]) -> dict[str, str]:

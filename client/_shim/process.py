@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dpmesh import _telemetry
 from dpmesh._config.shim import ShimSettings
-from dpmesh._net.address import Address, Schedulers
+from dpmesh._net.address import Address, Schedulers, check_exposure
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.gate import Gate
 from dpmesh._net.keys import KeyFile
@@ -33,6 +33,7 @@ class ShimProcess:
     credentials: Credentials
     keys: Reloading[KeyFile]
     drain_limit_s: float
+    insecure: bool
 
     async def run_worker(self, config: workers.WorkerConfig, announce: Callable[[str], None]) -> None:
         grpc = Address.parse(config.grpc)
@@ -52,6 +53,8 @@ class ShimProcess:
             held = listeners.inherited()
             old = await stack.enter_async_context(listeners.predecessor(settings)) if take_over else None
             http = held or (old.listeners if old else stack.enter_context(listeners.bound(settings, size)))
+            for address in map(listeners.address_of, http):  # another process may have chosen it
+                check_exposure(address, has_token=bool(self.credentials.token), insecure=self.insecure)
             if old and settings.grpc_port in (0, old.grpc.port):
                 grpc = old.grpc
             else:

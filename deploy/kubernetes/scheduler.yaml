@@ -21,15 +21,17 @@ spec:
       labels: *labels
     spec:
       automountServiceAccountToken: false
+      volumes:  # a mounted secret follows edits, which a variable would not
+        - {name: keys, secret: {secretName: dpmesh, items: [{key: keys, path: keys}]}}
       containers:
         - name: scheduler
           image: dpmesh:control
-          command: [dpctl, scheduler, --listen, "0.0.0.0:7070"]
+          command: [dpctl, scheduler, --listen, "0.0.0.0:7070", --api-key-file, /etc/dpmesh/keys]
           env:
             - name: DPCTL_TOKEN
               valueFrom: {secretKeyRef: {name: dpmesh, key: token}}
-            - name: DPCTL_API_KEYS
-              valueFrom: {secretKeyRef: {name: dpmesh, key: keys, optional: true}}
+          volumeMounts:
+            - {name: keys, mountPath: /etc/dpmesh, readOnly: true}
           ports:
             - {name: grpc, containerPort: 7070}
           readinessProbe: {grpc: {port: 7070}, periodSeconds: 2, timeoutSeconds: 5}

@@ -24,6 +24,8 @@ def vetted(request: HttpRequest, trusted: bool) -> HttpRequest:
     if not trusted:
         if route.kind is RouteKind.ADMIN:
             raise MeshError(FORBIDDEN, f"an API key may only generate; {request.path} needs the mesh token")
+        if route.is_form:
+            raise MeshError(FORBIDDEN, f"with an API key, {request.path} is served only through a shim")
         if route.has_json:
             _bodies.parse(request.body)
         headers = _headers.of_request([(header.name, header.value) for header in request.headers])

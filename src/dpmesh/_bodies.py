@@ -32,12 +32,16 @@ def parse(body: bytes) -> dict[str, Any]:
         raise invalid("the body must be a JSON object")
     if brackets > MAX_DEPTH and _is_too_deep(fields):
         raise invalid(_TOO_DEEP)
+    refuse_transfers(fields)
+    return fields
+
+
+def refuse_transfers(fields: dict[str, Any]) -> None:
     sampling = fields.get("sampling_params")  # vLLM hands both of these to the engine in the same place
     for extra in (fields.get("vllm_xargs"), isinstance(sampling, dict) and sampling.get("extra_args")):
         for name in _REFUSED_FIELDS:
             if fields.get(name) or (isinstance(extra, dict) and name in extra):
                 raise invalid(f"{name} cannot be set by callers")
-    return fields
 
 
 def _is_too_deep(fields: dict[str, Any]) -> bool:

@@ -65,12 +65,18 @@ def test_each_spelling_that_vllm_takes_means_the_same(data):
         name = name.replace("-", data.draw(st.sampled_from("-_")))
         joined = len(flag.values) == 1 and data.draw(st.booleans())
         words += [f"--{name}={flag.values[0]}"] if joined else [f"--{name}", *flag.values]
-    model = data.draw(st.sampled_from([(["org/m"], []), ([], ["--model", "org/m"])]))
-    assert meaning(*model[0], *words, *model[1]) == meaning(*FLAGS.split())
+    assert meaning("org/m", *words) == meaning(*FLAGS.split())
+
+
+def test_the_model_may_be_a_flag():
+    assert meaning("--port", 9, "--model", "m", "--seed", 1) == meaning("m", "--seed", 1, "--port", 9)
 
 
 def test_one_key_may_still_come_before_the_model():
     assert meaning("--api-key", "a", "m", "--seed", 1)[::2] == ("m", ["a"])
+    for unclear in (["--api-key", "a", "m", "--model", "m"], ["--api-key", "a", "b", "m"]):
+        with pytest.raises(UsageError, match="put MODEL before --api-key"):
+            meaning(*unclear)
     assert parse(["shim", "--api-key", "a", "b", "--api-key", "c"]).api_key == ["a", "b", "c"]
 
 

@@ -260,6 +260,11 @@ async def test_vllms_ssl_flags_secure_the_shims_ports_alone(mesh, tls):
             assert (code == grpc.StatusCode.OK) == welcome
 
 
+def test_the_ssl_flags_cannot_undo_mutual_tls(tls):
+    with pytest.raises(ValueError, match="would undo --tls-mutual"):
+        ShimSettings(ssl_certfile=tls[0].cert, ssl_keyfile=tls[0].key).tls(replace(tls[0], mutual=True))
+
+
 async def test_a_flag_opens_the_metrics_and_nothing_else(mesh):
     caller = await mesh.start(*FAST, gate=closed(), shim={"settings": ShimSettings(public_metrics=True)})
     async with aiohttp.ClientSession(caller.url) as http:

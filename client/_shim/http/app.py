@@ -83,7 +83,8 @@ class Routes:
         return response
 
     def _path(self, request: web.Request) -> str:
-        return request.path.removeprefix(self._root_path)
+        is_under = request.path.startswith(f"{self._root_path}/")
+        return request.path.removeprefix(self._root_path) if is_under else request.path
 
     def _status_response(self, request: web.Request, status: int, reason: str) -> web.Response:
         return status_response(status, f"{reason}: {request.method} {request.path}", self._path(request))

@@ -6,6 +6,7 @@ from typing import Any
 from aiohttp import BodyPartReader, MultipartReader, StreamReader, web
 from aiohttp.http import HttpProcessingError
 
+from dpmesh import _bodies
 from dpmesh._errors import invalid
 from dpmesh.client._calls.starts import too_large
 from dpmesh.client._shim.admission import AdmittedRequest
@@ -52,6 +53,8 @@ async def form_fields(request: web.Request, body: bytes) -> dict[str, Any]:
                 return fields | {"stream": fields.get("stream", "").lower() in ("true", "1")}
             if isinstance(part, BodyPartReader) and part.name in ("model", "stream"):
                 fields[part.name] = (await part.read()).decode()
+            elif isinstance(part, BodyPartReader) and part.name == "vllm_xargs":
+                _bodies.refuse_transfers({part.name: _bodies.parse(bytes(await part.read()))})
     except (ValueError, RuntimeError, AssertionError, HttpProcessingError):
         raise invalid("the body is not a valid multipart form") from None
     raise invalid(f"the form is over the limit of {MAX_FORM_FIELDS} fields")

@@ -49,7 +49,8 @@ class Forwarding:
             with self._admission.admit(
                 route.path, request.headers, request[KEY], method=request.method
             ) as admitted:
-                body = await read_body(request, admitted, self._admission.max_request_bytes)
+                limit_bytes = self._admission.max_request_bytes
+                body = b"" if request.method == "GET" else await read_body(request, admitted, limit_bytes)
                 fields = _bodies.parse(body) if route.has_json else await self._fields(route, request, body)
                 model, demand = demand_of_http(route, fields)
                 start = Start(
@@ -58,7 +59,9 @@ class Forwarding:
                     trace_context=_telemetry.trace_context(admitted.observed.span),
                     http=self._http_request(route, request, body),
                 )
-                relay = Relay(request, route.path, headers, streams=fields.get("stream") is True)
+                relay = Relay(
+                    request, route.path, headers, streams=route.generates and fields.get("stream") is True
+                )
                 stored_id = (
                     fields.get("previous_response_id") if route.path.startswith(RESPONSES.path) else None
                 )
@@ -68,7 +71,9 @@ class Forwarding:
                 only = await self._stored.holder(stored_id, start.http) if stored_id else None
                 return await self._answer(route, admitted, model, start, relay, callers_id, only)
         except MeshError as error:
-            response = error_response(error, route.path)
+            # Without a key, a caller may not learn the names of models or replicas.
+            told = MeshError(error.reason, "no replica can answer") if route.is_public else error
+            response = error_response(told, route.path)
             response.headers["x-request-id"] = headers["x-request-id"]
             return response
         except ConnectionError:

@@ -282,11 +282,11 @@ class AttachedEngine:
 
 def _headers_of(request: HttpRequest, work: Work) -> list[tuple[str, str]]:
     added = {"x-request-id": work.request_id, "content-type": request.content_type, **work.trace_context}
-    if request.client:
-        added |= {
-            "x-forwarded-for": request.client,
-            "x-forwarded-proto": "https" if request.https else "http",
-        }
     own = [(h.name.decode("latin-1"), h.value.decode(errors="replace")) for h in request.headers]
+    if request.client:  # last, as a proxy adds it, or the server would believe whatever a caller wrote
+        hops = [value for name, value in own if name == "x-forwarded-for"]
+        own = [(name, value) for name, value in own if name != "x-forwarded-for"]
+        added["x-forwarded-for"] = ", ".join([*filter(str.isprintable, hops), request.client])
+        added["x-forwarded-proto"] = "https" if request.https else "http"
     headers = own + [(name, value) for name, value in added.items() if value and name not in dict(own)]
     return [(n, v) for n, v in headers if n.encode() not in _NOT_FORWARDED and _HEADER_TEXT.fullmatch(n + v)]

@@ -87,5 +87,7 @@ class ShimSettings:
         """What the shim shows to its callers."""
         if not self.ssl_certfile:
             return of_the_mesh
+        if of_the_mesh and of_the_mesh.mutual and self.ssl_cert_reqs != 2:
+            raise UsageError("--ssl-certfile would undo --tls-mutual on the shim; add --ssl-cert-reqs 2")
         key = self.ssl_keyfile or self.ssl_certfile
         return Tls(ca=self.ssl_ca_certs, cert=self.ssl_certfile, key=key, mutual=self.ssl_cert_reqs == 2)

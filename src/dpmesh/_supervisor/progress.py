@@ -110,9 +110,8 @@ class Progress:
         body = json.dumps({"model": self._models[0], "messages": [{"role": "user", "content": "Hello"}]})
         flag = "" if str(scheduler) == DEFAULT_SCHEDULER else f" --scheduler {shlex.quote(str(scheduler))}"
         uds = self.shim.uds
-        base = (
-            f"{'https' if self.shim.tls(self.credentials.tls) else 'http'}://{http.host if uds else http}/v1"
-        )
+        scheme = "https" if self.shim.tls(self.credentials.tls) else "http"
+        base = f"{scheme}://{'localhost' if uds else http}/v1"
         url = shlex.join([*(("--unix-socket", uds) if uds else ()), f"{base}/chat/completions"])
         key = ' -H "Authorization: Bearer $API_KEY"' if self.credentials.token else ""
         self.say(f"  OpenAI API  {base}\n  gRPC        {grpc}\n  Scheduler   {scheduler}")

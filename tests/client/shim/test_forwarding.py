@@ -74,11 +74,24 @@ async def test_a_form_goes_to_the_model_that_it_names(mesh):
     form.add_field("model", "whisper")
     assert (await caller.http.post(url, data=form)).status == 200
     assert sound in whisper.requests[-1].body
+    form = aiohttp.FormData(
+        {"model": "whisper", "vllm_xargs": '{"kv_transfer_params": 1}'}, default_to_multipart=True
+    )
+    assert "cannot be set" in await (await caller.http.post(url, data=form)).text()
     torn = {"data": b"--x\r\nContent-Disposition: form-data; name=model\r\n\r\nwhis"}
     async with caller.http.post(
         url, **torn, headers={"content-type": "multipart/form-data; boundary=x"}
     ) as got:
         assert (got.status, "multipart" in await got.text()) == (400, True)
+
+
+async def test_a_route_that_needs_no_key_takes_no_body_and_names_no_model(mesh):
+    caller, (engine,) = await scripted(mesh, echo, gate=Gate(Credentials("token")))
+    async with aiohttp.ClientSession(caller.url) as stranger:
+        assert (await stranger.get("/health_generate", data=b"a" * 1000)).ok
+        assert engine.requests[-1].body == b""
+        refused = await (await stranger.get("/health_generate?model=other")).json()
+        assert refused["error"]["message"] == "no replica can answer"
 
 
 async def store(held, request, reply):

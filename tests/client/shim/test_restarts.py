@@ -4,12 +4,14 @@ import asyncio
 import os
 import signal
 import socket
+import subprocess
 from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
 
 from dpmesh._tasks import background
+from dpmesh.client._shim import listeners
 from tests.support.caller import COMPLETIONS
 from tests.support.local import FAST
 from tests.support.processes import THIS_BIN, running, sim_up
@@ -101,3 +103,24 @@ async def test_a_shim_serves_the_socket_that_systemd_holds(mesh):
         await asyncio.to_thread(shim.expect, "Listening on")
         async with knocking(f"http://127.0.0.1:{port}", aiohttp.TCPConnector()) as outcomes:
             assert outcomes[0] == 200
+
+
+def test_a_socket_that_another_process_opened_to_the_network_needs_a_token():
+    with socket.socket() as held:
+        held.bind(("0.0.0.0", 0))  # it never listens
+        shim = subprocess.run(
+            [
+                THIS_BIN / "dpctl",
+                "shim",
+                "--grpc-port",
+                "0",
+                "--scheduler",
+                f"127.0.0.1:{held.getsockname()[1]}",
+            ],
+            env=os.environ | listeners.environment([held]),
+            pass_fds=[held.fileno()],
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+    assert (shim.returncode, "--insecure" in shim.stderr) == (2, True), shim.stderr

@@ -14,16 +14,19 @@ def respelt(words: Sequence[str], parser: ArgumentParser) -> list[str]:
     """The words after a serving command, with that command's own flags as its `parser` declares them."""
     if not any(action.dest == "model" for action in parser._actions):
         return _own_spellings(words, parser, takes_many_keys=True)
+    most_keys = max((len(flag.values) for flag in read_flags(words) if flag.name == "api-key"), default=0)
     words = with_config(words)
     named, has_operand = last_flag(words, "model"), _has_operand(words, parser)
+    has_file = any(last_flag(words, name) for name in ("f", "file"))
+    # In `--api-key KEY MODEL`, only the first word is a key. To guess wrong would make a key of a name.
+    if not (has_operand or has_file) and most_keys > (1 if named else 2):
+        parser.error("put MODEL before --api-key, or give each key its own --api-key")
     if named and named.values and not has_operand:
         words, has_operand = [named.values[0], *words], True
     words = [word for flag in read_flags(words) if flag.name != "model" for word in flag.words]
     if "--drain-timeout" in parser._option_string_actions and not last_flag(words, "drain-timeout"):
         wanted = last_flag(words, "shutdown-timeout")
         words += [f"--drain-timeout={value}" for value in (wanted.values[:1] if wanted else ())]
-    # In `--api-key KEY MODEL`, only the first word is a key.
-    has_file = any(last_flag(words, name) for name in ("f", "file"))
     return _own_spellings(words, parser, takes_many_keys=has_operand or has_file)
 
 

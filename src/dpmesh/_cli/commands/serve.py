@@ -92,7 +92,12 @@ async def shim(args: Namespace) -> None:
     settings = read_settings(ShimSettings, vars(args))
     liveness, credentials = _become_server(args, Address(settings.host.strip("[]"), settings.port))
     process = ShimProcess(
-        settings, args.scheduler, credentials, access.keys(args, credentials), args.drain_timeout
+        settings,
+        args.scheduler,
+        credentials,
+        access.keys(args, credentials),
+        args.drain_timeout,
+        args.insecure,
     )
     worker = Command(
         "dpmesh._cli", sys.argv[1:], credentials.environment(), args.drain_timeout + STALL_TIMEOUT_S

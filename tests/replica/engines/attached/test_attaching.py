@@ -57,6 +57,7 @@ async def test_the_request_arrives_as_it_was_sent_with_the_servers_key_and_the_r
     async with MockServer(key=KEY) as server, attaching(mesh, server, key=KEY):
         server.answer, body = answer, b'{"prompt":  "caf\xc3\xa9"}'
         headers = [("x-team", "a"), ("x-team", "b"), ("content-type", "application/json")]
+        headers += [("x-forwarded-for", "192.0.2.1")]
         for _ in range(2):
             async with caller.http.post(
                 f"{caller.url}{COMPLETIONS}?a=%26&b", data=body, headers=headers
@@ -67,6 +68,7 @@ async def test_the_request_arrives_as_it_was_sent_with_the_servers_key_and_the_r
         assert seen.headers.getall("x-team") == ["a", "b"]
         assert seen.headers.getall("authorization") == [f"Bearer {KEY}"]
         assert "cookie" not in seen.headers
+        assert seen.headers.getall("x-forwarded-for") == ["192.0.2.1, 127.0.0.1"]
 
 
 async def test_requests_beyond_the_servers_slots_wait_in_the_schedulers_queue(mesh):
