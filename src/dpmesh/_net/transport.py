@@ -102,6 +102,7 @@ def channel(
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
         ("grpc.min_reconnect_backoff_ms", int(_CONNECT_LIMIT_S * 1000)),  # despite its name
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),  # a name that has moved; the default is 30 s
         ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit an old one's back-off
         ("grpc.enable_http_proxy", 0),  # a proxy set for downloads has no route to replicas
     ]
