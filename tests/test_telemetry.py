@@ -161,3 +161,20 @@ def test_a_misspelt_log_setting_is_refused(monkeypatch):
     monkeypatch.setenv("DPCTL_LOG_FORMAT", "jsno")
     with pytest.raises(UsageError, match="DPCTL_LOG_FORMAT is 'jsno'; it must be one of text, json"):
         _logs.configure()
+
+
+@pytest.mark.slow
+async def test_a_callers_mistake_does_not_fail_the_servers_span(up, collector):
+    async with up.calling() as caller:
+        body = {"model": "m", "messages": SECRET, "max_tokens": 10**9}
+        async with caller.http.post(up.url + CHAT, json=body, headers=parent("d4" * 16)) as response:
+            assert response.status == 400
+        with pytest.raises(grpc.aio.AioRpcError):
+            await caller.stub.Generate(
+                GenerateRequest(model="unknown", text="a"), metadata=[*parent("e5" * 16).items()]
+            ).read()
+    for trace_id, count in ("d4" * 16, 3), ("e5" * 16, 2):
+        root, children = await collector.trace(trace_id, count)
+        assert attributes(root)["dpmesh.outcome"] != "ok"
+        for span in root, *(span for _, span in children):
+            assert (span.status.code, "error.type" in attributes(span)) == (0, False), span.name

@@ -163,7 +163,7 @@ class Observer:
         if seen.route == _RPC_ROUTE:
             self._call_duration(duration_s, ("grpc", _RPC_METHOD, seen.grpc_code, error_type))
         if seen.span.is_recording():
-            _end_span(seen, model, error_type)
+            _end_span(seen, model)
         level = logging.WARNING if seen.outcome in _LOGGED_OUTCOMES else logging.DEBUG
         if _log.isEnabledFor(level):
             fields = {"route": seen.route, "model": model, "replica": seen.replica_id}
@@ -188,13 +188,12 @@ class Observer:
             await asyncio.sleep(_REFRESH_INTERVAL_S)
 
 
-def _end_span(seen: Observed, model: str, error_type: str) -> None:
+def _end_span(seen: Observed, model: str) -> None:
     span = seen.span
     attributes: dict[str, str | float | None] = {
         "dpmesh.request.id": seen.request_id,
         "dpmesh.replica.id": seen.replica_id,
         "gen_ai.request.model": model,
-        "error.type": error_type,
     }
     if seen.route == _RPC_ROUTE:
         attributes |= {"rpc.system.name": "grpc", "rpc.method": _RPC_METHOD}
@@ -209,6 +208,6 @@ def _end_span(seen: Observed, model: str, error_type: str) -> None:
             attributes["gen_ai.request.stream"] = True
             attributes["gen_ai.response.time_to_first_chunk"] = seen.first_output_s
     span.set_attributes({key: value for key, value in attributes.items() if value})
-    if error_type not in ("", "cancelled"):
-        span.set_status(trace.StatusCode.ERROR)
+    failed = seen.grpc_code in _telemetry.SERVER_FAULTS or seen.http_status >= 500
+    _telemetry.record_outcome(span, seen.outcome, failed=failed)
     span.end()

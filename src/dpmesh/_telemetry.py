@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import Meter
     from opentelemetry.sdk.resources import Resource
 
+SERVER_FAULTS = ("UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS")
 _W3C = TraceContextTextMapPropagator()
 
 
@@ -57,9 +58,17 @@ def trace_context(span: trace.Span | None = None) -> dict[str, str]:
 
 
 def record_error(span: trace.Span, error: MeshError) -> None:
-    """Marks an RPC's span as failed. It leaves out the message, which can quote the prompt."""
-    span.set_attributes({"error.type": reason_name(error), "rpc.status_code": grpc_status(error)})
-    span.set_status(trace.StatusCode.ERROR)
+    """Records how an RPC ended. It leaves out the message, which can quote the prompt."""
+    span.set_attribute("rpc.status_code", code := grpc_status(error))
+    record_outcome(span, reason_name(error), failed=code in SERVER_FAULTS)
+
+
+def record_outcome(span: trace.Span, outcome: str, *, failed: bool) -> None:
+    """By OpenTelemetry's conventions, a server's span has not failed if the fault was its caller's."""
+    span.set_attribute("dpmesh.outcome", outcome)
+    if failed:
+        span.set_attribute("error.type", outcome)
+        span.set_status(trace.StatusCode.ERROR)
 
 
 def record_cancel(span: trace.Span) -> trace.Span:
