@@ -6,13 +6,10 @@ metadata:
 spec:
   rayVersion: 2.61.0
   enableInTreeAutoscaling: true
+  # The operator gives the secret's `auth_token` to every Ray container, and uses it to follow the job.
+  authOptions: {mode: token, secretName: dpmesh}
   autoscalerOptions:
     idleTimeoutSeconds: 60
-    env:
-      - &auth-mode {name: RAY_AUTH_MODE, value: token}
-      - &auth-token
-        name: RAY_AUTH_TOKEN
-        valueFrom: {secretKeyRef: {name: dpmesh, key: ray-token}}
   headGroupSpec:
     rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
     template:
@@ -24,8 +21,6 @@ spec:
           - name: ray-head
             image: registry.example.com/dpmesh:ray-head
             env:
-              - *auth-mode
-              - *auth-token
               - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "60"}  # so that a stopped job drains
               - name: DPCTL_TOKEN
                 valueFrom: {secretKeyRef: {name: dpmesh, key: token}}
@@ -55,8 +50,6 @@ spec:
             - name: ray-worker
               image: registry.example.com/dpmesh:ray-worker
               env:
-                - *auth-mode
-                - *auth-token
                 - name: HF_TOKEN
                   valueFrom: {secretKeyRef: {name: dpmesh, key: hf-token, optional: true}}
               resources:
@@ -79,7 +72,7 @@ spec:
           env:
             - {name: RAY_AUTH_MODE, value: token}
             - name: RAY_AUTH_TOKEN
-              valueFrom: {secretKeyRef: {name: dpmesh, key: ray-token}}
+              valueFrom: {secretKeyRef: {name: dpmesh, key: auth_token}}
 ---
 # Counts, rollouts and adapters outlast the head pod here.
 apiVersion: v1

@@ -52,7 +52,9 @@ def commands(path):
         lines = [each.get("command", []) for pod in pods(objects(path)) for each in containers(pod)]
         lines += [shlex.split(each.get("spec", {}).get("entrypoint", "")) for each in objects(path)]
     elif path in UNITS:
-        values = unit_settings(DEPLOY / "systemd" / "dpmesh.env")
+        values = unit_settings(DEPLOY / "systemd" / "dpmesh.env") | {
+            "CREDENTIALS_DIRECTORY": "/run/credentials"
+        }
         line = re.sub(r"\$\{?(\w+)\}?", lambda name: values[name[1]], unit_settings(path)["ExecStart"])
         lines = [shlex.split(line.removeprefix("/opt/dpmesh/bin/"))]
     elif path.name == "compose.yaml":
