@@ -108,6 +108,9 @@ class PacedEngine:
         finally:
             del self._stepping[step]
 
+    async def explain_silence(self) -> str:
+        return ""
+
     async def wait_dead(self) -> str:
         return await asyncio.Future()
 

@@ -19,6 +19,7 @@ from dpmesh._process.child import Command
 from dpmesh._tasks import background
 from dpmesh.client._shim import listeners, workers
 from dpmesh.client._shim.counters import Counters
+from dpmesh.client._shim.saturation import warn_when_saturated
 from dpmesh.client._shim.server import Addresses, serve_shim
 
 _log = logging.getLogger(__name__)
@@ -75,6 +76,12 @@ class ShimProcess:
                 "shim listening on %s, and for gRPC on %s", settings.uds or f"{scheme}://{address}", grpc
             )
             announce(str(grpc))
+
+            def warn(line: str) -> None:
+                _log.warning("%s", line)
+                announce(line)
+
+            await stack.enter_async_context(background(warn_when_saturated(size, warn)))
             if held:  # whoever holds the sockets starts the next shim
                 counters.expect_successor()
                 await asyncio.Future()

@@ -5,8 +5,7 @@ import logging
 import math
 import time
 from contextlib import aclosing, suppress
-
-import psutil
+from itertools import cycle
 
 from dpmesh._errors import MeshError
 from dpmesh._requests import new_request_id
@@ -20,10 +19,10 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 
 _log = logging.getLogger(__name__)
 IDLE_PROBE_INTERVAL_S = 60.0
-COMPILE_LIMIT_S = 600.0
-_COMPILERS = frozenset({"cc1", "cc1plus", "nvcc", "cicc", "ptxas", "hipcc", "ninja"})
+EXCUSE_LIMIT_S = 600.0
 MAX_EJECTIONS = 5
 _RETRY_PROBE_INTERVAL_S = 0.5
+_TURNS_PER_LOOK = 4  # for the reason of a silence, which can mean reading thousands of folders
 _SLOW_STEP_MARGIN = 4
 _PREFILL_TOKENS_PER_STEP = 16  # that even a CPU computes in the time of its quickest step
 
@@ -93,23 +92,17 @@ async def watch(engine: Engine, admission: Admission, stall_timeout_s: float) ->
 async def _until_frozen(engine: Engine, timeout_s: float) -> str:
     stall, interval_s = Stall(timeout_s, engine.capacity.max_num_batched_tokens), min(0.5, timeout_s / 10)
     # Time is counted in turns of this loop, so a pause of this whole process is not held against the engine.
-    excused_s = 0.0
+    excused_s, turns = 0.0, cycle(range(_TURNS_PER_LOOK))
     while not stall.is_frozen(engine.load(), interval_s):
         if not stall.stalled_s:
             excused_s = 0.0
-        elif stall.stalled_s > 4 * interval_s and excused_s < COMPILE_LIMIT_S and _is_compiling():
-            excused_s, stall.stalled_s = excused_s + stall.stalled_s - interval_s, interval_s
+        elif stall.stalled_s > 4 * interval_s and excused_s < EXCUSE_LIMIT_S and not next(turns):
+            with suppress(TimeoutError):  # a disk that hangs is no excuse
+                if reason := await asyncio.wait_for(engine.explain_silence(), timeout_s / 5):
+                    _log.log(logging.DEBUG if excused_s else logging.INFO, "no step, since %s", reason)
+                    excused_s, stall.stalled_s = excused_s + stall.stalled_s - interval_s, interval_s
         await asyncio.sleep(interval_s)
     return f"it froze: no step for {stall.stalled_s:.0f} s, with work to do"
-
-
-def _is_compiling() -> bool:
-    """vLLM builds some kernels on first use, such as for the first request with a grammar."""
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            if process.name() in _COMPILERS:
-                return True
-    return False
 
 
 async def _keep_probing(engine: Engine, admission: Admission, give_up_s: float) -> str:

@@ -20,6 +20,8 @@ from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
+HOST_GPUS_VARIABLE = "DPMESH_HOST_GPUS"  # a supervisor's word on how many GPUs' workers share the cores
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -34,6 +36,9 @@ class Footprint:
     ranks: Sequence[int] = ()
     group_size: int = 0
     takes_device_ids: bool = False
+    # For GPUs that are not NVIDIA's: the variables that choose them, and those that may be used.
+    selectors: Sequence[str] = ()
+    gpus: Sequence[str] = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -124,6 +129,9 @@ class Engine(Protocol):
 
     async def wait_dead(self) -> str:
         """Returns the cause when the engine dies."""
+
+    async def explain_silence(self) -> str:
+        """What keeps a sound engine from its next step, if anything is known to."""
 
 
 class EngineModule(Protocol):

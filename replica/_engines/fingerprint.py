@@ -33,6 +33,15 @@ def identity(source: str, commit: str | None = None) -> object:
     return _digests(path.iterdir()) if path.is_dir() else _digest(path)
 
 
+def cached_commit(repo: str, revision: str | None, cache: str) -> str | None:
+    """The commit that was loaded, for when the Hub would not name it, as after a 429. Or else `revision`."""
+    reference = Path(cache, f"models--{repo.replace('/', '--')}", "refs", revision or "main")
+    try:
+        return reference.read_text().strip()
+    except OSError:
+        return revision
+
+
 def adapter_version(name: str, folder: Path) -> int:
     return fingerprint(name, _digests(adapter_files(folder)))
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import yaml
 
 RELEASED = Path(__file__).parent / "released"
+# Defaults that were a guess at what is enough, and that no program can tell from a better guess.
+_RETUNED = {"dpctl up --shim-workers": "default 1", "dpctl ray up --shim-workers": "default 1"}
 
 
 def save(kind, facts):
@@ -29,7 +31,8 @@ def breaks(released, current):
             found.append(f"{name} is gone")
             continue
         new = sorted(current[name])
-        lost = [fact for fact in old if fact not in new and not fact.startswith("needs ")]
+        kept = [*new, _RETUNED.get(name)]
+        lost = [fact for fact in old if fact not in kept and not fact.startswith("needs ")]
         found += [f"{name} has lost {fact!r}, and now has {new}" for fact in lost]
         found += [f"{name} now {fact}" for fact in new if fact not in old and fact.startswith("needs ")]
     return found

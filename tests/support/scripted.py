@@ -35,5 +35,8 @@ class ScriptedEngine:
     def can_check(self, request):
         return False
 
+    async def explain_silence(self):
+        return ""
+
     async def wait_dead(self):
         await asyncio.Future()

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import prometheus_client
+import psutil
 from opentelemetry.metrics import Meter, NoOpMeter, Observation
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -79,6 +80,7 @@ class Metrics(Collector):
             own = {metric.name for metric in self._counts.collect()}  # vLLM may use the same folder
             summed = MultiProcessCollector(None).collect()  # type: ignore[no-untyped-call]
             yield from (metric for metric in summed if metric.name in own)
+            yield from _of_all_workers()
         else:
             yield from self._counts.collect()
             yield from prometheus_client.REGISTRY.collect()  # this process's CPU, memory and open files
@@ -88,6 +90,19 @@ class Metrics(Collector):
             for labels, value in reading.read():
                 family.add_metric(labels, value)
             yield family
+
+
+def _of_all_workers() -> Iterable[Metric]:
+    """The `process_*` metrics of this worker and its siblings, as those of one process."""
+    families: dict[str, Metric] = {}
+    for worker in psutil.Process(os.getppid()).children():
+        collector = prometheus_client.ProcessCollector(pid=partial(int, worker.pid), registry=None)
+        for metric in collector.collect():
+            if (total := families.setdefault(metric.name, metric)) is not metric:
+                values = total.samples[0].value, metric.samples[0].value
+                value = min(values) if "start_time" in metric.name else sum(values)
+                total.samples = [total.samples[0]._replace(value=value)]
+    return families.values()
 
 
 def _recorder(

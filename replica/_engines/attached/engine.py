@@ -93,6 +93,9 @@ class AttachedEngine:
     async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
         raise AdapterError("an attached server has only the adapters that it had when it was attached")
 
+    async def explain_silence(self) -> str:
+        return ""
+
     async def wait_dead(self) -> str:
         await self._dead.wait()
         return self.cause_of_death

@@ -107,6 +107,9 @@ class SimEngine:
         version = adapter_version(name, Path(source)) if os.path.isabs(source) else fingerprint(name, source)
         return _Adapter(self.adapters, name, version)
 
+    async def explain_silence(self) -> str:
+        return ""
+
     async def wait_dead(self) -> str:
         await self._dead.wait()
         return "a prompt matched --sim-crash-on"

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download  # type: ignore[import-not-found]  # it comes with vLLM
-from safetensors import safe_open  # type: ignore[import-not-found]
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 from vllm.lora.resolver import LoRAResolver, LoRAResolverRegistry
 

@@ -6,10 +6,12 @@ import os
 import re
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager
 from types import SimpleNamespace
 from typing import Any
 
+from huggingface_hub.constants import HF_HUB_CACHE
 from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -18,16 +20,18 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.logger import configure_logging_from_args
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.torch_utils import startup_omp_num_threads
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from dpmesh._errors import MeshError
 from dpmesh._routes import RESPONSES, ROUTES
 from dpmesh.replica._engines.engine import EngineSpec, HttpReply, LoadedAdapter, Work
-from dpmesh.replica._engines.fingerprint import fingerprint, identity
+from dpmesh.replica._engines.fingerprint import cached_commit, fingerprint, identity
 from dpmesh.replica._engines.scratch import scratch_folder
-from dpmesh.replica._engines.vllm import adapters, asgi, compat, flags, typed
+from dpmesh.replica._engines.vllm import adapters, asgi, compat, flags, neighbours, typed
 from dpmesh.replica._engines.vllm.progress import AsyncProgressScheduler, PrefillProgress, ProgressScheduler
 from dpmesh.replica._engines.vllm.proxy import EngineProxy, current_work
+from dpmesh.replica._engines.vllm.silence import Silence, compile_caches
 from dpmesh.v1.error_pb2 import REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
@@ -35,6 +39,7 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 
 _DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
 _MEDIA = re.compile(r'"\w*(image|audio|video|file|source|embeds|features|uuid)\w*":')  # as a key in JSON
+_SLOW_ORDERS = ("/start_profile", "/stop_profile")  # the engine takes no step while it writes a profile
 _UNKNOWN_STEP = PrefillProgress(0, 0, 0)  # under a --scheduler-cls of the user's own
 
 
@@ -80,7 +85,8 @@ class VllmEngine:
         engine_args = AsyncEngineArgs.from_cli_args(args)
         compat.cli_args.propagate_flash_late_interaction(args, engine_args)
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-        self.weights = _weights(config, args.chat_template)
+        self._ports = ExitStack()
+        neighbours.take_own_ports(config, self._ports)
         scheduler = config.scheduler_config
         if has_progress := scheduler.scheduler_cls is None:
             cls = AsyncProgressScheduler if scheduler.async_scheduling else ProgressScheduler
@@ -96,14 +102,18 @@ class VllmEngine:
             self._listeners.append(_StepListener(after_step, has_progress))
             return self._listeners[-1]
 
-        self._llm = AsyncLLMEngine.from_vllm_config(
-            config,
-            usage_context=UsageContext.OPENAI_API_SERVER,
-            stat_loggers=[listener],
-            enable_log_requests=engine_args.enable_log_requests,
-            aggregate_engine_logging=engine_args.aggregate_engine_logging,
-            disable_log_stats=engine_args.disable_log_stats,
-        )
+        with neighbours.sharing_cores(startup_omp_num_threads):
+            self._llm = AsyncLLMEngine.from_vllm_config(
+                config,
+                usage_context=UsageContext.OPENAI_API_SERVER,
+                stat_loggers=[listener],
+                enable_log_requests=engine_args.enable_log_requests,
+                aggregate_engine_logging=engine_args.aggregate_engine_logging,
+                disable_log_stats=engine_args.disable_log_stats,
+            )
+        self.weights = _weights(config, args.chat_template)
+        self._silence, self._looking = Silence(compile_caches(os.environ)), ThreadPoolExecutor(1)
+        self._orders = 0  # of _SLOW_ORDERS, under way
         self._proxy = EngineProxy(self._llm)
         self._has_middleware = bool(args.middleware or envs.VLLM_DEBUG_LOG_API_SERVER_RESPONSE)
         self._spec_version = asgi.spec_version_for(has_middleware=self._has_middleware)
@@ -138,6 +148,7 @@ class VllmEngine:
                     yield
         finally:
             llm.shutdown(timeout=llm.vllm_config.shutdown_timeout)
+            self._ports.close()
 
     def load(self) -> Load:
         cores = self._listeners
@@ -166,7 +177,13 @@ class VllmEngine:
         headers = {"x-request-id": work.request_id}
         if self._args.otlp_traces_endpoint:
             headers.update(work.trace_context)
-        await asgi.call(self._behind_proxy, self._spec_version, request, headers, reply, self._check_alive)
+        self._orders += (is_order := request.path in _SLOW_ORDERS)
+        try:
+            await asgi.call(
+                self._behind_proxy, self._spec_version, request, headers, reply, self._check_alive
+            )
+        finally:
+            self._orders -= is_order
 
     def can_check(self, request: HttpRequest) -> bool:
         """A middleware would count the request twice, and the store would keep it. Rendering media tells
@@ -183,6 +200,11 @@ class VllmEngine:
         """The app would report the death as a 500, or as an event followed by [DONE]."""
         if self._proxy.is_dying:
             raise MeshError(REPLICA_LOST, "the engine died")
+
+    async def explain_silence(self) -> str:
+        if self._orders:
+            return "it is starting or saving a profile"
+        return await asyncio.get_running_loop().run_in_executor(self._looking, self._silence.reason)
 
     async def wait_dead(self) -> str:
         while not self._proxy.is_dying:  # noqa: ASYNC110
@@ -206,7 +228,10 @@ def _capacity(config: Any, cores: int) -> Capacity:
 def _weights(config: Any, chat_template: str | None) -> int:
     model = config.model_config
     sources = [(model.model, model.revision), (model.tokenizer, model.tokenizer_revision)]
-    pinned = [(source, getattr(revision, "resolved", revision)) for source, revision in sources]
+    pinned = [
+        (source, getattr(revision, "resolved", None) or cached_commit(source, revision, HF_HUB_CACHE))
+        for source, revision in sources
+    ]
     return fingerprint(
         [identity(*source) for source in dict.fromkeys(pinned)],
         model.model_weights,  # the address of weights that are streamed from an object store

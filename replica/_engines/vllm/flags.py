@@ -18,6 +18,7 @@ from dpmesh.replica._engines.engine import EngineSpec, Footprint
 from dpmesh.replica._engines.ranks import read_ranks
 from dpmesh.replica._engines.vllm import adapters
 from dpmesh.replica._engines.vllm.compat import cli_args
+from dpmesh.replica._engines.vllm.devices import on_platform
 
 _log = logging.getLogger(__name__)
 
@@ -89,12 +90,13 @@ def footprint(spec: EngineSpec) -> Footprint:
     devices = workers * (args.data_parallel_size_local or args.data_parallel_size) // args.nnodes
     found = Footprint(
         model_name=(args.served_model_name or [spec.model])[0],
-        device="gpu" if current_platform.is_cuda_alike() else "cpu" if current_platform.is_cpu() else "none",
+        device="none",
         devices_per_replica=min(devices, workers) if group else devices,
         seed=getattr(args, "seed", None),
         memory_is_set="gpu_memory_utilization" in args or bool(args.kv_cache_memory_bytes),
         takes_device_ids="device_ids" in args and args.distributed_executor_backend != "ray",
     )
+    found = on_platform(found, current_platform, os.environ)
     if not group:
         return found
     check_experts(args)

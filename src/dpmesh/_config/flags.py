@@ -34,12 +34,14 @@ SHIM_FLAGS = (
     *("h11-max-header-count", "h11-max-incomplete-event-size"),
     *("uvicorn-log-level", "disable-uvicorn-access-log", "disable-access-log-for-endpoints"),
 )
+_ALIASES = {"device-memory-utilization": "gpu-memory-utilization"}
 # vLLM takes any unique start of a flag's name. These are the flags that dpmesh must know by such a start.
 _ABBREVIABLE = {
     *SHIM_FLAGS,
     *SHORT_FORMS.values(),
     *("config", "model", "served-model-name", "middleware", "seed", "hf-token", "shutdown-timeout"),
     *("gpu-memory-utilization", "kv-cache-memory-bytes", "distributed-executor-backend"),
+    *_ALIASES,
     *("grpc", "headless", "headless-client-handshake-address", "data-parallel-supervisor-port"),
     *(f"dp-supervisor-probe-{what}" for what in ("failure-threshold", "interval-s", "timeout-s")),
 }
@@ -82,7 +84,8 @@ def read_flags(words: Iterable[str]) -> list[Flag]:
 
 def _unabbreviated(name: str) -> str:
     found = [known for known in _ABBREVIABLE if known.startswith(name)]
-    return found[0] if len(found) == 1 else name
+    name = found[0] if len(found) == 1 else name
+    return _ALIASES.get(name, name)
 
 
 def spellings(name: str) -> list[str]:

@@ -98,9 +98,9 @@ class MeshConfig:
         "how long a busy engine may go without a step, unless it is known to be slow",
         number(float, 1, MAX_WAIT_S),
     )
-    shim_workers: int = setting(
-        1,
-        "processes that share the shim's ports, each using up to one core",
+    shim_workers: int | None = setting(
+        None,
+        "processes that share the shim's ports, each using up to one core (default: 1 for 3 replicas)",
         number(int, 1, MAX_SHIM_WORKERS),
     )
     # None runs the replicas on this host.

@@ -38,6 +38,7 @@ class Child:
         self.log = log
         self._terminated = False
         self.fell_silent = False
+        self.on_notice: Callable[[str], None] = lambda line: None  # for each line after its announcement
 
     async def announcement(self) -> str | None:
         """What the child says once it is up, or None if it exits first."""
@@ -51,7 +52,9 @@ class Child:
         """Kills a child whose pulse stops for that long."""
         silent_s = 0.0  # counted in turns of this loop, so that a pause of this process is not the child's
         while (code := self.process.poll()) is None:
-            silent_s = 0.0 if self._listen() else silent_s + _POLL_INTERVAL_S
+            silent_s = 0.0 if (heard := self._listen()) else silent_s + _POLL_INTERVAL_S
+            if notice := heard.strip():
+                self.on_notice(notice.decode(errors="replace"))
             if silence_limit_s and silent_s > silence_limit_s:
                 self.fell_silent = True
                 self.process.kill()

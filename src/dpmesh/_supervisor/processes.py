@@ -3,8 +3,8 @@
 import asyncio
 import os
 import secrets
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from dpmesh._net.address import Address, Schedulers, check_exposure, is_loopback
 from dpmesh._net.certificates import reloading_pem
 from dpmesh._net.credentials import saved_token_path
 from dpmesh._net.keys import KEY_VARIABLES, checked_copy, reloading_keys
-from dpmesh._process.child import Command, running
+from dpmesh._process.child import Child, Command, running
 from dpmesh._process.log import Log, log_folder
 from dpmesh._process.slot import Slot
 from dpmesh._supervisor.progress import Progress
@@ -108,11 +108,12 @@ class MeshProcesses:
 
     async def _start_shim(self, settings: ShimSettings) -> None:
         flags = [f"--scheduler={self.scheduler}", *settings_flags(settings)]
-        flags += [f"--workers={self.config.shim_workers}", f"--drain-timeout={self.config.drain_timeout_s}"]
+        workers = self.config.shim_workers or 1
+        flags += [f"--workers={workers}", f"--drain-timeout={self.config.drain_timeout_s}"]
         address = Address(settings.host.strip("[]"), settings.port)
         check_exposure(address, has_token=bool(self.credentials.token), insecure=self.config.insecure)
         # Held here, so that callers wait in their queues while the shim restarts.
-        http = self._stack.enter_context(listeners.bound(settings, self.config.shim_workers))
+        http = self._stack.enter_context(listeners.bound(settings, workers))
         slot = await self._start_server(
             "shim", flags, listeners.environment(http), [each.fileno() for each in http]
         )
@@ -145,7 +146,14 @@ class MeshProcesses:
             self.changed.set()
 
         self._commands[name], log = replace(self._command([name, *flags], env), fds=fds), self.log(name)
-        slot = Slot(name, lambda _: running(self._commands[name], log), log, on_change, attempts=1)
+
+        @asynccontextmanager
+        async def start(_: object) -> AsyncIterator[Child]:
+            async with running(self._commands[name], log) as child:
+                child.on_notice = lambda line: self._progress.say(f"Warning: {line}")
+                yield child
+
+        slot = Slot(name, start, log, on_change, attempts=1)
         await self.keep(slot.run())
         await self.until(lambda: slot.state != STARTING)
         if slot.state == FAILED:

@@ -20,7 +20,8 @@ from dpmesh._net.keys import KEY_VARIABLES
 from dpmesh._process.slot import Slot
 from dpmesh._supervisor.launcher import Launcher
 from dpmesh._supervisor.local import launcher as local
-from dpmesh._supervisor.local.allotment import inspect
+from dpmesh._supervisor.local.allotment import inspect, most_replicas
+from dpmesh._supervisor.local.placement import Machine
 from dpmesh._supervisor.processes import MeshProcesses, failure
 from dpmesh._supervisor.progress import Progress
 from dpmesh._supervisor.ray.cluster import hosting
@@ -28,6 +29,7 @@ from dpmesh._supervisor.reconciler import Reconciler, Unit
 from dpmesh._supervisor.report import Reporter
 from dpmesh._tasks import background, cancel_and_wait, vital
 from dpmesh.client._control import Control
+from dpmesh.client._shim.saturation import workers_for
 from dpmesh.client._weights import HEARD_WITHIN_S, mixed_weights_warning
 from dpmesh.replica._control.adapters import AdapterMemory
 from dpmesh.replica._engines.engine import new_replica_id
@@ -50,7 +52,7 @@ async def supervise(config: MeshConfig, progress: Progress) -> None:
         state = stack.enter_context(holding_state(config.state_dir)) if config.state_dir else None
         if config.ray_address:
             config, own_ip = await stack.enter_async_context(hosting(config))
-        processes = MeshProcesses(config, stack, progress)
+        processes = MeshProcesses(replace(config, shim_workers=_shim_workers(config)), stack, progress)
         await processes.start_servers()
         launchers: Sequence[Launcher]
         if config.ray_address:
@@ -74,6 +76,16 @@ async def supervise(config: MeshConfig, progress: Progress) -> None:
             await _Replicas(launchers, processes, progress, state, resumed).run(stack)
         finally:
             progress.stopping()
+
+
+def _shim_workers(config: MeshConfig) -> int:
+    if config.shim_workers or not config.shim:
+        return config.shim_workers or 1
+    if config.ray_address:  # this host's GPUs say nothing of the cluster's
+        replicas = sum(model.max_replicas or model.replicas or 1 for model in config.models)
+    else:
+        replicas = sum(map(most_replicas, config.models))
+    return workers_for(replicas, Machine.inspect(None).cores)
 
 
 def _without_hub_token(models: Sequence[ModelConfig]) -> list[ModelConfig]:

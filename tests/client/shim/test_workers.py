@@ -89,6 +89,8 @@ async def test_limits_drains_and_metrics_cover_all_workers_and_survive_a_death(m
             text = await (await (await shim.session_with(worker)).get("/metrics")).text()
             counts = re.findall(rf'dpmesh_request_duration_seconds_count{{.*"{COMPLETIONS}".*}} (\S+)', text)
             assert counts == ["2.0"]
+            (resident,) = re.findall(r"\nprocess_resident_memory_bytes (\S+)", text)
+            assert float(resident) == pytest.approx(sum(w.memory_info().rss for w in workers), rel=0.1)
 
         streams = [await (await shim.session_with(w)).post(COMPLETIONS, json=ENDLESS) for w in workers]
         assert [stream.status for stream in streams] == [200, 200]

@@ -1,8 +1,6 @@
 """A frozen engine is told from a slow one."""
 
-import shutil
-import subprocess
-
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -72,12 +70,22 @@ async def test_an_engine_that_keeps_failing_its_probe_is_given_up(mesh, monkeypa
     assert "keeps failing: RuntimeError('broken')" in await replica.task
 
 
-async def test_an_engine_is_not_frozen_while_a_compiler_runs_for_it(mesh, tmp_path):
+@pytest.mark.parametrize("ending", ["its reason ends", "the limit is reached"])
+async def test_a_silence_with_a_reason_is_no_freeze_until(ending, mesh, monkeypatch):
     await mesh.start(replicas=0)
-    replica = await mesh.add_replica("--sim-freeze-on", "ice", stall_timeout_s=0.3)
-    (tmp_path / "nvcc").symlink_to(shutil.which("sleep"))
-    with subprocess.Popen([tmp_path / "nvcc", "1.5"]) as compiler:  # noqa: ASYNC220
-        async with background(mesh.caller.text("ice")):
-            await until(lambda: compiler.poll() is not None or replica.task.done())
-            assert compiler.poll() is not None
-            assert "froze" in await replica.task
+    replica, looks = await mesh.add_replica("--sim-freeze-on", "ice", stall_timeout_s=0.3), []
+
+    async def explain():
+        looks.append(None)
+        return "it compiles"
+
+    silent = replica.engine.explain_silence
+    replica.engine.explain_silence = explain
+    async with background(mesh.caller.text("ice")):
+        await until(lambda: len(looks) > 8 or replica.task.done())
+        assert not replica.task.done()
+        if ending == "its reason ends":
+            replica.engine.explain_silence = silent
+        else:
+            monkeypatch.setattr("dpmesh.replica._control.health.EXCUSE_LIMIT_S", 1)
+        assert "froze" in await replica.task

@@ -2,7 +2,7 @@
 
 import shutil
 
-from dpmesh.replica._engines.fingerprint import identity
+from dpmesh.replica._engines.fingerprint import cached_commit, identity
 from dpmesh.replica._engines.scratch import scratch_folder
 
 COMMIT = "12fd" * 10
@@ -28,6 +28,15 @@ def test_a_folder_is_its_model_files_wherever_it_lies(tmp_path):
 def test_a_commit_is_the_same_by_its_name_and_in_the_cache(tmp_path):
     (cached := tmp_path / "snapshots" / COMMIT).mkdir(parents=True)
     assert identity("org/model", COMMIT) == identity(str(cached)) != identity("org/model", "0" * 40)
+
+
+def test_a_commit_that_the_hub_would_not_name_is_read_from_the_cache(tmp_path):
+    (references := tmp_path / "models--org--model" / "refs").mkdir(parents=True)
+    (references / "main").write_text(COMMIT)
+    assert (
+        cached_commit("org/model", None, tmp_path) == cached_commit("org/model", COMMIT, tmp_path) == COMMIT
+    )
+    assert cached_commit("org/other", None, tmp_path) is None
 
 
 async def test_the_sims_answer_and_fingerprint_follow_its_weights(mesh):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
-from dpmesh._supervisor.local.allotment import fit, room_for
+from dpmesh._supervisor.local.allotment import fit, inspect, room_for
 from dpmesh._supervisor.local.placement import Machine
 from dpmesh._supervisor.local.shares import Claim, GpuShares
 from dpmesh._tasks import background
@@ -115,3 +115,25 @@ async def test_loads_take_turns_on_a_shared_gpu_and_not_on_separate_ones(shares)
     await waiting
     assert abandoned.cancelled()
     assert order == [("1",), ("1", "GPU-aa")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "claimed"),
+    [
+        ("--gpu-memory-utilization 0.4", 0.4),
+        ("--device-memory-utilization=0.4", 0.4),
+        ("--device_mem 0.4", 0.4),
+        ("--config share.yaml", 0.4),
+        ("--kv-cache-memory 4G", 1),  # vLLM still wants 92% of the GPU free
+        ("--kv-cache-memory 4G --gpu-memory-utilization 0.4", 0.4),
+    ],
+)
+def test_a_replica_claims_what_vllm_will_ask_for_however_its_limit_is_given(
+    flags, claimed, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "share.yaml").write_text("device_memory_utilization: 0.4\n")
+    model = ModelConfig.read({"engine": "sim", "model": "m", "engine_flags": flags.split()})
+    footprint = Footprint("m", "gpu", 1, None, memory_is_set=True)
+    _, claims = fit(model, footprint, inspect(model)[1], Machine(["0"], 16, 1.0, {}), [])
+    assert [claim.share for claim in claims] == [claimed]

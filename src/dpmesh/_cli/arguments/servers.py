@@ -5,10 +5,10 @@ from pathlib import Path
 
 from dpmesh._cli.arguments.kinds import Commands, Parser, command
 from dpmesh._config.engine import ENGINES
-from dpmesh._config.mesh import MeshConfig, address
+from dpmesh._config.mesh import MAX_SHIM_WORKERS, MeshConfig, address
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.scheduler import SchedulerSettings
-from dpmesh._config.setting import add_setting, add_settings, settings_of, text
+from dpmesh._config.setting import add_settings, number, text
 from dpmesh._config.shim import ShimSettings
 
 _ENGINE_FLAGS = "Any other flag after MODEL goes to the engine: every flag of `vllm serve`, or the sim's own."
@@ -58,7 +58,10 @@ def add(commands: Commands) -> None:
     add_settings(scheduler, SchedulerSettings)
     _add_keys(scheduler)
     add_settings(shim, ShimSettings)
-    add_setting(shim, "--workers", settings_of(MeshConfig)["shim_workers"])
+    explained = "processes that share its ports, each using up to one core (default: 1)"
+    shim.add_argument(
+        "--workers", type=number(int, 1, MAX_SHIM_WORKERS), default=1, metavar="N", help=explained
+    )
     shim.add_argument(
         "--take-over", action="store_true", help="replace the shim on this port, with no connection refused"
     )

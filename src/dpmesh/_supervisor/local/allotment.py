@@ -14,7 +14,6 @@ from dpmesh._supervisor.local.placement import Machine, Placement, place
 from dpmesh._supervisor.local.shares import Claim
 from dpmesh.replica._engines.engine import EngineSpec, Footprint, engine_module
 
-_UNKNOWN_SHARE = 0.01  # for a model that sets its memory in some other way, which only vLLM can check
 _ROUNDING = 1e-9
 
 
@@ -30,12 +29,22 @@ def inspect(model: ModelConfig) -> tuple[EngineSpec, float | None, Machine]:
         return spec, share, Machine.inspect(model.gpus)
 
 
+def most_replicas(model: ModelConfig) -> int:
+    """As many as its command line allows on this host, before the engine has been asked."""
+    sizes = (flag_value(model.spec.flags, f"{kind}-parallel-size", int, 1) for kind in ("tensor", "pipeline"))
+    by_gpus = len(Machine.inspect(model.gpus).gpus) // max(1, math.prod(sizes))
+    return model.max_replicas or model.replicas or by_gpus
+
+
 def fit(
     model: ModelConfig, footprint: Footprint, share: float | None, machine: Machine, held: Sequence[Claim]
 ) -> tuple[list[Placement], list[Claim]]:
-    """Refuses shares that add up past a whole GPU. Without a share, a replica takes all of its GPUs."""
+    """Refuses shares that add up past a whole GPU. Without a share, a replica takes all of its GPUs.
+
+    That holds with a KV cache of a stated size too, since vLLM then starts only if 92% of the GPU is free.
+    """
     size, names = max(1, footprint.devices_per_replica), machine.gpus
-    needed = _needed(footprint, share)
+    needed = share or 1.0
     as_listed = model.gpus is not None and (model.replicas is None or len(set(names)) < len(names))
     if not as_listed and len(names) >= size:
         # If they do not fit, the plainest layout is the one whose refusal is easiest to understand.
@@ -53,15 +62,11 @@ def room_for(footprint: Footprint, share: float | None, machine: Machine, held: 
     """How many more replicas `fit` would find GPUs for."""
     if footprint.device != "gpu" and not (share and machine.gpus):
         return math.inf
-    needed, size = _needed(footprint, share), max(1, footprint.devices_per_replica)
+    needed, size = share or 1.0, max(1, footprint.devices_per_replica)
     room = [1 - sum(claim.share for claim in held if claim.gpu == gpu) for gpu in set(machine.gpus)]
     places = sorted(int((free + _ROUNDING) / needed) for free in room)
     # A replica takes each of its GPUs once, so the roomiest few may have places that nothing can use.
     return min(sum(places[: max(0, len(places) - skipped)]) // (size - skipped) for skipped in range(size))
-
-
-def _needed(footprint: Footprint, share: float | None) -> float:
-    return share or (_UNKNOWN_SHARE if footprint.memory_is_set else 1.0)
 
 
 def _roomiest(

@@ -2,23 +2,29 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from dpmesh._errors import ERROR_PREFIX, StartError, UsageError
 from dpmesh._process.child import Command, running
 from dpmesh._process.liveness import Liveness
 from dpmesh._process.log import Log
+from dpmesh._supervisor.local.gpus import VISIBLE
 from dpmesh.replica._engines.engine import EngineSpec, Footprint, engine_module
 
 
-async def find_footprint(spec: EngineSpec, log: Log) -> Footprint:
-    async with running(Command(__name__, [json.dumps(asdict(spec))]), log) as child:
+async def find_footprint(spec: EngineSpec, gpus: Sequence[str], log: Log) -> Footprint:
+    """The engine is also shown any GPUs that are named by UUID, since it may not know them all."""
+    by_uuid = [name for name in dict.fromkeys(gpus) if name.startswith(("GPU-", "MIG-"))]
+    env = {VISIBLE: ",".join(by_uuid)} if by_uuid else {}
+    async with running(Command(__name__, [json.dumps(asdict(spec))], env), log) as child:
         if answer := await child.announcement():
             return Footprint(**json.loads(answer))
         exit_code = await child.wait()
     if exit_code == UsageError.exit_code:
         raise UsageError(log.cause(exit_code))
-    raise StartError(f"the {spec.engine} engine cannot start: {log.cause(exit_code)} (see {log.path})")
+    where = f" on {by_uuid[0]}" if by_uuid else ""
+    raise StartError(f"the {spec.engine} engine cannot start{where}: {log.cause(exit_code)} (see {log.path})")
 
 
 def _main() -> None:

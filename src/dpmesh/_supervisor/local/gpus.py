@@ -1,6 +1,6 @@
 """Finds the GPUs that this process may use, without initialising CUDA."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import pynvml
@@ -15,14 +15,15 @@ def choose(wanted: str | None, environ: Mapping[str, str]) -> list[str]:
     allocation = _split(environ[VISIBLE]) if VISIBLE in environ else None
     if wanted is None:
         return list(installed()) if allocation is None else allocation
-    chosen = _split(wanted)
     if allocation is not None:
-        known, source = allocation, f"{VISIBLE}={','.join(allocation)}"
-    else:
-        uuids = installed()
-        known, source = [*uuids, *uuids.values()], f"this machine's GPUs ({', '.join(uuids)})"
-        if not uuids:
-            return chosen  # not NVIDIA's, so there is nothing to check against
+        return among(wanted, allocation, f"{VISIBLE}={','.join(allocation)}")
+    if uuids := installed():
+        return among(wanted, [*uuids, *uuids.values()], f"this machine's GPUs ({', '.join(uuids)})")
+    return _split(wanted)  # not NVIDIA's, so only the engine can check them
+
+
+def among(wanted: str | None, known: Sequence[str], source: str) -> list[str]:
+    chosen = list(known) if wanted is None else _split(wanted)
     if outside := [name for name in chosen if name not in known]:
         raise UsageError(f"--gpus names {', '.join(outside)}, outside {source}")
     return chosen

@@ -48,7 +48,8 @@ class _Place:
 async def _check(model: ModelConfig, mesh: MeshProcesses, log_name: str) -> _CheckedModel:
     spec, share, machine = inspect(model)
     with model.located():
-        footprint = await find_footprint(spec, mesh.log(log_name))
+        footprint = await find_footprint(spec, machine.gpus, mesh.log(log_name))
+        machine = machine.as_seen_by(footprint, model.gpus)
     return _CheckedModel(replace(spec, name=footprint.model_name), footprint, share, machine)
 
 

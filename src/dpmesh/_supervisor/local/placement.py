@@ -8,7 +8,8 @@ import psutil
 
 from dpmesh._errors import UsageError
 from dpmesh._supervisor.local import gpus
-from dpmesh.replica._engines.engine import Footprint
+from dpmesh._supervisor.local.gpus import VISIBLE
+from dpmesh.replica._engines.engine import HOST_GPUS_VARIABLE, Footprint
 from dpmesh.replica._engines.ranks import GROUP_FLAG
 
 _CPU_MEMORY_SHARE = 0.6  # of what is available; vLLM's front ends and the system need the rest
@@ -22,12 +23,23 @@ class Machine:
     cores: int
     available_memory_share: float
     environ: Mapping[str, str]
+    gpu_count: int = 0  # of all that are allowed, whichever model has them
+    selectors: Sequence[str] = (VISIBLE,)  # the variables that choose GPUs
 
     @classmethod
     def inspect(cls, wanted_gpus: str | None) -> "Machine":
         memory = psutil.virtual_memory()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return cls(gpus.choose(wanted_gpus, os.environ), cores, memory.available / memory.total, os.environ)
+        chosen, allowed = (gpus.choose(wanted, os.environ) for wanted in (wanted_gpus, None))
+        return cls(chosen, cores, memory.available / memory.total, os.environ, len(allowed))
+
+    def as_seen_by(self, footprint: Footprint, wanted_gpus: str | None) -> "Machine":
+        """Only the engine can list AMD's and Intel's GPUs."""
+        if not footprint.selectors:
+            return self
+        source = f"those that vLLM may use ({', '.join(footprint.gpus) or 'none'})"
+        chosen = gpus.among(wanted_gpus, footprint.gpus, source)
+        return replace(self, gpus=chosen, gpu_count=len(footprint.gpus), selectors=footprint.selectors)
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,7 @@ def place(footprint: Footprint, replicas: int | None, machine: Machine) -> tuple
         have = f"{len(machine.gpus)} ({', '.join(machine.gpus)})" if machine.gpus else "none"
         raise UsageError(
             f"{replicas or 1} replica(s) of {size} GPU(s) each need {(replicas or 1) * size} GPU(s), but the "
-            f"usable GPUs are {have}; check --replicas, --gpus and {gpus.VISIBLE}"
+            f"usable GPUs are {have}; check --replicas, --gpus and {machine.selectors[0]}"
         )
     used = list(machine.gpus[: len(placements) * size])
     if footprint.device == "gpu" and len(set(used)) < len(used) and not footprint.memory_is_set:
@@ -112,8 +124,8 @@ def _divide(group: Placement, footprint: Footprint, machine: Machine) -> dict[in
 def _on_gpus(names: Sequence[str], machine: Machine) -> Placement:
     if len(set(names)) < len(names):
         raise UsageError(f"one replica would get the same GPU twice ({','.join(names)}); check --gpus")
-    env = {gpus.VISIBLE: ",".join(names)}
-    if gpus.VISIBLE not in machine.environ:
+    env = {**dict.fromkeys(machine.selectors, ",".join(names)), HOST_GPUS_VARIABLE: str(machine.gpu_count)}
+    if VISIBLE not in machine.environ:
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order in which the driver numbered them
     return Placement(f"GPU {','.join(names)}", env, gpus=names)
 

@@ -13,7 +13,6 @@ from dpmesh.replica._engines.ranks import read_ranks
 
 MAX_GPUS = 4096  # for one replica or group
 _PARALLELISMS = ("tensor", "pipeline", "prefill-context", "data")
-_MEMORY_FLAGS = ("gpu-memory-utilization", "kv-cache-memory-bytes")
 _BACKEND_FLAGS = ("distributed-executor-backend", "data-parallel-backend")
 _PLACEMENT_FLAGS = ("nnodes", "node-rank", "master-addr", "master-port", "device-ids")
 
@@ -88,8 +87,9 @@ def read_requirements(spec: EngineSpec, resources: Mapping[str, float]) -> Requi
     bundle = {"GPU": gpus // (len(ranks) or stages), **resources}
     if not (bundle := {name: amount for name, amount in bundle.items() if amount}):
         raise UsageError('--ray-resources leaves nothing to ask for; without GPUs, try {"GPU": 0, "CPU": 1}')
-    memory_is_set = any(last_flag(flags, name) for name in _MEMORY_FLAGS)
-    if spec.engine == "vllm" and bundle.get("GPU", 0) < 1 and not memory_is_set:
+    # A KV cache of a stated size is no limit on a GPU, where vLLM still asks for 92% to be free.
+    limits = ["gpu-memory-utilization"] + ["kv-cache-memory-bytes"] * ("GPU" not in bundle)
+    if spec.engine == "vllm" and bundle.get("GPU", 0) < 1 and not any(last_flag(flags, n) for n in limits):
         raise UsageError("without whole GPUs, give --gpu-memory-utilization, or one replica takes it all")
     served = last_flag(flags, "served-model-name")
     name = spec.name or (served.values[0] if served and served.values else spec.model)
