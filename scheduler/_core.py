@@ -10,6 +10,7 @@ from dpmesh._limits import MAX_PREFIX_HASHES
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._monitoring.record import Record, RequestLog
+from dpmesh.scheduler._monitoring.trace import TraceLines
 from dpmesh.scheduler._queueing.dispatch import hold, next_placement, rank
 from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._queueing.refusal import refusal
@@ -31,6 +32,7 @@ class Core:
         self.datastore, self.log = Datastore(), RequestLog()
         self.queues: dict[str, ModelQueue] = {}  # by served name; none is empty
         self.ttfts_s = deque[float](maxlen=512)  # the monitor empties it
+        self.trace: TraceLines | None = None
         self._waiting: dict[int, Record] = {}
         self._deadlines: list[tuple[float, int]] = []  # with the request's id, soonest first
         # The leases that no heartbeat has shown yet, each with when it expires. The oldest is first.
@@ -55,6 +57,8 @@ class Core:
         served = self.datastore.served(request.model)
         request.prompt = self.datastore.index.add(hashes, ends, request.prompt_tokens)
         request.like_outputs = served.history.outputs(request.prompt_tokens)
+        if self.trace:
+            self.trace.arrived(request, hashes, ends)
 
         rivals = self._queued_for(next(iter(served.ready))) if served.ready and self.queues else ()
         if served.ready and not (rivals and request.sequences):  # nothing waits ahead of it
@@ -108,6 +112,8 @@ class Core:
             del self._leases[lease_id]
         for leased in heard.begun:
             self._note_first_token(endpoint, leased, now)
+        if self.trace:
+            self.trace.answered(heard.ended, heartbeat, endpoint.info)
         for leased in heard.ended:
             self._note_end(endpoint, leased)
         datastore.index.trim(replica_id, endpoint.load.free_tokens)
@@ -211,6 +217,8 @@ class Core:
     def _refuse(self, record: Record, error: Error, now: float) -> Assignment:
         record.refusal, record.answered_at = error.reason, now
         self.datastore.index.release(record.entry.request.prompt)
+        if self.trace:
+            self.trace.left(record.entry.request)
         return Assignment(id=record.entry.request.id, error=error)
 
     def _cancel(self, lease_id: int, now: float) -> Endpoint:
@@ -240,6 +248,8 @@ class Core:
     def _note_end(self, endpoint: Endpoint, leased: LeasedRequest) -> None:
         request, output_tokens = leased.request, leased.output_tokens
         self.datastore.index.release(request.prompt, leased.tokens, output_tokens * request.sequences)
+        if self.trace:
+            self.trace.left(request)
         if endpoint.adapters:
             endpoint.adapters.give_back(request.model)
         if output_tokens:

@@ -9,12 +9,12 @@ from functools import partial
 import psutil
 
 from bench.live import fronts
-from bench.live.load import Outcome, replay
+from bench.live.load import meets, replay
 from bench.routing.generated import agents
 from dpmesh._simulator import search
 from dpmesh._simulator.replay import Scenario
 from dpmesh._simulator.traffic import Arrival
-from dpmesh._slo import GRACE_TOKENS, Slo
+from dpmesh._slo import Slo
 from dpmesh.replica._engines.sim.batcher import Hardware
 
 FRONTS = {
@@ -30,15 +30,6 @@ def session_of(request: Arrival, index: int) -> str:
     """For peers that want a session id. A first turn under one piece long cannot be told from its session."""
     own = request.pieces[_SYSTEM_PROMPT_PIECES:]
     return str(own[0][0] if own else index)
-
-
-def meets(outcome: Outcome | None, setup: Scenario) -> bool:
-    if outcome is None:
-        return False
-    slo, request = setup.slo, outcome.request
-    first_limit_s = slo.ttft_s + slo.prefill_factor * setup.fleet[0].cold_prefill_s(request.prompt_tokens)
-    token_s = outcome.rest_s / max(GRACE_TOKENS, request.output_tokens)
-    return outcome.first_token_s <= first_limit_s and token_s <= slo.tpot_s
 
 
 def cpu_s() -> float:

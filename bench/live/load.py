@@ -10,7 +10,9 @@ from functools import lru_cache
 
 import aiohttp
 
+from dpmesh._simulator.replay import Scenario
 from dpmesh._simulator.traffic import Arrival
+from dpmesh._slo import GRACE_TOKENS
 
 # Each is one token, with its space, in the model that the benchmark uses.
 WORDS = [f" {word}" for word in "the of and to in on by with over under near far old new small great".split()]  # noqa: SIM905
@@ -23,6 +25,18 @@ class Outcome:
     rest_s: float
     cached_tokens: int
     expected_cached_tokens: int
+
+
+def tpot_s(outcome: Outcome) -> float:
+    return outcome.rest_s / max(GRACE_TOKENS, outcome.request.output_tokens)
+
+
+def meets(outcome: Outcome | None, setup: Scenario) -> bool:
+    if outcome is None:
+        return False
+    return (
+        outcome.first_token_s <= setup.ttft_limit_s(outcome.request) and tpot_s(outcome) <= setup.slo.tpot_s
+    )
 
 
 @lru_cache(maxsize=10_000)

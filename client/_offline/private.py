@@ -27,8 +27,9 @@ class PrivateMesh:
 
     client: Client
 
-    def __init__(self, supervisor: Child) -> None:
-        self.scheduler = ""
+    def __init__(self, supervisor: Child, token: str) -> None:
+        self.token = token
+        self.scheduler = self.shim = ""  # it has a shim only if its config asks for one
         self.troubled = False  # some process has died, so the logs are worth keeping
         self._supervisor = supervisor
         self._ready = self._settled = False
@@ -55,7 +56,7 @@ class PrivateMesh:
         async for line in self._supervisor.lines():
             match json.loads(line):
                 case ["replicas", *state]:
-                    self.scheduler, self._ready, self._settled, self.troubled = state
+                    self.scheduler, self.shim, self._ready, self._settled, self.troubled = state
                     self._changed.set()
                 case ["notice", text]:
                     with suppress(OSError, ValueError):  # a closed stream
@@ -74,11 +75,12 @@ async def private_mesh(
     config: MeshConfig, env: Mapping[str, str], *, all_replicas: bool
 ) -> AsyncIterator[PrivateMesh]:
     """Enters when a replica is ready, or all are. Leaving returns when every process is gone."""
-    credentials, folder, mesh = Credentials(secrets.token_urlsafe(32)), log_folder(config.log_dir), None
+    token, folder, mesh = secrets.token_urlsafe(32), log_folder(config.log_dir), None
+    credentials = Credentials(token)
     try:
         async with AsyncExitStack() as stack:
             starting = running(Command(_SUPERVISOR, [], env), Log(folder / "supervisor.log"))
-            mesh = PrivateMesh(supervisor := await stack.enter_async_context(starting))
+            mesh = PrivateMesh(supervisor := await stack.enter_async_context(starting), token)
             await supervisor.send(pickle.dumps(replace(config, credentials=credentials, log_dir=str(folder))))
             await stack.enter_async_context(background(mesh.listen()))
             await mesh.wait_ready(all_replicas=all_replicas)

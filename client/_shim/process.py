@@ -16,6 +16,7 @@ from dpmesh._net.gate import Gate
 from dpmesh._net.keys import KeyFile
 from dpmesh._net.reloading import Reloading
 from dpmesh._process.child import Command
+from dpmesh._process.liveness import Liveness
 from dpmesh._tasks import background
 from dpmesh.client._shim import listeners, workers
 from dpmesh.client._shim.counters import Counters
@@ -45,9 +46,7 @@ class ShimProcess:
             announce("up")
             await workers.told_to_stop()
 
-    async def run(
-        self, size: int, worker: Command, announce: Callable[[str], None], *, take_over: bool
-    ) -> None:
+    async def run(self, size: int, worker: Command, liveness: Liveness, *, take_over: bool) -> None:
         """Returns once another shim has taken over, and this one's requests have finished."""
         settings = self.settings
         async with AsyncExitStack() as stack:
@@ -75,13 +74,8 @@ class ShimProcess:
             _log.info(
                 "shim listening on %s, and for gRPC on %s", settings.uds or f"{scheme}://{address}", grpc
             )
-            announce(str(grpc))
-
-            def warn(line: str) -> None:
-                _log.warning("%s", line)
-                announce(line)
-
-            await stack.enter_async_context(background(warn_when_saturated(size, warn)))
+            liveness.announce(str(grpc))
+            await stack.enter_async_context(background(warn_when_saturated(size, liveness.warn)))
             if held:  # whoever holds the sockets starts the next shim
                 counters.expect_successor()
                 await asyncio.Future()

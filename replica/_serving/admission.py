@@ -163,9 +163,9 @@ class Admission:
         entry.has_output = True
         self.changed.set()
 
-    def close(self, entry: OpenRequest, *, served: bool) -> None:
+    def close(self, entry: OpenRequest, *, served: bool, output_tokens: int = 0) -> None:
         self._unsubmitted.discard(entry)
-        self._end_lease(entry)
+        self._end_lease(entry, output_tokens)
         self._open.remove(entry)
         if entry is self._isolated:
             self._isolated = None
@@ -179,9 +179,10 @@ class Admission:
         if not self._open:
             self.empty.set()
 
-    def _end_lease(self, entry: OpenRequest) -> None:
+    def _end_lease(self, entry: OpenRequest, output_tokens: int = 0) -> None:
         if entry.lease_id:
             self._next.draft.ended.append(entry.lease_id)
+            self._next.draft.output_tokens.append(output_tokens)
         self.changed.set()
 
     def heartbeat(self) -> HeartbeatRequest:

@@ -184,7 +184,7 @@ class ReplicaService:
         finally:
             self._tasks.remove(task)
             work.on_first_token = lambda prompt_tokens, cached_tokens: None  # or the two would make a cycle
-            admission.close(entry, served=running.served)
+            admission.close(entry, served=running.served, output_tokens=work.output_tokens)
             if running.served and entry.sequences:
                 self._metrics.note_answer(work)
             span.end()

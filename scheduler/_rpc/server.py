@@ -1,7 +1,8 @@
 """Runs the scheduler: one core, and the five gRPC services around it."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 
 from opentelemetry import trace
 
@@ -15,6 +16,7 @@ from dpmesh.scheduler._rpc.adapters import AdaptersService
 from dpmesh.scheduler._rpc.groups import GroupsService
 from dpmesh.scheduler._rpc.monitor import MonitorService
 from dpmesh.scheduler._rpc.operations import OperationsService
+from dpmesh.scheduler._rpc.recording import recording
 from dpmesh.scheduler._rpc.service import SchedulerService
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1.adapters_pb2_grpc import add_AdaptersServicer_to_server
@@ -23,10 +25,16 @@ from dpmesh.v1.monitor_pb2_grpc import add_MonitorServicer_to_server
 from dpmesh.v1.operations_pb2_grpc import add_OperationsServicer_to_server
 from dpmesh.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 
+_log = logging.getLogger(__name__)
+
 
 @asynccontextmanager
 async def serve_scheduler(
-    listen: Address, settings: SchedulerSettings, tracer: trace.Tracer, gate: Gate | None = None
+    listen: Address,
+    settings: SchedulerSettings,
+    tracer: trace.Tracer,
+    gate: Gate | None = None,
+    warn: Callable[[str], None] = _log.warning,
 ) -> AsyncIterator[Address]:
     core, store, gate = Core(settings), SpecStore(), gate or Gate()
     service = SchedulerService(core, tracer, gate)
@@ -40,6 +48,7 @@ async def serve_scheduler(
         "dpmesh.v1.Adapters": (add_AdaptersServicer_to_server, AdaptersService(core.datastore, store)),
     }
     async with (
+        recording(core, settings.record_trace, warn) if settings.record_trace else nullcontext(),
         transport.serve(listen, services, gate, grace_s=0.2) as server,
         vital(service.keep_time()),
         vital(operations.keep_publishing()),

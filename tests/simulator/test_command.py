@@ -61,6 +61,7 @@ def test_sizing_names_the_fewest_replicas_and_draws_the_plot(trace, tmp_path):
 
 def test_the_table_names_its_engine_and_bad_input_gets_one_line(trace, tmp_path):
     done = dpctl(trace, "--rate", "recorded")
+    assert "The trace has 150 requests over 74.5 s, or 2.013 a second." in done.stdout
     assert "WITHIN-TARGET" in done.stdout
     assert "modelled (sim)" in done.stdout
     (bad := tmp_path / "bad.jsonl").write_text(trace.read_text() + "\n{")

@@ -13,13 +13,27 @@ MOONCAKE = (
     '{"timestamp": 1000, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}\n'
     '{"timestamp": 1500, "input_length": 1024, "output_length": 7, "hash_ids": [0, 2]}\n'
 )
+BURST_GPT = """Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type
+5,ChatGPT,4808,10,4818,API log
+5.5,GPT-4,31,8,39,Conversation log
+"""
+BAILIAN = (
+    '{"chat_id": 7, "parent_chat_id": -1, "timestamp": 61.0, "input_length": 20, "output_length": 5, '
+    '"hash_ids": [0, 1]}\n'
+    '{"chat_id": 9, "parent_chat_id": 7, "timestamp": 61.5, "input_length": 40, "output_length": 5, '
+    '"hash_ids": [0, 2, 3]}\n'
+)
+RECORDED = (
+    '{"timestamp":1000,"model":"m","input_length":100,"output_length":5,"prefixes":{"aa":60,"bb":100}}\n'
+    '{"timestamp":1500,"model":"m","input_length":200,"output_length":5,"prefixes":{"aa":70,"cc":200}}\n'
+)
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, encoding="utf-8"):
+    def read(text, encoding="utf-8", **options):
         (path := tmp_path / "trace").write_bytes(text.encode(encoding))
-        return trace.read_trace(path, kv_tokens=10_000).requests
+        return trace.read_trace(path, kv_tokens=10_000, **options).requests
 
     return read
 
@@ -32,7 +46,24 @@ def test_both_formats_give_times_sizes_and_shared_prefixes(read):
     assert first.pieces[1][0] != second.pieces[1][0]
 
 
-@pytest.mark.parametrize("text", [AZURE, MOONCAKE])
+def test_each_format_has_its_own_unit_of_time_unless_one_is_given(read):
+    assert read(BURST_GPT) == read(AZURE)
+    second = read(BAILIAN)[1]
+    assert (second.at_s, [tokens for _, tokens in second.pieces]) == (0.5, [16, 16, 8])
+    assert [read(text, unit="s")[1].at_s for text in (MOONCAKE, BAILIAN, AZURE)] == [500, 0.5, 0.5]
+    assert read(BURST_GPT, unit="ms")[1].at_s == 0.0005
+
+
+def test_a_recorded_prefix_has_one_length_and_a_recording_one_model(read):
+    assert [[tokens for _, tokens in each.pieces] for each in read(RECORDED)] == [[60, 40], [60, 140]]
+    mixed = RECORDED + RECORDED.replace('"m"', '"n"')
+    assert read(mixed, model="n") == read(RECORDED)
+    for model, complaint in ("", "choose one with --model: m, n"), ("o", "no requests to 'o'; it names m, n"):
+        with pytest.raises(UsageError, match=complaint):
+            read(mixed, model=model)
+
+
+@pytest.mark.parametrize("text", [AZURE, MOONCAKE, BURST_GPT, BAILIAN, RECORDED])
 @pytest.mark.parametrize(
     "saved",
     [
@@ -79,6 +110,6 @@ def test_a_malformed_trace_is_refused_with_its_line(read, text, complaint):
 def test_another_encoding_and_too_many_requests_are_refused(read, monkeypatch):
     with pytest.raises(UsageError, match="save it as UTF-8"):
         read(AZURE, "utf-16")
-    monkeypatch.setattr(trace, "MAX_REQUESTS", 1)
+    monkeypatch.setattr(trace, "MAX_TRACE_REQUESTS", 1)
     with pytest.raises(UsageError, match="line 3: the trace is over the limit"):
         read(AZURE)

@@ -1,8 +1,9 @@
 """Replaces vLLM's forward pass with a pause as long as an H100's step. All else in the engine is real.
 
 A greedy token is a hash of the tokens before it. A request may pass `vllm_xargs: {"script": [ids]}` to
-dictate its output. TIMED_SPEED scales the pace, TIMED_KV_TOKENS sizes the cache, and TIMED_REQUEST_LOG names
-a file that gets each request's sampling parameters.
+dictate its output. TIMED_SPEED scales the pace, TIMED_STEP_US lists other step costs, TIMED_KV_TOKENS sizes
+the cache, TIMED_FIRST_WORD shifts the tokens, and TIMED_REQUEST_LOG names a file that gets each request's
+sampling parameters.
 """
 
 import json
@@ -21,9 +22,11 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from dpmesh.replica._engines.sim.batcher import StepTime
 
-WORDS = range(1000, 9000)  # ordinary tokens in the tokenizers that the tests use
+FIRST_WORD = int(os.environ.get("TIMED_FIRST_WORD", 1000))
+WORDS = range(FIRST_WORD, FIRST_WORD + 8000)  # ordinary tokens in the tokenizers that the tests use
 LOGGED = ("temperature", "top_p", "seed", "logprobs", "max_tokens")
 SPEED = float(os.environ.get("TIMED_SPEED", 1))
+STEP_TIME = StepTime(*json.loads(f"[{os.environ.get('TIMED_STEP_US', '')}]"))
 KV_TOKENS = int(os.environ.get("TIMED_KV_TOKENS", 467_280))
 
 
@@ -121,7 +124,7 @@ class TimedExecutor(Executor):
             self.requests[new.req_id] = Request(new, self.rng)
             computed[new.req_id] = new.num_computed_tokens
 
-        cost, sampled = StepTime(), []
+        cost, sampled = STEP_TIME, []
         duration_us = cost.base_us
         for request_id, tokens in plan.num_scheduled_tokens.items():
             request, before = self.requests[request_id], computed[request_id]

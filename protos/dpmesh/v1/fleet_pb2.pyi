@@ -231,6 +231,7 @@ class Capacity(_message.Message):
     KV_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     MAX_LORAS_FIELD_NUMBER: _builtins.int
+    ASYNC_SCHEDULING_FIELD_NUMBER: _builtins.int
     max_num_seqs: _builtins.int
     """Sequences that can run at once."""
     max_num_batched_tokens: _builtins.int
@@ -243,6 +244,8 @@ class Capacity(_message.Message):
     """The longest sequence, prompt and output together."""
     max_loras: _builtins.int
     """LoRA adapters that one step can use. Zero if the engine takes none."""
+    async_scheduling: _builtins.bool
+    """It plans each step during the one before, so a request that arrives in a step misses the next."""
     def __init__(
         self,
         *,
@@ -252,10 +255,11 @@ class Capacity(_message.Message):
         kv_tokens: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
         max_loras: _builtins.int = ...,
+        async_scheduling: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_tokens", b"kv_tokens", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "total_blocks", b"total_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["async_scheduling", b"async_scheduling", "kv_tokens", b"kv_tokens", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "total_blocks", b"total_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -256,6 +256,7 @@ class HeartbeatRequest(_message.Message):
     FIRST_TOKENS_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     OBEYED_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each heartbeat of an incarnation. One that does not is ignored."""
     state: _fleet_pb2.ReplicaState.ValueType
@@ -286,6 +287,10 @@ class HeartbeatRequest(_message.Message):
         Each acknowledged lease ends once, in the same heartbeat or a later one.
         """
 
+    @_builtins.property
+    def output_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of `ended`, the tokens that its sequences generated. Empty from a replica that does not count."""
+
     def __init__(
         self,
         *,
@@ -297,10 +302,11 @@ class HeartbeatRequest(_message.Message):
         first_tokens: _abc.Iterable[Global___FirstToken] | None = ...,
         ended: _abc.Iterable[_builtins.int] | None = ...,
         obeyed: _builtins.int = ...,
+        output_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "ended", b"ended", "first_tokens", b"first_tokens", "info", b"info", "load", b"load", "obeyed", b"obeyed", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "ended", b"ended", "first_tokens", b"first_tokens", "info", b"info", "load", b"load", "obeyed", b"obeyed", "output_tokens", b"output_tokens", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

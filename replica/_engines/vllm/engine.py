@@ -222,6 +222,7 @@ def _capacity(config: Any, cores: int) -> Capacity:
         kv_tokens=blocks and cores * (cache.kv_cache_size_tokens or 0),
         max_model_len=config.model_config.max_model_len,
         max_loras=config.lora_config.max_loras if config.lora_config else 0,
+        async_scheduling=bool(scheduler.async_scheduling),
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dpmesh._config.setting import number, setting
+from dpmesh._config.setting import number, setting, text
 
 
 @dataclass(frozen=True)
@@ -15,4 +15,7 @@ class SchedulerSettings:
     )
     max_queue_tokens: int = setting(
         100_000_000, "prompt tokens that may wait for each name and priority", number(int, 0, 10**12)
+    )
+    record_trace: str | None = setting(
+        None, "add each request's time and sizes to this file, for `dpctl simulate`", text, metavar="FILE"
     )

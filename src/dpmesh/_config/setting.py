@@ -54,6 +54,12 @@ def settings_flags(settings: object) -> list[str]:
     return [flag if value is True else f"{flag}={value}" for flag, value in given]
 
 
+def changed_flags(settings: object) -> list[str]:
+    """The names of the flags whose values are not the defaults."""
+    declared = settings_of(type(settings)).items()
+    return [flag_name(key) for key, each in declared if getattr(settings, each.name) != each.default]
+
+
 def flag_name(key: str) -> str:
     return "--" + key.lstrip("-").replace("_", "-")
 

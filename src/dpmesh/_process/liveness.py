@@ -1,10 +1,12 @@
 """The socket on which a child tells its supervisor that it is up, and that its event loop still turns."""
 
 import asyncio
+import logging
 import os
 import socket
 from contextlib import suppress
 
+_log = logging.getLogger(__name__)
 FD_VARIABLE = "DPMESH_LIVENESS_FD"
 _PULSE_INTERVAL_S = 0.5
 
@@ -30,6 +32,12 @@ class Liveness:
         if self._socket:
             with suppress(OSError):  # a supervisor that is paused or gone
                 self._socket.send(f"{line}\n".encode(), socket.MSG_DONTWAIT)
+
+    def warn(self, line: str) -> None:
+        """Logs it, and has the supervisor show it on its terminal."""
+        _log.warning("%s", line)
+        if self._is_up:
+            self.announce(line)
 
     async def pulse(self) -> None:
         """Sends an empty line at intervals, once the process has announced itself. It never returns."""

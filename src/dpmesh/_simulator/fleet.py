@@ -53,10 +53,24 @@ class SimRequest(Sequence):
         return self.refused or self.ended_at < NEVER
 
 
+@dataclass(frozen=True)
+class FrontTime:
+    """Microseconds that a request spends outside the engine's steps, such as in being tokenized."""
+
+    request_us: float = 0
+    request_token_us: float = 0
+
+    def delay_s(self, request: SimRequest) -> float:
+        return (self.request_us + self.request_token_us * request.prompt_tokens) / 1e6
+
+
 class ClockedEngine:
     """A batcher that steps in virtual time. If it `plans_ahead`, a request must come a step early to join."""
 
-    def __init__(self, clock: Clock, hardware: Hardware, plans_ahead: bool) -> None:
+    def __init__(
+        self, clock: Clock, hardware: Hardware, plans_ahead: bool, front: FrontTime | None = None
+    ) -> None:
+        self._front = front or FrontTime()
         self.batcher = Batcher(hardware)
         self.on_step: Callable[..., None] | None = None  # gets those with their first token, and their last
         self._clock = clock
@@ -80,9 +94,9 @@ class ClockedEngine:
     def _end_step(self) -> None:
         begun, ended = cast("tuple[list[SimRequest], list[SimRequest]]", self.batcher.finish())
         for request in begun:
-            request.first_token_at = self._clock.now
+            request.first_token_at = self._clock.now + self._front.delay_s(request)
         for request in ended:
-            request.ended_at = self._clock.now
+            request.ended_at = self._clock.now + self._front.delay_s(request)
         if self.on_step:
             self.on_step(begun, ended)
         if self.batcher.decoding or self.batcher:

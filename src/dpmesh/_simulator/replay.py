@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._errors import UsageError
-from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
+from dpmesh._limits import MAX_TRACE_REQUESTS
+from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, FrontTime, SimRequest
 from dpmesh._simulator.mesh import SimMesh
 from dpmesh._simulator.peers import RULES, Peer
-from dpmesh._simulator.traffic import MAX_REQUESTS, Traffic
+from dpmesh._simulator.traffic import Traffic
 from dpmesh._slo import GRACE_TOKENS, Slo
 from dpmesh.replica._engines.sim.batcher import Hardware
 
@@ -27,6 +28,7 @@ class Scenario:
     slo: Slo = field(default_factory=Slo)
     plans_ahead: bool = False
     loop_s: float = 0  # repeat the traffic for at least this long, and fail if the queue grows
+    front: FrontTime = field(default_factory=FrontTime)
 
     def ttft_limit_s(self, request: SimRequest) -> float:
         cold_s = self.fleet[0].cold_prefill_s(request.prompt_tokens)
@@ -69,10 +71,14 @@ def play(traffic: Traffic, scenario: Scenario, rate_rps: float, *, give_up: bool
     """The requests, all ended or refused. With `give_up`, none once too many have missed the SLO."""
     size = len(traffic.requests)
     laps = max(_LEAST_LAPS, math.ceil(scenario.loop_s * rate_rps / size)) if scenario.loop_s else 1
-    if laps * size > MAX_REQUESTS:
-        raise UsageError(f"--loop at {rate_rps:.4g} requests a second passes the limit of {MAX_REQUESTS}")
+    if laps * size > MAX_TRACE_REQUESTS:
+        raise UsageError(
+            f"--loop at {rate_rps:.4g} a second passes the limit of {MAX_TRACE_REQUESTS} requests"
+        )
     clock = Clock()
-    engines = [ClockedEngine(clock, hardware, scenario.plans_ahead) for hardware in scenario.fleet]
+    engines = [
+        ClockedEngine(clock, hardware, scenario.plans_ahead, scenario.front) for hardware in scenario.fleet
+    ]
     router = Peer(scenario.policy, engines) if scenario.policy in RULES else SimMesh(clock, engines)
     requests: list[SimRequest] = []
     unsettled: list[SimRequest] = []

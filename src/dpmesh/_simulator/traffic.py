@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-MAX_REQUESTS = 1_000_000
+PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # the units of a timestamp
 BLOCK_TOKENS = 512  # what one of a Mooncake trace's hash ids stands for
 
 

@@ -1,7 +1,8 @@
 """The supervisor of a private mesh, as a child of the process that owns it, such as one with an `LLM`.
 
 It reads a pickled MeshConfig from its liveness socket, and answers there with one JSON array on each line:
-["notice", TEXT], ["replicas", SCHEDULER, ANY_IS_READY, ALL_HAVE_SETTLED, ANY_HAS_DIED] or ["error", TEXT].
+["notice", TEXT], ["error", TEXT] or
+["replicas", SCHEDULER, SHIM, ANY_IS_READY, ALL_HAVE_SETTLED, ANY_HAS_DIED].
 """
 
 import asyncio
@@ -46,7 +47,8 @@ class _OwnerProgress(Progress):
         states = {other.state for other in slots}
         self._troubled |= bool(slot.exits_in_a_row)
         settled = states - {FAILED} == {READY}
-        self.send("replicas", str(self.scheduler), READY in states, settled, self._troubled)
+        shim = str(self.endpoints[0]) if self.endpoints else ""
+        self.send("replicas", str(self.scheduler), shim, READY in states, settled, self._troubled)
 
 
 async def _main() -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 from dpmesh._config.engine import EngineSpec
 from dpmesh._config.mesh import MeshConfig
-from dpmesh._config.setting import settings_flags
+from dpmesh._config.setting import changed_flags, settings_flags
 from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._lifecycle import FAILED, RESTARTING, STARTING
@@ -72,10 +72,12 @@ class MeshProcesses:
     async def _join(self) -> None:
         if self._has_keys:
             self._progress.say("The API keys have no effect with --join: replicas take the scheduler's.")
-        for flag in sorted(
-            set(settings_flags(self.config.shim or ShimSettings())) - set(settings_flags(ShimSettings()))
+        for part, settings in (
+            ("shim", self.config.shim or ShimSettings()),
+            ("scheduler", self.config.scheduler),
         ):
-            self._progress.say(f"{flag.partition('=')[0]} has no effect with --join, which starts no shim.")
+            for flag in changed_flags(settings):
+                self._progress.say(f"{flag} has no effect with --join, which starts no {part}.")
         own = Address(self.config.advertise or local_host_towards(self.scheduler), 0)
         check_exposure(own, has_token=bool(self.credentials.token), insecure=self.config.insecure)
         async with Control(str(self.scheduler), self.credentials) as client:

@@ -30,6 +30,13 @@ def parse(argv: Sequence[str]) -> Namespace:
     args, rest = root.parse_known_args(argv)
     if args.run in ("serve:up", "ray:up") and args.file:
         return _with_mesh_file(root, argv, args, rest)
+    if args.run == "verify:verify" and (args.file or not args.model):
+        args.parser.error("give one MODEL with its flags; verify takes no mesh file")
+    if args.run == "simulate:simulate" and args.profile:  # its values become the defaults
+        from dpmesh._cli.arguments.simulate import profile_defaults
+
+        args.parser.set_defaults(**profile_defaults(args))
+        args, rest = root.parse_known_args(argv)
     if args.run == "batch:batch" and (args.model or not rest):
         if rest and (not rest[0].startswith("-") or args.input not in map(Path, argv[: argv.index(rest[0])])):
             args.parser.error(f"give one INPUT.jsonl, before the engine's flags; {rest[0]} is out of place")
@@ -52,7 +59,7 @@ def _respelt(argv: Sequence[str], root: Root) -> Sequence[str]:
     if parser and list(argv[:2]) == ["ray", "up"]:
         (verbs,) = (action for action in parser._actions if isinstance(action, _SubParsersAction))
         parser, depth = verbs.choices["up"], 2
-    if parser and str(parser.get_default("run")).startswith(("serve:", "ray:up")):
+    if parser and str(parser.get_default("run")).startswith(("serve:", "ray:up", "verify:")):
         return [*argv[:depth], *respelt(argv[depth:], parser)]
     return argv
 

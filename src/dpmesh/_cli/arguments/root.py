@@ -12,7 +12,7 @@ _SECTIONS = {
     "Look": ("status", "top", "replicas", "events", "explain", "usage", "doctor"),
     "Change": ("scale", "rollout", "lora", "drain-shim"),
     "Run one part alone": ("scheduler", "shim", "replica"),
-    _OTHER: ("simulate", "completion"),
+    _OTHER: ("verify", "simulate", "completion"),
 }
 _HELP = """\
 usage: dpctl COMMAND [FLAGS]

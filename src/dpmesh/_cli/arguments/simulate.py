@@ -1,11 +1,14 @@
 """The flags of `dpctl simulate`."""
 
+from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 
 from dpmesh._cli.arguments.kinds import Commands, command
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.setting import number
-from dpmesh._simulator.traffic import BLOCK_TOKENS
+from dpmesh._errors import UsageError
+from dpmesh._simulator.profile import read_profile
+from dpmesh._simulator.traffic import BLOCK_TOKENS, PER_SECOND
 from dpmesh._slo import Slo
 from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
 
@@ -17,6 +20,8 @@ _STEP_TERMS = {
     "prefill_attention_us": "each pair of a prompt token and one before it",
     "decode_us": "each decoding sequence",
     "decode_context_us": "each token in a decoding sequence's context",
+    "request_us": "each request, outside the engine's steps",
+    "request_token_us": "each prompt token, outside the engine's steps",
 }
 
 
@@ -35,7 +40,11 @@ def add(commands: Commands) -> None:
     summary = "replay a trace on modelled engines, to find a fleet's capacity or the fleet for a rate"
     examples = ["dpctl simulate trace.jsonl --replicas 8", "dpctl simulate trace.csv --size-for 40 -o json"]
     parser = command(commands, "simulate", "simulate:simulate", summary, *examples, uses_mesh=False)
-    parser.add_argument("trace", type=Path, metavar="TRACE", help="Mooncake JSON lines or Azure CSV")
+    parser.add_argument("trace", type=Path, metavar="TRACE", help="from --record-trace, or a public trace")
+    parser.add_argument("--model", metavar="NAME", help="replay only the requests to this model")
+    parser.add_argument(
+        "--time-unit", choices=PER_SECOND, help="of its timestamps; default: that of the trace's format"
+    )
     size = number(int, 1, 2**31)
     parser.add_argument(
         "--replicas", type=number(int, 1, MAX_REPLICAS), default=8, metavar="N", help=_DEFAULT
@@ -67,6 +76,12 @@ def add(commands: Commands) -> None:
     parser.add_argument("-o", "--output", choices=["table", "json"], default="table")
 
     engines = parser.add_argument_group("engines", "The defaults model an 8B model on an H100.")
+    engines.add_argument(
+        "--profile",
+        type=Path,
+        metavar="FILE",
+        help="take these from `dpctl verify -o json`; flags override it",
+    )
     for name in ("max_num_seqs", "max_num_batched_tokens", "kv_tokens"):
         engines.add_argument(
             _flag(name), type=size, default=getattr(Hardware, name), metavar="N", help=_DEFAULT
@@ -75,7 +90,7 @@ def add(commands: Commands) -> None:
         engines.add_argument(
             _flag(name),
             type=number(float, 100 if name == "base_us" else 0, 1e8),
-            default=getattr(StepTime, name),
+            default=getattr(StepTime, name, 0),
             metavar="US",
             help=f"microseconds for {unit}{_DEFAULT}",
         )
@@ -89,6 +104,7 @@ def add(commands: Commands) -> None:
     engines.add_argument(
         "--async-scheduling", action="store_true", help="plan each step during the one before, as vLLM can"
     )
+    engines.add_argument("--no-prefix-caching", action="store_true", help="compute every prompt whole")
 
     slo = parser.add_argument_group("SLO")
     for flag, name, most, meaning in (
@@ -105,6 +121,20 @@ def add(commands: Commands) -> None:
             metavar="X",
             help=meaning + _DEFAULT,
         )
+
+
+def profile_defaults(args: Namespace) -> dict[str, object]:
+    """The values in --profile, each checked as its flag would be."""
+    values, types = read_profile(args.profile), {each.dest: each.type for each in args.parser._actions}
+    for name, value in values.items():
+        try:
+            if types[name]:
+                values[name] = types[name](str(value))
+            elif not isinstance(value, bool):
+                raise ArgumentTypeError("must be true or false")
+        except (ValueError, ArgumentTypeError) as error:
+            raise UsageError(f"{args.profile}: {name} cannot be {value!r:.40} ({error})") from None
+    return values
 
 
 def _flag(name: str) -> str:

@@ -69,7 +69,7 @@ async def scheduler(args: Namespace) -> None:
     settings = read_settings(SchedulerSettings, vars(args))
     with _telemetry.tracing("dpmesh-scheduler") as tracer:
         async with (
-            serve_scheduler(args.listen, settings, tracer, gate) as address,
+            serve_scheduler(args.listen, settings, tracer, gate, liveness.warn) as address,
             background(keys.follow(_log.warning, lambda file: gate.replace_keys(file.keys))),
         ):
             gc.freeze()
@@ -107,7 +107,7 @@ async def shim(args: Namespace) -> None:
             if as_worker:
                 await process.run_worker(as_worker, liveness.announce)
             else:
-                await process.run(args.workers, worker, liveness.announce, take_over=args.take_over)
+                await process.run(args.workers, worker, liveness, take_over=args.take_over)
     except workers.WorkerFailedError as error:
         sys.exit(max(1, *error.args))
 

@@ -5,7 +5,7 @@ import json
 import math
 import signal
 from argparse import Namespace
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from importlib.util import find_spec
 from itertools import cycle, islice
 from typing import Any
@@ -16,6 +16,7 @@ from rich.table import Table
 from dpmesh._cli.arguments.simulate import MAX_REPLICAS
 from dpmesh._errors import StartError, UsageError
 from dpmesh._simulator import search
+from dpmesh._simulator.fleet import FrontTime
 from dpmesh._simulator.replay import POLICY_NAMES, Result, Scenario, replay
 from dpmesh._simulator.trace import read_trace
 from dpmesh._simulator.traffic import Traffic
@@ -33,6 +34,7 @@ _COLUMNS = {
     "TOKEN-P99": "{token_p99_s:.3f}s",
     "CACHED": "{cached_share:.0%}",
 }
+_UNDERSTOOD = "The trace has {requests:,} requests over {duration_s:,.1f} s, or {rate_rps:.4g} a second.\n"
 Answer = tuple[str, dict[str, Any], list[Result]]  # as a sentence, as JSON, and the replays behind it
 
 
@@ -41,18 +43,22 @@ async def simulate(args: Namespace) -> None:
         asyncio.get_running_loop().remove_signal_handler(number)
         signal.signal(number, signal.SIG_DFL)
     _check(args)
-    traffic = read_trace(args.trace, args.kv_tokens, args.block_tokens)
+    traffic = read_trace(args.trace, args.kv_tokens, args.block_tokens, args.time_unit, args.model or "")
+    if args.no_prefix_caching:
+        traffic = Traffic([replace(request, pieces=()) for request in traffic.requests])
     if traffic.rate_rps == math.inf and not args.rate:
         raise UsageError(f"{args.trace}: all requests have one timestamp, so only --rate can replay it")
+    read = {"requests": len(traffic.requests), "duration_s": traffic.requests[-1].at_s}
+    read["rate_rps"] = traffic.rate_rps if read["duration_s"] else 0
+    if args.output != "json":
+        print(_UNDERSTOOD.format_map(read), flush=True)
     question = _at_rate if args.rate else _size if args.size_for else _capacity
     sentence, answer, results = question(traffic, args)
     if args.plot and answer["rate_rps"]:
         results = _plot(traffic, _scenario(args, answer["replicas"]), answer["rate_rps"], args)
     if args.output == "json":
-        replays = list(map(asdict, results))
-        return print(
-            json.dumps({"engine": "sim", "policy": args.policy, **answer, "replays": replays}, indent=2)
-        )
+        about = {"engine": "sim", "policy": args.policy, "trace": read}
+        return print(json.dumps({**about, **answer, "replays": list(map(asdict, results))}, indent=2))
     table = Table(*_COLUMNS, box=None, pad_edge=False)
     for result in results:
         table.add_row(*(template.format_map(asdict(result)) for template in _COLUMNS.values()))
@@ -72,14 +78,15 @@ def _check(args: Namespace) -> None:
 
 
 def _scenario(args: Namespace, replicas: int) -> Scenario:
-    step_time, slo = (
-        {field.name: getattr(args, field.name) for field in fields(kind)} for kind in (StepTime, Slo)
+    step_time, slo, front = (
+        {field.name: getattr(args, field.name) for field in fields(kind)}
+        for kind in (StepTime, Slo, FrontTime)
     )
     fleet = [
         Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.kv_tokens, speed, StepTime(**step_time))
         for speed in islice(cycle(args.speed), replicas)
     ]
-    return Scenario(fleet, args.policy, Slo(**slo), args.async_scheduling, args.loop or 0)
+    return Scenario(fleet, args.policy, Slo(**slo), args.async_scheduling, args.loop or 0, FrontTime(**front))
 
 
 def _rate_rps(traffic: Traffic, given: float | str) -> float:
