@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
 
-from dpmesh._lifecycle import UNRESPONSIVE, State
+from dpmesh._lifecycle import UNRESPONSIVE, State, awaited_state
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.missing import Missing
 from dpmesh.scheduler._fleet.names import ServedName
@@ -146,7 +146,7 @@ class Datastore:
         """The state that each replica's supervisor gives it, by model and id."""
         found: dict[str, dict[str, State]] = {}
         for status in self.reported():
-            found.setdefault(status.info.models[0], {})[status.info.id] = status.state
+            found.setdefault(status.info.models[0], {})[status.info.id] = awaited_state(status)
         return found
 
     def names(self) -> set[str]:

@@ -7,7 +7,7 @@ paused or cut off, so it is too soon to say that a model has no replica.
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from dpmesh._lifecycle import AWAITED, EXITED
+from dpmesh._lifecycle import AWAITED, EXITED, awaited_state
 from dpmesh._limits import MISSING_LIMIT_S
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
@@ -40,10 +40,9 @@ class Missing:
 
     def lose_supervisor(self, report: SupervisorReport, heard_at: float) -> None:
         """A supervisor that stops on purpose lists no model in its last report."""
+        returning = {each.info.models[0] for each in report.replicas if awaited_state(each) in AWAITED}
         plans = [
-            model.plan
-            for model in report.models
-            if any(unit.state in AWAITED for unit in model.units) or not model.units
+            model.plan for model in report.models if model.plan.spec.name in returning or not model.units
         ]
         models = {plan.spec.name for plan in plans}
         names = models.union(*(plan.aliases for plan in plans))

@@ -5,7 +5,7 @@ fleet.proto says what each state means. Other modules ask for a property, and ne
 
 from typing import TypeAlias
 
-from dpmesh.v1.fleet_pb2 import ReplicaState
+from dpmesh.v1.fleet_pb2 import ReplicaState, ReplicaStatus
 
 State: TypeAlias = ReplicaState.ValueType
 
@@ -51,3 +51,8 @@ UNREACHABLE = _row("unreachable", f"loading unhealthy ready {_ANY_TIME}", FAULTY
 LOADING = _row("loading", f"unhealthy ready {_ANY_TIME}", AWAITED, COMING, WARMING, STOPPABLE)
 UNHEALTHY = _row("unhealthy", f"ready {_ANY_TIME}", AWAITED, FAULTY)
 READY = _row("ready", f"unhealthy crash_loop {_ANY_TIME}", AWAITED, HOLDS_WEIGHTS, SETTLED)
+
+
+def awaited_state(reported: ReplicaStatus) -> State:
+    """To a waiting request, a crash loop in which the model keeps loading is a series of restarts."""
+    return RESTARTING if reported.state == CRASH_LOOP and reported.last_launch_loaded else reported.state

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from dpmesh._limits import MISSING_LIMIT_S
+from dpmesh._process.slot import CRASH_LOOP_EXITS
 from dpmesh.client._calls.retries import MAX_LOSSES, MAX_PARDONS
 from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.replica._engines.sim.launch import open_engine
@@ -167,5 +168,32 @@ def test_each_name_in_the_flags_waits_while_its_replica_has_no_process_yet():
         await asyncio.sleep(30)
         assert not task.done()
         task.cancel()
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize(("loads", "reasons"), [(True, {None}), (False, {None, NO_REPLICA})])
+def test_requests_wait_through_a_crash_loop_only_while_each_launch_loads(loads, reasons, monkeypatch):
+    async def killed_in_loading(world, job):
+        await asyncio.sleep(0)
+        world.kill(job.host)
+
+    async def scenario(world):
+        supervisor = world.supervisors[world.add_supervisor(1)]
+        client, answers = await serving(world, 1), []
+        slot = supervisor.model.units[0].slot
+        for _ in range(10):  # until the pause is longer than the time for which a lost replica is awaited
+            answers.append(await ask(world, client))
+            world.kill(slot.name)
+            if not loads:
+                monkeypatch.setattr(
+                    "tests.virtual.world._Job.announcement", lambda job: killed_in_loading(world, job)
+                )
+                await asyncio.sleep(20)
+                answers.append(await ask(world, client))
+                break
+            await asyncio.sleep(1)
+        assert slot.exits_in_a_row >= CRASH_LOOP_EXITS
+        assert {answer.error and answer.error.reason for answer in answers} == reasons
 
     simulate(scenario)

@@ -48,7 +48,9 @@ class _ReplicaStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplicaS
     REPLICA_STATE_UNHEALTHY: _ReplicaState.ValueType  # 10
     """It, or another rank of its group, has failed several requests in a row, and waits for a probe to succeed."""
     REPLICA_STATE_CRASH_LOOP: _ReplicaState.ValueType  # 11
-    """It has exited five times in a row. Its supervisor keeps trying, at longer intervals."""
+    """It has exited five times in a row. Its supervisor keeps trying, at longer intervals. Requests wait for
+    it only if ReplicaStatus.last_launch_loaded is set.
+    """
     REPLICA_STATE_PENDING: _ReplicaState.ValueType  # 12
     """Its supervisor has nowhere to run it yet. ReplicaStatus.waiting_for says why."""
 
@@ -80,7 +82,9 @@ REPLICA_STATE_UNREACHABLE: ReplicaState.ValueType  # 9
 REPLICA_STATE_UNHEALTHY: ReplicaState.ValueType  # 10
 """It, or another rank of its group, has failed several requests in a row, and waits for a probe to succeed."""
 REPLICA_STATE_CRASH_LOOP: ReplicaState.ValueType  # 11
-"""It has exited five times in a row. Its supervisor keeps trying, at longer intervals."""
+"""It has exited five times in a row. Its supervisor keeps trying, at longer intervals. Requests wait for
+it only if ReplicaStatus.last_launch_loaded is set.
+"""
 REPLICA_STATE_PENDING: ReplicaState.ValueType  # 12
 """Its supervisor has nowhere to run it yet. ReplicaStatus.waiting_for says why."""
 Global___ReplicaState: _TypeAlias = ReplicaState  # noqa: Y015
@@ -347,6 +351,7 @@ class ReplicaStatus(_message.Message):
     SUPERVISED_FIELD_NUMBER: _builtins.int
     HAS_STARTED_FIELD_NUMBER: _builtins.int
     RESTART_ORDERED_FIELD_NUMBER: _builtins.int
+    LAST_LAUNCH_LOADED_FIELD_NUMBER: _builtins.int
     state: Global___ReplicaState.ValueType
     """Where it is in its life."""
     utilization: _builtins.float
@@ -365,6 +370,8 @@ class ReplicaStatus(_message.Message):
     """From its supervisor: this launch has loaded the model, so it should be sending heartbeats."""
     restart_ordered: _builtins.bool
     """Its latest exit was a restart that an operator ordered, and no fault."""
+    last_launch_loaded: _builtins.bool
+    """From its supervisor: the launch that last exited had loaded the model, so the next should too."""
     @_builtins.property
     def info(self) -> Global___ReplicaInfo:
         """Without a live process, it has only the id, the host, the model and the engine."""
@@ -386,10 +393,11 @@ class ReplicaStatus(_message.Message):
         supervised: _builtins.bool = ...,
         has_started: _builtins.bool = ...,
         restart_ordered: _builtins.bool = ...,
+        last_launch_loaded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_started", b"has_started", "info", b"info", "last_error", b"last_error", "load", b"load", "restart_ordered", b"restart_ordered", "restarts", b"restarts", "state", b"state", "supervised", b"supervised", "utilization", b"utilization", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_started", b"has_started", "info", b"info", "last_error", b"last_error", "last_launch_loaded", b"last_launch_loaded", "load", b"load", "restart_ordered", b"restart_ordered", "restarts", b"restarts", "state", b"state", "supervised", b"supervised", "utilization", b"utilization", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

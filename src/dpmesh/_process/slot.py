@@ -64,6 +64,7 @@ class Slot:
         self.cause = ""  # of its last exit, but not of a failed start after one, which is often a consequence
         self.last_lines = ""
         self.exits_in_a_row = 0
+        self.last_launch_came_up = False
         self._start = start
         self._attempts = attempts
         self._silence_limit_s = silence_limit_s
@@ -93,6 +94,7 @@ class Slot:
             except DisplacedError as error:
                 self.cause, self.last_lines = str(error), ""
                 self.exits_in_a_row += self.state == STARTING  # its load may be what killed the machine
+                self.last_launch_came_up &= self.state != STARTING
             if not self._ordered.is_set():
                 await self._pause()
             if self._ordered.is_set():
@@ -131,6 +133,7 @@ class Slot:
             self.cause = silence if child.fell_silent else child.log.cause(self.exit_code)
             self.last_lines = child.log.last_lines()
         self.exits_in_a_row += 1
+        self.last_launch_came_up = bool(announcement)
 
     async def _pause(self) -> None:
         hopeless = self.exits_in_a_row >= self._attempts or self.exit_code == UsageError.exit_code

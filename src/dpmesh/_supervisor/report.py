@@ -97,6 +97,7 @@ class Reporter:
                 state=_state(unit),
                 restarts=unit.slot.restarts,
                 has_started=unit.slot.state == READY,
+                last_launch_loaded=unit.slot.last_launch_came_up,
                 restart_ordered=unit.slot.cause == ORDERED_CAUSE,
                 last_error=f"{unit.slot.cause}\n{unit.slot.last_lines}".strip(),
                 waiting_for=unit.slot.waiting_for,
