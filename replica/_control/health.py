@@ -97,10 +97,12 @@ async def _until_frozen(engine: Engine, timeout_s: float) -> str:
         if not stall.stalled_s:
             excused_s = 0.0
         elif stall.stalled_s > 4 * interval_s and excused_s < EXCUSE_LIMIT_S and not next(turns):
-            with suppress(TimeoutError):  # a disk that hangs is no excuse
+            try:
                 if reason := await asyncio.wait_for(engine.explain_silence(), timeout_s / 5):
                     _log.log(logging.DEBUG if excused_s else logging.INFO, "no step, since %s", reason)
                     excused_s, stall.stalled_s = excused_s + stall.stalled_s - interval_s, interval_s
+            except TimeoutError:  # a disk that hangs is no excuse
+                stall.stalled_s += timeout_s / 5
         await asyncio.sleep(interval_s)
     return f"it froze: no step for {stall.stalled_s:.0f} s, with work to do"
 

@@ -1,6 +1,7 @@
 """Appends the scheduler's trace to its file, until that is as large as `dpctl simulate` reads."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -13,7 +14,7 @@ from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._monitoring.trace import TraceLines
 
 _INTERVAL_S = 1.0
-_LINE_START = b'{"timestamp":'
+_RECORDED = re.compile(rb'{"timestamp":[\d.]+,"model":')
 
 
 class _TraceFile:
@@ -26,11 +27,13 @@ class _TraceFile:
                 raise UsageError(f"--record-trace: {path} is not a plain file")
             with path.open("ab+") as file:
                 file.seek(0)
-                held = file.read(MAX_TRACE_BYTES)
+                held = file.read(MAX_TRACE_BYTES + 1)
+                if held and not _RECORDED.match(held):
+                    raise UsageError(f"--record-trace: {path} holds something other than a recorded trace")
+                if not held.endswith(b"\n") and len(held) <= MAX_TRACE_BYTES:  # a crash cut its last line
+                    file.truncate(held.rfind(b"\n") + 1)
         except OSError as error:
             raise UsageError(f"--record-trace: cannot write {path}: {error.strerror}") from None
-        if held and not (held.startswith(_LINE_START) and b'"model":' in held.partition(b"\n")[0]):
-            raise UsageError(f"--record-trace: {path} holds something other than a recorded trace")
         self._requests = held.count(b"\n")
 
     def append(self, lines: list[str]) -> str:

@@ -24,7 +24,9 @@ def seats(first, second):
 
 @pytest.mark.parametrize("pids", [([11], [21]), ([9001], [9002])], ids=["on a host", "in a container"])
 def test_replicas_on_their_own_gpus_pass(pids):
-    assert devices.check(seats("0", "GPU-1"), IDLE, loaded(*pids)) == "a is on GPU 0; b is on GPU 1"
+    found = devices.check(seats("0", "GPU-1"), IDLE, loaded(*pids))
+    assert found.startswith("replica a is on GPU 0; replica b is on GPU 1")
+    assert ("by their memory" in found) == (pids[0] != [11])
 
 
 @pytest.mark.parametrize(
@@ -95,13 +97,15 @@ def test_overhead_is_judged_against_plain_vllm(ttft_s, rate, result):
 
 
 def test_a_report_keeps_sizes_and_loses_secrets(monkeypatch):
-    monkeypatch.setenv("HOME", "/home/ada")
+    monkeypatch.setattr("socket.gethostname", lambda: "node-17")
     flags = ["--hf-token=abcdefgh", "--max-num-batched-tokens", "8192", "--dtype", "bfloat16"]
     flags += ["--model-loader-extra-config", '{"s3_secret": "wJalrXUt"}', "--enforce-eager"]
-    redaction = Redaction(flags, {"AWS_SECRET_ACCESS_KEY": "K7MDENG", "LANG": "en_US.UTF-8"})
+    redaction = Redaction(flags, {"PGPASSWORD": "K7MDENG", "LANG": "en_US.UTF-8"})
     assert " ".join(redaction.flags) == (
         "--hf-token ... --max-num-batched-tokens 8192 --dtype bfloat16 --model-loader-extra-config ... "
         "--enforce-eager"
     )
     said = "abcdefgh K7MDENG wJalrXUt /home/ada/m https://ada:pw@mirror/x?sig=1 en_US.UTF-8"
-    assert redaction.clean(said) == "... ... ... ~/m https://... en_US.UTF-8"
+    assert redaction.clean(said) == "... ... ... .../m ... en_US.UTF-8"
+    said = "replica node-17-9f3c-2 of Qwen/Qwen3-8B: no (10.1.2.3, 29500) or fd00::1:2 on node-17.acme.com"
+    assert redaction.clean(said) == "replica 2 of Qwen/Qwen3-8B: no (..., 29500) or ... on ..."

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.engines import MODEL, REAL_ENV, REAL_FLAGS, TIMED_ENV, TIMED_FLAGS, real_bin, timed_bin
-from tests.support.processes import dpctl, error_line
+from tests.support.processes import ROOT, dpctl, error_line
 
 LIMIT_S = 880
 ON_ONE_GPU = ["--gpus", "0,0", "--gpu-memory-utilization", 0.4]
@@ -56,6 +56,9 @@ def test_a_mesh_that_cannot_start_is_reported_and_a_wrong_flag_is_refused(tmp_pa
     _, report, checks = verify(tmp_path, "broken", "--engine", "sim", "--sim-crash-on", "oke")
     assert "failed to load" in checks.pop("start")
     assert (set(checks.values()), report["profile"]) == ({"skip: the mesh did not run"}, None)
+    env = {"PYTHONPATH": f"{ROOT}/tests/supervisor/stubborn", "STUBBORN_LOAD_S": "999"}
+    _, _, checks = verify(tmp_path, "m", "--engine", "sim", "--ready-timeout", 3, env=env)
+    assert checks["start"] == "fail: after 3 s, the replicas were not ready (--ready-timeout)"
     for flag in ("--max-num-sequences=4", "--join=127.0.0.1:1", "-fmesh.yaml"):
         assert dpctl("verify", "m", "--engine", "sim", flag).returncode == 2
 

@@ -30,7 +30,7 @@ class Profile:
     max_num_batched_tokens: int
     kv_tokens: int
     async_scheduling: bool
-    no_prefix_caching: bool
+    prefix_caching: bool
 
 
 def read_profile(path: Path) -> dict[str, Any]:

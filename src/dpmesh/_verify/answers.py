@@ -18,7 +18,7 @@ PROMPTS = (
     "Q: Why does ice float on water?\nA:",
 )
 ANSWER_TOKENS = 24
-_TOP = 5
+_TOP = 20  # the most that vLLM gives by default
 _TIE_LOGPROB = 0.5  # a few steps of a bfloat16 logit
 _TIES_SHARE, _FEW_TIES = 0.1, 3
 

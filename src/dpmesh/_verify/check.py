@@ -1,6 +1,8 @@
 """The form in which each check reports."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -23,3 +25,12 @@ class CannotRun(Exception):
 
 class Failed(Exception):
     """A check has found a fault, and the message says which."""
+
+
+@asynccontextmanager
+async def time_limit(limit_s: float, complaint: str) -> AsyncIterator[asyncio.Timeout]:
+    try:
+        async with asyncio.timeout(limit_s) as timeout:
+            yield timeout
+    except TimeoutError:
+        raise Failed(f"after {limit_s:.0f} s, {complaint}") from None

@@ -55,7 +55,8 @@ def check(seats: Sequence[Seat], before: Mapping[str, Gpu], now: Mapping[str, Gp
                 raise CannotRun(f"each was given its own, but NVIDIA's driver does not describe GPU {name}")
             if now[name].used_bytes - before[name].used_bytes < _LEAST_ENGINE_BYTES:
                 raise Failed(f"replica {replica_id} was given GPU {name}, but has taken no memory there")
-    return "; ".join(f"{replica_id} is on GPU {','.join(sorted(given[replica_id]))}" for replica_id in given)
+    found = "; ".join(f"replica {name} is on GPU {','.join(sorted(given[name]))}" for name in given)
+    return found if any(seen.values()) else f"{found} (by their memory; the driver's process ids differ here)"
 
 
 def _check_cores(seats: Sequence[Seat]) -> str:

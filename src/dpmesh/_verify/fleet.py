@@ -1,7 +1,6 @@
 """Looks at the private mesh's replicas, and acts on them."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from itertools import cycle, islice
@@ -10,13 +9,13 @@ import psutil
 
 from dpmesh._lifecycle import FAILED, READY
 from dpmesh._verify.answers import PROMPTS
-from dpmesh._verify.check import CannotRun, Failed
+from dpmesh._verify.check import CannotRun, Failed, time_limit
 from dpmesh._verify.completions import Completions, GreedyAnswer, all_of
 from dpmesh.client._client import Client
 from dpmesh.v1.fleet_pb2 import Load, ReplicaStatus
 
 _POLL_INTERVAL_S = 0.02
-_FAULT_TOKENS = 96
+Aim = Callable[[psutil.Process], Callable[[], None]]
 
 
 class Fleet:
@@ -27,17 +26,15 @@ class Fleet:
 
     async def until(self, what: str, holds: Callable[[ReplicaStatus], bool]) -> list[ReplicaStatus]:
         """Waits until that is true of each replica."""
-        deadline = time.monotonic() + self._limit_s
-        while True:
-            await asyncio.sleep(_POLL_INTERVAL_S)
-            replicas = await self._client.replicas()
-            if replicas and all(map(holds, replicas)):
-                return replicas
-            for each in replicas:
-                if each.state == FAILED:
-                    raise Failed(f"replica {each.info.id} cannot start: {each.last_error.splitlines()[0]}")
-            if time.monotonic() > deadline:
-                raise Failed(f"a replica was not {what} within {self._limit_s:.0f} s")
+        async with time_limit(self._limit_s, f"a replica was not {what}"):
+            while True:
+                await asyncio.sleep(_POLL_INTERVAL_S)
+                replicas = await self._client.replicas()
+                if replicas and all(map(holds, replicas)):
+                    return replicas
+                for each in (each for each in replicas if each.state == FAILED):
+                    cause = each.last_error.partition("\n")[0]
+                    raise Failed(f"replica {each.info.id} cannot start: {cause}")
 
     async def ready(self) -> list[ReplicaStatus]:
         return await self.until("ready", lambda each: each.state == READY)
@@ -59,32 +56,29 @@ class Fleet:
         finally:
             await all_of(self._client.drain(other, undo=True) for other in others)
 
-    async def through_fault(self, strike: Callable[[psutil.Process], None]) -> list[GreedyAnswer]:
+    async def through_fault(self, aim: Aim, tokens: int) -> list[GreedyAnswer]:
         """Streams from each replica, and strikes the one whose stream is first under way."""
-        pids = {each.info.id: each.info.pid for each in await self.ready()}
+        strikes = {each.info.id: aim(psutil.Process(each.info.pid)) for each in await self.ready()}
         struck: list[GreedyAnswer] = []
 
         def strike_once(answer: GreedyAnswer) -> None:
-            if not struck and len(answer.tokens) > 2:
+            if not struck:
                 struck.append(answer)
-                strike(psutil.Process(pids[answer.replica_id]))
+                strikes[answer.replica_id]()
 
-        answers = [GreedyAnswer(prompt, _FAULT_TOKENS) for prompt in islice(cycle(PROMPTS), 2 * len(pids))]
-        try:
-            async with asyncio.timeout(self._limit_s):
-                await all_of(self.shim.stream(answer, strike_once) for answer in answers)
-        except TimeoutError:
-            raise Failed(f"a stream had not ended {self._limit_s:.0f} s after the fault") from None
+        answers = [GreedyAnswer(prompt, tokens) for prompt in islice(cycle(PROMPTS), 2 * len(strikes))]
+        async with time_limit(self._limit_s, "a stream had not ended"):
+            await all_of(self.shim.stream(answer, strike_once) for answer in answers)
         if len(await self._client.explain(struck[0].request_id)) < 2:
             raise CannotRun("the stream had ended before the fault could reach it")
         return answers
 
 
-def freeze(replica: psutil.Process) -> None:
-    """Stops the process that holds the model, as a hung GPU would, and leaves its front end running."""
+def engine_of(replica: psutil.Process) -> psutil.Process:
+    """The process that holds the model. To stop it is like a hung GPU, since the front end runs on."""
     sizes = {}
     for process in replica.children(recursive=True):
         with suppress(psutil.Error):
             if process.num_threads() > 1:  # not a helper that only watches or tidies
                 sizes[process] = process.memory_info().rss
-    max(sizes, key=sizes.__getitem__, default=replica).suspend()
+    return max(sizes, key=sizes.__getitem__, default=replica)

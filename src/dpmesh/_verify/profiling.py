@@ -19,6 +19,7 @@ from dpmesh.v1.fleet_pb2 import Capacity, Load
 _SHORTEST_WORDS = 16
 _LONGEST_PREFILL_S = 1.5  # of one prompt, or of all the prompts of a batch
 _REPEATS = 3
+_FEWEST_BATCHES = 2
 _BATCHES = (1, 2, 4, 8, 16, 32, 64)  # with more, this process would set the pace
 _WINDOW_S, _WINDOW_STEPS = 1.0, 16
 _MOST_OUTPUT_TOKENS = 1024
@@ -43,12 +44,15 @@ class Profiler:
             raise CannotRun("the engine's context or its KV cache is too small to time")
         while (took_s := await self._time_prefill(words)) < _LONGEST_PREFILL_S and 2 * words <= longest:
             words *= 2
+        prefills = len(self._steps)
         budget = min(2 * words * max(1, _LONGEST_PREFILL_S / took_s), capacity.kv_tokens / 2)
         for batch in (size for size in _BATCHES if size <= capacity.max_num_seqs):
             contexts = {_SHORTEST_WORDS, min(words, int(budget / batch))} if batch in (1, 4, 16) else ()
             for context in contexts or [_SHORTEST_WORDS]:
                 if _SHORTEST_WORDS <= context <= budget / batch:
                     await self._time_decoding(batch, context)
+        if len(self._steps) < prefills + _FEWEST_BATCHES:
+            raise CannotRun("streams came in too few chunks to time, as with a large --stream-interval")
         step_costs, error = fit(self._steps)
         request_us, request_token_us = fit(self._fronts)[0] if self._fronts else (0, 0)
         # The simulator adds the hops between client, scheduler and replica itself.
@@ -66,7 +70,7 @@ class Profiler:
             capacity.max_num_batched_tokens,
             capacity.kv_tokens,
             capacity.async_scheduling,
-            no_prefix_caching=not await self._caches(words),
+            await self._caches(words),
         )
         return profile, error
 
@@ -78,7 +82,7 @@ class Profiler:
             answer = await self._server.stream(GreedyAnswer(unseen_prompt(words), 1))
             while (after := await self._idle_load()).served == before.served:
                 pass
-            trials.append((after.busy_s - before.busy_s or answer.ttft_s, answer.ttft_s))
+            trials.append((max(0, after.busy_s - before.busy_s) or answer.ttft_s, answer.ttft_s))
         busy_s, tokens = median(busy_s for busy_s, _ in trials), answer.prompt_tokens
         steps = math.ceil(tokens / self._capacity.max_num_batched_tokens)
         self._steps.append(([steps, tokens, tokens**2 / 2, 0, 0], 1e6 * busy_s))

@@ -1,17 +1,18 @@
 """Keeps secrets and private paths out of a report that may be pasted in public."""
 
-import os
 import re
+import socket
 from collections.abc import Mapping, Sequence
 
 from dpmesh._config.flags import read_flags
 
 _HIDDEN = "..."
 _SECRET_NAME = re.compile(
-    r"(^|[-_.])(token|keys?|secret|passw\w*|credentials?|auth\w*|headers)($|[-_.])", re.I
+    r"passw|secret|apikey|credential|(^|[-_.])(token|keys?|auth\w*|headers)($|[-_.])", re.I
 )
 _PLAIN_VALUE = re.compile(r"[\d.,]{1,16}[A-Za-z]?|[a-z][a-z\d_-]{0,15}")
-_ADDRESS = re.compile(r"\b(\w+://)\S+")
+_ADDRESS = re.compile(r"\b\w+://\S+|\b\d{1,3}(\.\d{1,3}){3}\b|(?<![\w:])[\da-f]{0,4}(:[\da-f]{0,4}){3,7}\b")
+_FOLDERS = re.compile(r"(?<![\w/])(?!/dev/shm/|/v1/)~?/([^\s/'\"]+/)+")
 _REPLICA_ID = re.compile(r"(?<![\w/.-])[A-Za-z\d-]{1,12}-[\da-f]{4}-(?=\d+\b)")  # its start names the host
 _SHORTEST_SECRET = 6  # a shorter value would match parts of ordinary words
 
@@ -36,6 +37,6 @@ class Redaction:
         """For text that may quote a flag or a variable, such as an engine's last words."""
         for value in self._hidden:
             text = text.replace(value, _HIDDEN)
-        home = os.path.expanduser("~").rstrip("/")
-        text = _REPLICA_ID.sub("", text)
-        return _ADDRESS.sub(rf"\1{_HIDDEN}", text.replace(f"{home}/", "~/") if home else text)
+        host = re.escape(socket.gethostname().partition(".")[0])
+        text = re.sub(rf"\b{host}(\.[\w-]+)*\b", _HIDDEN, _REPLICA_ID.sub("", text))
+        return _FOLDERS.sub(f"{_HIDDEN}/", _ADDRESS.sub(_HIDDEN, text))

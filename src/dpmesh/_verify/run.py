@@ -15,16 +15,22 @@ from dpmesh._simulator.profile import Profile
 from dpmesh._tasks import first_of
 from dpmesh._verify import devices, driver, overhead
 from dpmesh._verify.answers import ANSWER_TOKENS, PROMPTS, count_swaps
-from dpmesh._verify.check import NAMES, CannotRun, Check, Failed
+from dpmesh._verify.check import NAMES, CannotRun, Check, Failed, time_limit
 from dpmesh._verify.completions import Completions, GreedyAnswer, all_of
-from dpmesh._verify.fleet import Fleet, freeze
+from dpmesh._verify.fleet import Aim, Fleet, engine_of
 from dpmesh._verify.memory import Holdings
 from dpmesh._verify.plain import PlainVllm
 from dpmesh._verify.profiling import Profiler
 from dpmesh.client._offline.private import PrivateMesh, private_mesh
 from dpmesh.v1.fleet_pb2 import Capacity, ReplicaInfo
 
-_FAULTS = {"kill": psutil.Process.kill, "freeze": freeze}
+# Each finds its victim in a replica's processes, and gives the act, which must then take no time.
+_FAULTS: dict[str, Aim] = {
+    "kill": lambda replica: replica.kill,
+    "freeze": lambda replica: engine_of(replica).suspend,
+}
+_FAULT_STREAM_S, _FAULT_TOKENS = 1.0, range(96, 1025)  # long enough for the fault to reach it
+_MOST_FIT_ERROR = 0.5
 
 
 class Verification:
@@ -41,11 +47,15 @@ class Verification:
         self._capacity = Capacity()
         self._plain: PlainVllm | None = None
 
-    async def run(self) -> list[Check]:
+    async def run(self, ready_timeout_s: float) -> list[Check]:
         """Raises UsageError for a wrong flag."""
         self._say("Starting a private mesh")
         with self._checking("start"):
-            async with private_mesh(self._config, {}, all_replicas=True) as mesh:
+            async with (
+                time_limit(ready_timeout_s, "the replicas were not ready (--ready-timeout)") as starting,
+                private_mesh(self._config, {}, all_replicas=True) as mesh,
+            ):
+                starting.reschedule(None)
                 await first_of(self._try_mesh(mesh), mesh.raise_at_end())
         if "devices" in self._checks:
             self._say("Checking that the mesh has left nothing behind")
@@ -59,9 +69,9 @@ class Verification:
         """An error in the block becomes the outcome of these checks."""
         try:
             yield
-        except UsageError:
-            raise
         except (CannotRun, Failed, MeshError, StartError, psutil.Error) as error:
+            if isinstance(error, UsageError) and not self._checks:
+                raise
             for name in names:
                 self._checks[name] = Check(name, "skip" if type(error) is CannotRun else "fail", str(error))
 
@@ -91,17 +101,26 @@ class Verification:
                     self._speed = await overhead.measure(shim, first.capacity)
             self._say("Timing the engine's steps")
             with self._checking("profile"):
-                async with fleet.only(first.id):
-                    profiler = Profiler(shim, first.capacity, partial(fleet.idle_load, first.id))
-                    self.profile, error = await profiler.run()
-                self._note("profile", f"the step times fit to within {error:.0%}", largest_error=error)
-            for fault, strike in _FAULTS.items():
+                await self._fit_profile(fleet, first)
+            for fault, aim in _FAULTS.items():
                 self._say(f"Streaming through a {fault} of a replica")
                 with self._checking(fault):
                     await fleet.ready()
                     self._holdings.look()
-                    self._answers[fault] = await fleet.through_fault(strike)
+                    self._answers[fault] = await fleet.through_fault(aim, self._fault_tokens())
             self._holdings.look()
+
+    async def _fit_profile(self, fleet: Fleet, replica: ReplicaInfo) -> None:
+        async with fleet.only(replica.id), time_limit(2 * self._limit_s, "the engine was not timed"):
+            profiler = Profiler(fleet.shim, replica.capacity, partial(fleet.idle_load, replica.id))
+            self.profile, error = await profiler.run()
+        if error > _MOST_FIT_ERROR:
+            raise Failed(f"a step's time is {error:.0%} from the fit; the host may be busy")
+        self._note("profile", f"the step times fit to within {error:.0%}", largest_error=error)
+
+    def _fault_tokens(self) -> int:
+        wanted = int(1e6 * _FAULT_STREAM_S / self.profile.base_us) if self.profile else 0
+        return max(_FAULT_TOKENS[0], min(wanted, _FAULT_TOKENS[-1], self._capacity.max_model_len // 4))
 
     async def _collect_answers(self, fleet: Fleet, replicas: list[ReplicaInfo]) -> None:
         answers = []
@@ -114,9 +133,9 @@ class Verification:
         self._answers["answers"] = answers
 
     async def _ask_plain_vllm(self) -> None:
-        for fault in self._answers.keys() & _FAULTS:
+        for fault in self._answers.keys() & _FAULTS if not self._plain else ():
             self._note_fault(fault, "were whole")
-        compared = [name for name in ("answers", "overhead") if name not in self._checks]
+        compared = [name for name in ("answers", "overhead", *_FAULTS) if name not in self._checks]
         with self._checking(*compared):
             if not self._plain:
                 raise CannotRun("plain vLLM has no equal of this replica to compare it with")

@@ -39,6 +39,7 @@ async def test_a_trace_has_the_true_sizes_and_the_shared_prefixes(mesh, tmp_path
     assert shared == pytest.approx(second["prompt_tokens_details"]["cached_tokens"], rel=0.2)
 
     await mesh.scheduler_part.aclose()
+    path.write_text(path.read_text() + '{"timestamp":17')  # as a crash of the host may leave it
     await mesh.start_scheduler()
     await caller.until_ready(1)
     await chat(caller, "How?", max_tokens=5)

@@ -1,6 +1,6 @@
 """The flags of `dpctl simulate`."""
 
-from argparse import ArgumentTypeError, Namespace
+from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from pathlib import Path
 
 from dpmesh._cli.arguments.kinds import Commands, command
@@ -102,9 +102,14 @@ def add(commands: Commands) -> None:
         help="divides step times; a list alternates",
     )
     engines.add_argument(
-        "--async-scheduling", action="store_true", help="plan each step during the one before, as vLLM can"
+        "--async-scheduling",
+        action=BooleanOptionalAction,
+        default=False,
+        help="plan each step during the one before, as vLLM can",
     )
-    engines.add_argument("--no-prefix-caching", action="store_true", help="compute every prompt whole")
+    engines.add_argument(
+        "--prefix-caching", action=BooleanOptionalAction, default=True, help="reuse shared prefixes"
+    )
 
     slo = parser.add_argument_group("SLO")
     for flag, name, most, meaning in (

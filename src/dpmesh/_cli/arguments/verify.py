@@ -3,7 +3,8 @@
 from dpmesh._cli.arguments.kinds import Commands, add_credentials, add_output, command
 from dpmesh._cli.arguments.servers import add_up
 from dpmesh._config.mesh import MeshConfig
-from dpmesh._config.setting import add_settings
+from dpmesh._config.setting import add_settings, number
+from dpmesh._limits import MAX_WAIT_S, READY_TIMEOUT_S
 
 
 def add(commands: Commands) -> None:
@@ -17,6 +18,13 @@ def add(commands: Commands) -> None:
         uses_mesh=False,
     )
     add_output(parser)
+    parser.add_argument(
+        "--ready-timeout",
+        type=number(float, 1, MAX_WAIT_S),
+        default=READY_TIMEOUT_S,
+        metavar="SECONDS",
+        help="how long the replicas may take to load (default: %(default)s)",
+    )
     add_up(parser)
     add_settings(parser, MeshConfig, "insecure")
     add_credentials(parser)

@@ -44,7 +44,7 @@ async def simulate(args: Namespace) -> None:
         signal.signal(number, signal.SIG_DFL)
     _check(args)
     traffic = read_trace(args.trace, args.kv_tokens, args.block_tokens, args.time_unit, args.model or "")
-    if args.no_prefix_caching:
+    if not args.prefix_caching:
         traffic = Traffic([replace(request, pieces=()) for request in traffic.requests])
     if traffic.rate_rps == math.inf and not args.rate:
         raise UsageError(f"{args.trace}: all requests have one timestamp, so only --rate can replay it")

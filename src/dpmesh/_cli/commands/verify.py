@@ -42,13 +42,14 @@ async def verify(args: Namespace) -> None:
         print(f"[{minutes}:{seconds:02}] {one_line(text)}", file=sys.stderr, flush=True)
 
     say(f"Logs are in {logs}")
+    about_host = _host(spec.engine)  # now, since a GPU may be lost in the run
     verification = Verification(replace(config, log_dir=str(logs)), logs, say)
-    checks, redaction = await verification.run(), Redaction(spec.flags, os.environ)
+    checks, redaction = await verification.run(args.ready_timeout), Redaction(spec.flags, os.environ)
     report: dict[str, Any] = {
         "passed": all(check.result == "pass" for check in checks),
         "model": redaction.clean(spec.model),
         "flags": redaction.flags,
-        "host": _host(spec.engine),
+        "host": about_host,
         "checks": [asdict(replace(each, detail=redaction.clean(one_line(each.detail)))) for each in checks],
         "profile": verification.profile and {"version": profile.VERSION, **asdict(verification.profile)},
     }
@@ -98,7 +99,12 @@ def _show(report: dict[str, Any]) -> None:
         result = each["result"] if each["result"] == "pass" else each["result"].upper()
         print(f"{result:6}{each['check']:10}{each['detail']}")
     if report["profile"]:
-        values = {flag_name(key): value for key, value in report["profile"].items() if key != "version"}
-        flags = [flag if x is True else f"{flag} {x}" for flag, x in values.items() if x is not False]
+        flags = [_as_flag(key, value) for key, value in report["profile"].items() if key != "version"]
         print("\nThis engine, for `dpctl simulate`:", *flags)
     print(flush=True)
+
+
+def _as_flag(key: str, value: float) -> str:
+    if isinstance(value, bool):
+        return flag_name(key if value else f"no_{key}")
+    return f"{flag_name(key)} {value:.12g}"
