@@ -71,7 +71,7 @@ def test_a_recorded_prefix_has_one_length_and_a_recording_one_model(read):
         lambda text: text.replace("\n", "\r\n\r\n"),
         lambda text: "Requests, November\n\n" + text,
         str.upper,
-        lambda text: text.replace("4808", "4.808E+03"),
+        lambda text: text.replace("4808", "4.808E+03").replace("5.5,", "5.5E+00,"),
     ],
 )
 def test_a_file_as_people_save_it_reads_the_same(read, text, saved):

@@ -46,7 +46,7 @@ def read_profile(path: Path) -> dict[str, Any]:
         found = found["profile"]
     if not isinstance(found, dict):
         raise UsageError(f"{path} has no profile; the `profile` check of `dpctl verify` says why")
-    if (version := found.pop("version", VERSION)) != VERSION:
+    if str(version := found.pop("version", VERSION)) != str(VERSION):
         raise UsageError(f"{path} has a profile of version {version!r:.20}, which this dpmesh cannot read")
     if unknown := found.keys() - {field.name for field in fields(Profile)}:
         raise UsageError(f"{path}: a profile has no {min(unknown)!r:.60}")

@@ -19,7 +19,7 @@ _BURST_GPT = ("Timestamp", "Request tokens", "Response tokens")
 _BAILIAN_BLOCK_TOKENS = 16
 _SEPARATORS = ",;\t|"
 _COUNT = re.compile(r"\d{1,9}(\.0|(\.\d{1,9})?[eE]\+?0?\d)?")  # not 4.000, which may be four thousand
-_TIME = re.compile(r"\d{1,19}(\.\d{1,12})?")
+_TIME = re.compile(r"\d{1,19}(\.\d{1,18})?([eE][+-]?[01]?\d)?")
 _FORMATS = "JSON lines as in Mooncake's traces, or CSV with TIMESTAMP, ContextTokens and GeneratedTokens"
 
 
