@@ -85,7 +85,9 @@ def main(folder: Path) -> None:
         up.wait_ready(engines.BOOT_LIMIT_S)
         for seed, load in enumerate(args.loads):
             traffic = chats(requests, block_tokens, seed)
-            rate_rps = load * search.capacity(traffic, setup).rate_rps
+            rate_rps = (
+                load * search.capacity(traffic.in_whole_blocks(profile["kv_block_tokens"]), setup).rate_rps
+            )
             outcomes = asyncio.run(replay(up.url, list(traffic.paced(rate_rps)), [""] * requests, str(seed)))
             time.sleep(2)  # for the scheduler to write its last lines
             trace.write_text("\n".join(recorded.read_text().splitlines()[-requests:]))

@@ -43,6 +43,13 @@ def test_time_outside_the_engine_adds_to_ttft_and_not_to_tpot():
     assert slow.token_p50_s == pytest.approx(plain.token_p50_s)
 
 
+@pytest.mark.parametrize(("block_tokens", "cached"), [(1, 200), (16, 192), (128, 128), (256, 0)])
+def test_only_whole_blocks_of_a_shared_prefix_are_reused(block_tokens, cached):
+    traffic = Traffic([Arrival(n, 300, 1, [(7, 100), (8, 100), (n, 100)]) for n in (0, 1)])
+    result = replay(traffic.in_whole_blocks(block_tokens), Scenario([Hardware()]), 1)
+    assert result.cached_share == cached / 600
+
+
 @pytest.fixture
 def parsed(tmp_path):
     def parsed(content, *flags, encoding="utf-8"):

@@ -29,6 +29,7 @@ class Profile:
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_tokens: int
+    kv_block_tokens: int
     async_scheduling: bool
     prefix_caching: bool
 

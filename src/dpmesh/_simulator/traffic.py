@@ -1,8 +1,9 @@
 """Holds the requests to replay, and spaces them out at any rate."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # the units of a timestamp
 BLOCK_TOKENS = 512  # what one of a Mooncake trace's hash ids stands for
@@ -38,6 +39,17 @@ class Traffic:
         """Infinite if all arrive at once."""
         span_s = self.requests[-1].at_s
         return len(self.requests) / span_s if span_s else float("inf")
+
+    def in_whole_blocks(self, block_tokens: int) -> "Traffic":
+        """Cuts each prefix back to the end of a KV block, which is all that an engine can reuse."""
+
+        def cut(request: Arrival) -> Arrival:
+            ends = accumulate(tokens for _, tokens in request.pieces)
+            sizes = (end - start for start, end in pairwise([0, *(end - end % block_tokens for end in ends)]))
+            kept = [(key, size) for (key, _), size in zip(request.pieces, sizes, strict=True) if size]
+            return replace(request, pieces=kept)
+
+        return Traffic(list(map(cut, self.requests))) if block_tokens > 1 else self
 
     def paced(self, rate_rps: float, laps: int = 1) -> Iterator[Arrival]:
         """Yields the requests with every gap scaled alike. No lap shares a prefix with another."""

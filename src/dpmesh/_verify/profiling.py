@@ -69,6 +69,7 @@ class Profiler:
             capacity.max_num_seqs,
             capacity.max_num_batched_tokens,
             capacity.kv_tokens,
+            max(1, round(capacity.kv_tokens / capacity.total_blocks)),
             capacity.async_scheduling,
             await self._caches(words),
         )

@@ -86,6 +86,9 @@ def add(commands: Commands) -> None:
         engines.add_argument(
             _flag(name), type=size, default=getattr(Hardware, name), metavar="N", help=_DEFAULT
         )
+    engines.add_argument(
+        "--kv-block-tokens", type=size, default=1, metavar="N", help="only whole blocks are reused" + _DEFAULT
+    )
     for name, unit in _STEP_TERMS.items():
         engines.add_argument(
             _flag(name),

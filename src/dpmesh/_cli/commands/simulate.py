@@ -5,7 +5,7 @@ import json
 import math
 import signal
 from argparse import Namespace
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from importlib.util import find_spec
 from itertools import cycle, islice
 from typing import Any
@@ -44,8 +44,7 @@ async def simulate(args: Namespace) -> None:
         signal.signal(number, signal.SIG_DFL)
     _check(args)
     traffic = read_trace(args.trace, args.kv_tokens, args.block_tokens, args.time_unit, args.model or "")
-    if not args.prefix_caching:
-        traffic = Traffic([replace(request, pieces=()) for request in traffic.requests])
+    traffic = traffic.in_whole_blocks(args.kv_block_tokens if args.prefix_caching else args.kv_tokens + 1)
     if traffic.rate_rps == math.inf and not args.rate:
         raise UsageError(f"{args.trace}: all requests have one timestamp, so only --rate can replay it")
     read = {"requests": len(traffic.requests), "duration_s": traffic.requests[-1].at_s}
