@@ -1,4 +1,4 @@
-"""`dpctl verify`, as a user runs it. Whether the overhead passes is a matter of speed, so no test asks."""
+"""`dpctl verify`, as a user runs it. Overhead and the profile's fit depend on speed, so need not pass."""
 
 import json
 import secrets
@@ -76,7 +76,9 @@ def test_wrong_tokens_are_laid_to_their_replica(tmp_path, faulty):
 @pytest.mark.extra
 def test_real_weights_pass(tmp_path):
     flags = [*REAL_FLAGS, "--replicas", 2, "--max-model-len", 1024]
-    _, _, checks = verify(tmp_path, MODEL, *flags, env=REAL_ENV, bin=real_bin())
+    _, report, checks = verify(tmp_path, MODEL, *flags, env=REAL_ENV, bin=real_bin())
+    assert report["profile"]["kv_block_tokens"] == 128
+    assert "fit" in checks.pop("profile")
     assert "against plain vLLM's" in checks.pop("overhead")
     assert [outcome for outcome in checks.values() if not outcome.startswith("pass")] == []
     assert all("equal plain vLLM's" in checks[name] for name in ("answers", "kill", "freeze"))

@@ -69,7 +69,7 @@ class Profiler:
             capacity.max_num_seqs,
             capacity.max_num_batched_tokens,
             capacity.kv_tokens,
-            max(1, round(capacity.kv_tokens / capacity.total_blocks)),
+            _block_tokens(capacity),
             capacity.async_scheduling,
             await self._caches(words),
         )
@@ -130,3 +130,9 @@ class Profiler:
         while (after := await self._idle_load()).served < before.served + 2:
             pass
         return after.cached_tokens > before.cached_tokens
+
+
+def _block_tokens(capacity: Capacity) -> int:
+    """vLLM counts its one block of padding among its tokens, and not among its usable blocks."""
+    blocks = capacity.total_blocks + bool(capacity.kv_tokens % capacity.total_blocks)
+    return max(1, round(capacity.kv_tokens / blocks))
