@@ -15,6 +15,8 @@ from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY
 from tests.virtual.world import cut_off, fault, killed, paused, simulate, unbroken
 
 HUNG_S = 120
+# Batch requests yield, so they wait for minutes if a sole replica is mostly down and the rest fill its time.
+_DEADLINES_S = {"interactive": HUNG_S, "batch": 300}
 LENGTHS_S = (0.3, 1, 1, 3, 3, 6, 12)  # on either side of each keepalive's limit
 _FLAGS = ("--max-num-seqs", 8, "--sim-speed", 0.3)
 
@@ -64,8 +66,8 @@ class _Run:
     async def _ask(self, client, prompt, tokens, priority):
         began, got, ends, replica = self._loop.now, [], 0, ""
         try:
-            options = {"temperature": 0, "max_tokens": tokens, "priority": priority, "timeout_s": HUNG_S}
-            async for response in client.generate(prompt, model="m", **options):
+            options = {"max_tokens": tokens, "priority": priority, "timeout_s": _DEADLINES_S[priority]}
+            async for response in client.generate(prompt, model="m", temperature=0, **options):
                 got += (token for output in response.outputs for token in output.token_ids)
                 ends, replica = ends + response.HasField("usage"), replica or response.replica_id
             twice = ends > 1 or len(got) > tokens
@@ -90,7 +92,7 @@ class _Run:
                 what = (
                     f"Question {rng.randrange(100)}",
                     rng.randint(1, 4),
-                    rng.choice(["interactive", "batch"]),
+                    rng.choice(list(_DEADLINES_S)),
                 )
                 tasks.add(
                     task := self._world.run_on(host, lambda client, what=what: self._ask(client, *what))
