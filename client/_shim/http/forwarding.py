@@ -71,9 +71,9 @@ class Forwarding:
                 only = await self._stored.holder(stored_id, start.http) if stored_id else None
                 return await self._answer(route, admitted, model, start, relay, callers_id, only)
         except MeshError as error:
-            # Without a key, a caller may not learn the names of models or replicas.
-            told = MeshError(error.reason, "no replica can answer") if route.is_public else error
-            response = error_response(told, route.path)
+            if route.is_public:  # without a key, a caller may not learn the names of models or replicas
+                error = MeshError(error.reason, "no replica can answer")
+            response = error_response(error, route.path)
             response.headers["x-request-id"] = headers["x-request-id"]
             return response
         except ConnectionError:
