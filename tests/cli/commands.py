@@ -43,8 +43,8 @@ def check(words):
     """The real parser must accept the words. Returns what it makes of them, or None after `--help`."""
     try:
         args, rest = build().parse_known_args(words)
-        if getattr(args, "file", None) and not rest:
-            return args  # the mesh file is not here to read
+        if (getattr(args, "file", None) or getattr(args, "profile", None)) and not rest:
+            return args  # the mesh file or the profile is not here to read
         return parse(words)
     except SystemExit as exit:
         assert exit.code == 0  # noqa: PT017
