@@ -4,6 +4,7 @@ import asyncio
 import random
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from dpmesh._errors import MeshError
@@ -45,12 +46,15 @@ class RequestWatch:
             self._tick(loop.time() - slept_at)
 
     def _tick(self, elapsed_s: float) -> None:
+        routes = cache(self._router.directory.routes)
         for each in self.open:
             each.relay.tick(elapsed_s if each.was_seen else 0)
             if each.was_seen and each.unchecked:
-                if not each.unchecked.HasField("lease"):
+                if each.unchecked.HasField("lease"):
+                    each.unchecked = None
+                elif routes(each.model):  # otherwise, once there is a replica to ask
                     each.relay.help(self._check(each, each.unchecked))
-                each.unchecked = None
+                    each.unchecked = None
             each.was_seen = True
 
     async def _check(self, watched: Watched, start: Start) -> None:

@@ -7,9 +7,11 @@ import openai
 import pytest
 
 from dpmesh._net.credentials import Credentials
+from dpmesh._net.directory import Directory
 from dpmesh._net.gate import Gate
 from tests.support.caller import CHAT, COMPLETIONS, HELLO
 from tests.support.scripted import ScriptedEngine
+from tests.support.waiting import LIMIT_S, until
 
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "stream": True}
 ONE_SLOW_SLOT = ("--max-num-seqs", 1, "--max-model-len", 4096, "--sim-speed", 0.2)
@@ -98,6 +100,20 @@ async def test_a_hopeless_request_is_refused_while_the_fleet_is_still_full(mesh,
         assert (good.done(), mesh.replicas[0].engine.load().running) == (False, 1)
         holder.close()
     assert (await good)["usage"]["completion_tokens"] == 1
+
+
+async def test_a_hopeless_request_is_checked_once_the_shim_has_heard_of_a_replica(mesh, monkeypatch):
+    caller = await mesh.start(*ONE_SLOW_SLOT)
+    async with caller.post(COMPLETIONS, **ENDLESS):
+        asked = []
+        with monkeypatch.context() as unheard:
+            unheard.setattr(Directory, "routes", lambda _, model=None: asked.append(model) or [])
+            refused = asyncio.ensure_future(caller.json(COMPLETIONS, model="m", prompt="a", temperature=-1))
+            await caller.until_queued(1)
+            asked.clear()
+            await until(lambda: "m" in asked)
+        with pytest.raises(AssertionError, match="temperature"):
+            await asyncio.wait_for(refused, LIMIT_S)
 
 
 async def test_the_meshs_errors_on_the_messages_route_are_anthropics(mesh):
