@@ -6,17 +6,17 @@ import pickle
 import secrets
 import shutil
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from dpmesh._config.mesh import MeshConfig
-from dpmesh._errors import StartError, UsageError, printable
+from dpmesh._errors import MeshError, StartError, UsageError, printable
 from dpmesh._net.credentials import Credentials
 from dpmesh._process.child import Child, Command, running
 from dpmesh._process.log import Log, log_folder
-from dpmesh._tasks import background
+from dpmesh._tasks import background, first_of
 from dpmesh.client._client import Client
 
 _SUPERVISOR = "dpmesh._supervisor.private"  # which describes the events that it sends
@@ -41,7 +41,16 @@ class PrivateMesh:
         while not (self._settled if all_replicas else self._ready):
             await self._next_change()
 
-    async def raise_at_end(self) -> NoReturn:
+    async def while_up(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs the work, or raises StartError with the reason why the mesh ended."""
+        try:
+            await first_of(work, self._raise_at_end())
+        except MeshError:
+            if self._supervisor.process.poll() is None:
+                raise
+            await self._raise_at_end()  # a call can fail before `listen` has seen the exit
+
+    async def _raise_at_end(self) -> NoReturn:
         while True:
             await self._next_change()
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Coroutine, Mapping
 from contextlib import AsyncExitStack
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from dpmesh._config.mesh import MeshConfig
 from dpmesh._errors import MeshError, StartError, UsageError
@@ -56,17 +56,14 @@ class Session:
 
     async def while_open(self, work: Coroutine[Any, Any, None]) -> None:
         """Cuts the work short if the LLM is closed, or its private mesh gives up."""
-        await first_of(self._closing(), work, self._failing())
+        try:
+            await first_of(self._closing(), self._mesh.while_up(work) if self._mesh else work)
+        except StartError as error:
+            raise MeshError(NO_REPLICA, str(error)) from None
 
     async def _closing(self) -> None:
         await self._closed.wait()
         self.check_open()
-
-    async def _failing(self) -> NoReturn:
-        try:
-            await (self._mesh.raise_at_end() if self._mesh else asyncio.Future[NoReturn]())
-        except StartError as error:
-            raise MeshError(NO_REPLICA, str(error)) from None
 
 
 async def _served_model(client: Client, name: str, *, private: bool) -> ServedModel:

@@ -12,7 +12,6 @@ from dpmesh._config.mesh import MeshConfig
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._process.log import Log
 from dpmesh._simulator.profile import Profile
-from dpmesh._tasks import first_of
 from dpmesh._verify import devices, driver, overhead
 from dpmesh._verify.answers import ANSWER_TOKENS, PROMPTS, count_swaps
 from dpmesh._verify.check import NAMES, CannotRun, Check, Failed, time_limit
@@ -56,7 +55,7 @@ class Verification:
                 private_mesh(self._config, {}, all_replicas=True) as mesh,
             ):
                 starting.reschedule(None)
-                await first_of(self._try_mesh(mesh), mesh.raise_at_end())
+                await mesh.while_up(self._try_mesh(mesh))
         if "devices" in self._checks:
             self._say("Checking that the mesh has left nothing behind")
             with self._checking("memory"):

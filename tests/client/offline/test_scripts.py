@@ -101,14 +101,19 @@ def test_a_wrong_argument_and_a_failed_load_raise_with_the_cause():
 
 
 @pytest.mark.slow
-def test_a_supervisor_that_is_killed_is_the_error_of_the_next_call_and_its_logs_are_kept():
-    body = """
-        import socket
+@pytest.mark.parametrize("poll_s", [0.05, 3], ids=["the exit is seen first", "the call fails first"])
+def test_a_supervisor_that_is_killed_is_the_error_of_the_next_call_and_its_logs_are_kept(poll_s):
+    body = f"""
+        import socket, time
         from dpmesh import MeshError
+        from dpmesh._process import child
         socket.setdefaulttimeout(60)
         a = sim("a")
         (supervisor,) = (p for p in psutil.Process().children() if "-m" in p.cmdline())
+        child._POLL_INTERVAL_S = {poll_s}
+        time.sleep(0.2)
         supervisor.kill()
+        time.sleep(1)
         print(error(MeshError, lambda: a.generate("a", SamplingParams(max_tokens=100_000))))
     """
     with script(body) as run:

@@ -13,7 +13,6 @@ from dpmesh._config.flags import read_flags
 from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.setting import flag_name
 from dpmesh._errors import StartError, UsageError
-from dpmesh._tasks import first_of
 from dpmesh.client._batch.fleet import ready_models, visible_replicas
 from dpmesh.client._batch.output import OutputFile, open_output
 from dpmesh.client._batch.run import main_model, run
@@ -84,7 +83,7 @@ async def _run_on_own_replicas(args: Namespace, engine: str, source: Source, out
     given = {key: getattr(args, key) for key in ("model", "name", *_OWN_MESH_KEYS)} | {"engine": engine}
     async with private_mesh(MeshConfig.private(args.engine_flags, **given), {}, all_replicas=False) as mesh:
         main_model(source, await ready_models(mesh.client))
-        await first_of(run(mesh.client, source, output), mesh.raise_at_end())
+        await mesh.while_up(run(mesh.client, source, output))
 
 
 def _deciding(flags: Sequence[str]) -> dict[str, list[str]]:
