@@ -3,6 +3,7 @@
 import json
 import secrets
 import socket
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,10 @@ ON_ONE_GPU = ["--gpus", "0,0", "--gpu-memory-utilization", 0.4]
 
 
 def verify(folder, *words, env=None, **options):
-    done = dpctl("verify", *words, "--log-dir", folder, "-o", "json", env=env, limit_s=LIMIT_S, **options)
+    with tempfile.TemporaryDirectory() as own:  # where a mesh claims its GPUs
+        env = {"TMPDIR": own, **(env or {})}
+        done = dpctl("verify", *words, "--log-dir", folder, "-o", "json", env=env, limit_s=LIMIT_S, **options)
+    assert done.stdout, done.stderr
     report = json.loads(done.stdout)
     assert report["passed"] == (done.returncode == 0)
     return done, report, {each["check"]: f"{each['result']}: {each['detail']}" for each in report["checks"]}
