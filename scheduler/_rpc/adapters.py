@@ -13,6 +13,7 @@ from dpmesh._requests import new_id
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._monitoring.status import replica_statuses
 from dpmesh.scheduler._queueing.refusal import refusal
+from dpmesh.scheduler._rpc.hearing import once_rejoined
 from dpmesh.scheduler._scaling.catalog import Catalog
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import adapters_pb2 as pb
@@ -47,6 +48,11 @@ class AdaptersService:
         return pb.ListAdaptersResponse(adapters=self._catalog.statuses())
 
     async def AddAdapter(self, request: pb.AddAdapterRequest, context: Context) -> pb.AdapterStatus:
+        def has_follower() -> bool:
+            endpoints = self._datastore.served(request.model or self._datastore.only_model()).endpoints
+            return any(each.report.replica_id in endpoints for each in self._followers)
+
+        await once_rejoined(self._datastore, has_follower)
         model = self._base(request.model)
         self._check(model, request)
         adapter = await self._try(model, pb.Adapter(name=request.name, source=request.source))
@@ -60,7 +66,8 @@ class AdaptersService:
         return await self._once_saved(status())
 
     async def RemoveAdapter(self, request: pb.RemoveAdapterRequest, context: Context) -> pb.AdapterStatus:
-        name, status = request.name, self._catalog.find(request.name)
+        name = request.name
+        status = await once_rejoined(self._datastore, lambda: self._catalog.find(name))
         if status is None:
             message = f"there is no adapter {name[:100]!r}; see `dpctl lora list`"
             raise MeshError(reasons.MODEL_NOT_FOUND, message)

@@ -2,10 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from dpmesh.scheduler._fleet.datastore import Datastore
 
 _PAUSE_S = 2.0  # between two looks, after which the fleet may have left for a standby
+_POLL_INTERVAL_S = 0.05
+T = TypeVar("T")
 
 
 class Hearing:
@@ -37,3 +41,10 @@ class Hearing:
     async def until_settled(self) -> None:
         while self.settling:  # noqa: ASYNC110
             await asyncio.sleep(max(0.001, self._settled_at - time.monotonic()))
+
+
+async def once_rejoined(datastore: Datastore, find: Callable[[], T]) -> T:
+    """What `find` gives. While the scheduler is settling, it waits for that to be something."""
+    while not (found := find()) and datastore.settling:  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_INTERVAL_S)
+    return found

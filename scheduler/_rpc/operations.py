@@ -20,7 +20,7 @@ from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._fleet.datastore import SILENCE_LIMIT_S
 from dpmesh.scheduler._queueing.refusal import expected_names
 from dpmesh.scheduler._rpc.controller import Controller
-from dpmesh.scheduler._rpc.hearing import Hearing
+from dpmesh.scheduler._rpc.hearing import Hearing, once_rejoined
 from dpmesh.scheduler._rpc.service import SchedulerService
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import error_pb2 as reasons
@@ -175,8 +175,10 @@ class OperationsService:
         return await self._controller.rollout(request)
 
     async def _order(self, replica_id: str, order: pb.SupervisorOrder) -> pb.SupervisorAnswer:
-        supervisor = next((known for known in self._supervisors if replica_id in known.replica_ids), None)
-        if supervisor is None:
+        def find() -> _SupervisorStream | None:
+            return next((known for known in self._supervisors if replica_id in known.replica_ids), None)
+
+        if (supervisor := await once_rejoined(self._datastore, find)) is None:
             message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
             if replica_id in self._datastore.endpoints:
                 message = f"replica {replica_id!r} has no supervisor in reach: only `dpctl up` provides one"

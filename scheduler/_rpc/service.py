@@ -19,6 +19,7 @@ from dpmesh._requests import new_id
 from dpmesh._tasks import background, wait_up_to
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._monitoring.status import model_statuses, replica_statuses
+from dpmesh.scheduler._rpc.hearing import once_rejoined
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import scheduler_pb2 as pb
@@ -247,10 +248,11 @@ class SchedulerService:
         def look() -> list[fleet.ReplicaStatus]:
             return [each for each in replica_statuses(self._core.datastore) if each.info.id == replica_id]
 
+        stream = await once_rejoined(self._core.datastore, lambda: self._streams.get(replica_id))
         if not look():
             message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
             raise MeshError(reasons.REPLICA_NOT_FOUND, message)
-        if stream := self._streams.get(replica_id):
+        if stream:
             number = stream.order(pb.ReplicaCommand(drain=not request.undo))
             confirm_by = time.monotonic() + _DRAIN_CONFIRM_LIMIT_S
             while time.monotonic() < confirm_by and (found := look()):
