@@ -59,6 +59,12 @@ def unequal(theirs, ours):
     return {key for key in theirs | ours if theirs.get(key, missing) != ours.get(key, missing)}
 
 
+def are_streams_of_unequal_length(*replies):
+    if not all("text/event-stream" in str(reply.get(("header", "content-type"))) for reply in replies):
+        return False
+    return len({max(key[1] for key in reply if key[0] == "body") for reply in replies}) > 1
+
+
 def is_excused(key, allowed):
     """A header is named in full, and a field with a dot before it."""
     names = {key[-1]} if key[0] != "body" else {"body", *(f".{part}" for part in key[1:])}

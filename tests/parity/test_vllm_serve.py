@@ -93,8 +93,11 @@ async def test_status_headers_and_body_agree_but_for_the_manuals_table(servers):
     surprises, needed = [], set()
     async with aiohttp.ClientSession() as http:
         for case in CASES:
-            theirs = await reply(http, plain, case)
-            ours = await reply(http, up.url, case, TOKEN if case.as_admin else "first")
+            for _ in range(5):  # a busy vLLM puts two tokens in one event, with or without dpmesh
+                theirs = await reply(http, plain, case)
+                ours = await reply(http, up.url, case, TOKEN if case.as_admin else "first")
+                if not comparing.are_streams_of_unequal_length(theirs, ours):
+                    break
             if case in GOOD and not case.rows and theirs["status",] != 200:
                 surprises.append(f"{case} is not a good request: {theirs}")
             for key in comparing.unequal(theirs, ours):
