@@ -16,6 +16,7 @@ WARMING: set[State] = set()  # its process runs, and has yet to load the model
 HOLDS_WEIGHTS: set[State] = set()  # it has loaded the model and is sound, which is what a rollout waits for
 SETTLED: set[State] = set()  # it is sound, and stays as it is until it is told otherwise
 IN_DRAIN: set[State] = set()  # it was told to take no more requests
+MAY_BE_DRAINING: set[State] = set()  # after a drain was ordered: it has requests left, or cannot be heard
 STOPPABLE: set[State] = set()  # stopping it would cut no request that could still finish
 STAYS_OUT: set[State] = set()  # it will take no request until an operator acts
 FAULTY: set[State] = set()  # operators see it as broken
@@ -41,9 +42,14 @@ FAILED = _row("failed", "starting", STAYS_OUT, FAULTY, EXITED, CANNOT_START)
 CRASH_LOOP = _row("crash_loop", "starting", FAULTY, EXITED, CANNOT_START)
 RESTARTING = _row("restarting", "starting", AWAITED, COMING, FAULTY, EXITED)
 PENDING = _row("pending", "starting restarting crash_loop failed", AWAITED, COMING)
-STARTING = _row("starting", "pending ready restarting crash_loop failed", AWAITED, COMING, WARMING)
-UNRESPONSIVE = _row("unresponsive", "", AWAITED, STOPPABLE, FAULTY, OUT_OF_TOUCH)  # the scheduler says this
-DRAINING = _row("draining", f"loading unhealthy ready {_ANY_TIME}", HOLDS_WEIGHTS, IN_DRAIN, STAYS_OUT)
+STARTING = _row(
+    "starting", "pending ready restarting crash_loop failed", AWAITED, COMING, WARMING, MAY_BE_DRAINING
+)
+# Only the scheduler says this.
+UNRESPONSIVE = _row("unresponsive", "", AWAITED, STOPPABLE, FAULTY, OUT_OF_TOUCH, MAY_BE_DRAINING)
+DRAINING = _row(
+    "draining", f"loading unhealthy ready {_ANY_TIME}", HOLDS_WEIGHTS, IN_DRAIN, STAYS_OUT, MAY_BE_DRAINING
+)
 DRAINED = _row(
     "drained", f"loading unhealthy ready {_ANY_TIME}", HOLDS_WEIGHTS, SETTLED, IN_DRAIN, STOPPABLE, STAYS_OUT
 )

@@ -15,7 +15,7 @@ from dpmesh import _errors
 from dpmesh._cli import access, tables
 from dpmesh._cli.commands.following import following_replicas, outlasting
 from dpmesh._errors import StartError, printable
-from dpmesh._lifecycle import CANNOT_START, DRAINING, READY, STARTING
+from dpmesh._lifecycle import CANNOT_START, MAY_BE_DRAINING, READY
 from dpmesh._net import transport
 from dpmesh._net.address import Address
 from dpmesh.client._control import Control
@@ -36,8 +36,10 @@ async def drain(args: Namespace) -> None:
         replicas = await asyncio.gather(*(client.drain(replica_id, undo=args.undo) for replica_id in ids))
         if args.wait:
             async for replicas in following_replicas(client, ids):
-                if all(replica.state not in (DRAINING, STARTING) for replica in replicas):
-                    break  # a supervisor says "starting" of one whose heartbeats the scheduler lacks
+                if all(replica.state not in MAY_BE_DRAINING for replica in replicas):
+                    break
+            for gone in sorted(set(ids) - {replica.info.id for replica in replicas}):
+                tables.note(f"Replica {gone} left the mesh. If it still runs, it may have requests open.")
     tables.report_replicas(replicas, "\n".join(map(_drain_state, replicas)), args.output)
 
 
