@@ -134,6 +134,7 @@ models:
 """
 
 
+@pytest.mark.slow
 async def test_several_models_load_in_turn_on_one_gpu_and_answer_on_one_port(tmp_path):
     (tmp_path / "mesh.yaml").write_text(SHARED)
     command = [THIS_BIN / "dpctl", "up", "-f", tmp_path / "mesh.yaml", "--engine", "sim", *FREE_PORTS]

@@ -22,6 +22,7 @@ def test_a_client_that_is_used_in_a_second_asyncio_run_still_goes_through_the_sc
         assert [asyncio.run(attempts(client)) for _ in range(2)] == [1, 1]
 
 
+@pytest.mark.slow
 async def test_closing_a_client_while_it_reports_a_quarantine_cancels_no_task_of_the_callers():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         silent.setblocking(False)

@@ -57,6 +57,7 @@ def test_the_command_line_overrides_the_config_file(tmp_path):
     assert (shim.allow_credentials, shim.allowed_origins) == (False, '["http://a"]')
 
 
+@pytest.mark.slow
 @given(st.data())
 def test_each_spelling_that_vllm_takes_means_the_same(data):
     words = []

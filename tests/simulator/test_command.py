@@ -42,6 +42,7 @@ def answer(*args):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_the_default_policy_carries_more_than_round_robin_and_its_capacity_is_the_edge(trace):
     ours, theirs = (
         answer(trace, "--replicas", 2, "--policy", name) for name in ("least-loaded", "round-robin")
@@ -51,6 +52,7 @@ def test_the_default_policy_carries_more_than_round_robin_and_its_capacity_is_th
     assert answer(trace, "--replicas", 2, "--rate", 1.5 * ours["capacity_rps"])["within_target"] < 0.9
 
 
+@pytest.mark.slow
 def test_sizing_names_the_fewest_replicas_and_draws_the_plot(trace, tmp_path):
     found = answer(trace, "--size-for", 30, "--policy", "lmetric", "--plot", tmp_path / "plot.svg")
     fewer = Scenario([Hardware()] * (found["replicas"] - 1), "lmetric")

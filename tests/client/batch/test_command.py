@@ -45,6 +45,7 @@ def served(up):
     return sum(replica["served"] for replica in up.replicas())
 
 
+@pytest.mark.slow
 def test_bad_rows_become_error_rows_and_shift_nothing(up, tmp_path):
     source, output = tmp_path / "in", tmp_path / "out"
     rows = write(source, 1000)
@@ -114,6 +115,7 @@ def interrupted(command, output, lines, number):
         return output.read_bytes().split(b"\n")[:-1]
 
 
+@pytest.mark.slow
 def test_a_killed_batch_resumes_without_redoing_a_row_and_only_with_the_same_settings(up, tmp_path):
     source, output = tmp_path / "in", tmp_path / "out"
     write(source, 500, max_tokens=60)

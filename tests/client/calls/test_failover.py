@@ -60,6 +60,7 @@ async def test_an_openai_stream_continues_with_the_same_id_time_text_and_usage(m
     assert broken[-1]["usage"]["total_tokens"] == unbroken[-1]["usage"]["total_tokens"]
 
 
+@pytest.mark.slow
 async def test_a_typed_stream_survives_more_deaths_than_the_budget_while_it_advances(mesh):
     caller = await mesh.start("--sim-speed", 0.2)
     stream, responses = caller.client.generate("Once", **GREEDY), []
@@ -96,6 +97,7 @@ async def test_a_stream_that_cannot_continue_faithfully_makes_the_sdk_raise(mesh
         [chunk async for chunk in chunks]
 
 
+@pytest.mark.slow
 async def test_a_frozen_engine_is_given_up_while_its_heartbeats_and_new_requests_continue(mesh):
     caller = await mesh.start(replicas=0)
     frozen = await mesh.add_replica("--sim-freeze-on", "ice", "--sim-speed", 0.05, stall_timeout_s=1)
@@ -114,6 +116,7 @@ async def test_a_frozen_engine_is_given_up_while_its_heartbeats_and_new_requests
     assert all(await asyncio.gather(*others))
 
 
+@pytest.mark.slow
 async def test_a_poison_request_costs_three_engines_and_then_none(mesh):
     caller = await mesh.start("--sim-crash-on", "boom", *PACED, replicas=4)
     innocents = [asyncio.create_task(caller.text(f"fine {i}", **GREEDY)) for i in range(50)]
@@ -155,6 +158,7 @@ async def test_a_health_check_that_meets_dying_engines_is_not_quarantined(mesh):
     assert (await asking).status == 200
 
 
+@pytest.mark.slow
 async def test_bystanders_of_two_crashes_are_cleared_and_then_run_side_by_side(mesh):
     caller = await mesh.start("--sim-crash-on", "boom")
     streams = [caller.client.generate(f"fine {i}", max_tokens=100_000) for i in range(6)]
@@ -233,6 +237,7 @@ async def test_a_replica_that_passes_its_probe_but_fails_every_stream_is_given_u
     assert "keeps failing requests" in failing.task.result()
 
 
+@pytest.mark.slow
 async def test_calls_on_a_replica_whose_python_hangs_end_when_it_is_evicted(mesh, monkeypatch):
     monkeypatch.setattr("dpmesh.scheduler._rpc.operations.SILENCE_LIMIT_S", 2)
     monkeypatch.setattr("dpmesh.scheduler._rpc.operations.EVICTION_S", 0)

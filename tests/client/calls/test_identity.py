@@ -50,6 +50,7 @@ async def test_the_scheduler_gets_the_id_that_the_caller_sees(mesh, asks):
     assert shown[1] == "mine"
 
 
+@pytest.mark.slow
 async def test_a_stream_continues_only_on_the_same_weights(mesh, asks):
     caller = await mesh.start(replicas=0)
     first = await with_weights(mesh, 7, "--sim-speed", 0.01)
@@ -63,6 +64,7 @@ async def test_a_stream_continues_only_on_the_same_weights(mesh, asks):
     assert joined(responses) == await caller.text("Once", **GREEDY)
 
 
+@pytest.mark.slow
 async def test_a_stream_fails_clearly_when_only_other_weights_are_left(mesh, monkeypatch):
     monkeypatch.setattr("dpmesh.client._calls.retries.PATIENCE_S", 0.1)
     caller = await mesh.start(replicas=0)

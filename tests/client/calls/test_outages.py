@@ -24,6 +24,7 @@ async def replica_of(caller):
         return response.headers["x-dpmesh-replica"]
 
 
+@pytest.mark.slow
 async def test_the_scheduler_can_go_and_come_back_under_load(mesh, monkeypatch):
     caller = await mesh.start("--max-num-seqs", 2, "--sim-speed", 4, replicas=3)
     await caller.client.drain("r2")
@@ -92,6 +93,7 @@ async def test_a_request_assigned_just_before_a_drain_is_rerouted(mesh):
     assert set(await asyncio.gather(*(replica_of(caller) for _ in range(6)))) == {"r1"}
 
 
+@pytest.mark.slow
 async def test_a_draining_shim_finishes_its_streams_and_refuses_new_ones(mesh):
     caller = await mesh.start("--sim-speed", 2)
     streams = [

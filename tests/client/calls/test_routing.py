@@ -28,6 +28,7 @@ async def replica_of(stream):
     return responses[0].replica_id
 
 
+@pytest.mark.slow
 async def test_load_is_exact_after_a_thousand_requests_end_in_every_way(mesh):
     caller = await mesh.start("--max-num-seqs", 8, "--sim-speed", 3, replicas=2)
     client, rng = caller.client, random.Random(1)

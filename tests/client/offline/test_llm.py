@@ -45,6 +45,7 @@ def running(up):
     return sum(replica["running"] + replica["waiting"] for replica in up.replicas())
 
 
+@pytest.mark.slow
 def test_one_bad_prompt_neither_ruins_nor_shifts_the_others(llm, caplog):
     rng = random.Random(0)
     prompts = [f"prompt {rng.randrange(300)}" for _ in range(1000)]

@@ -122,6 +122,7 @@ def test_a_supervisor_that_is_killed_is_the_error_of_the_next_call_and_its_logs_
         assert run.logs()
 
 
+@pytest.mark.slow
 def test_a_private_mesh_refuses_others_survives_ctrl_c_and_dies_with_its_script():
     body = """
         a = sim("a")

@@ -178,6 +178,7 @@ async def test_a_large_unstreamed_answer_counts_as_open_until_it_is_read(mesh):
         assert len(await response.read()) == 32 << 20
 
 
+@pytest.mark.slow
 async def test_a_failed_request_frees_its_body_without_the_collector(mesh):
     def calls():
         return sum(type(found) is Call for found in gc.get_objects())

@@ -72,6 +72,7 @@ async def test_unknown_fields_key_order_and_large_integers_survive_both_ways(mes
     assert [request.body for request in engine.requests] == [body]
 
 
+@pytest.mark.slow
 async def test_a_reply_cut_at_every_byte_gives_the_same_text(mesh):
     pieces = ["海と", "🌊\u2028", "naïve\u2029\x85"]
     events = [{"choices": [{"index": 0, "delta": {"content": piece}}]} for piece in pieces]

@@ -61,6 +61,7 @@ async def test_a_silence_within_a_stream_gets_comments_and_an_unstreamed_call_no
     assert await whole == {}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("impatient")
 async def test_a_failure_after_the_first_comment_still_makes_both_sdks_raise(mesh):
     caller = await mesh.start(*ONE_SLOW_SLOT)

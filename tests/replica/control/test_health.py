@@ -50,6 +50,7 @@ def test_steps_that_grow_less_than_fourfold_are_never_a_freeze(growths):
         assert not stall.is_frozen(Load(running=1, steps=steps), step_s := step_s * growth)
 
 
+@pytest.mark.slow
 async def test_a_freeze_while_idle_is_found_by_the_probe(mesh, monkeypatch):
     monkeypatch.setattr("dpmesh.replica._control.health.IDLE_PROBE_INTERVAL_S", 0.05)
     await mesh.start(replicas=0)
@@ -70,6 +71,7 @@ async def test_an_engine_that_keeps_failing_its_probe_is_given_up(mesh, monkeypa
     assert "keeps failing: RuntimeError('broken')" in await replica.task
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["its reason ends", "the limit is reached"])
 async def test_a_silence_with_a_reason_is_no_freeze_until(ending, mesh, monkeypatch):
     await mesh.start(replicas=0)

@@ -23,6 +23,7 @@ async def chat(caller, question, **fields):
     return (await caller.json(CHAT, messages=messages, ignore_eos=True, **fields))["usage"]
 
 
+@pytest.mark.slow
 async def test_a_trace_has_the_true_sizes_and_the_shared_prefixes(mesh, tmp_path):
     caller = await mesh.start(record_trace=str(path := tmp_path / "trace"))
     await caller.http.post(
