@@ -2,11 +2,12 @@
 
 import math
 from bisect import bisect_left, insort
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._limits import MAX_PREFIX_HASHES
+from dpmesh._slo import Verdict
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._monitoring.record import Record, RequestLog
@@ -32,6 +33,7 @@ class Core:
         self.datastore, self.log = Datastore(), RequestLog()
         self.queues: dict[str, ModelQueue] = {}  # by served name; none is empty
         self.ttfts_s = deque[float](maxlen=512)  # the monitor empties it
+        self.verdicts = Counter[tuple[str, Verdict]]()  # by model; the monitor empties it
         self.trace: TraceLines | None = None
         self._waiting: dict[int, Record] = {}
         self._deadlines: list[tuple[float, int]] = []  # with the request's id, soonest first
@@ -215,11 +217,14 @@ class Core:
         return assignment
 
     def _refuse(self, record: Record, error: Error, now: float) -> Assignment:
-        record.refusal, record.answered_at = error.reason, now
-        self.datastore.index.release(record.entry.request.prompt)
+        record.refusal, record.answered_at, request = error.reason, now, record.entry.request
+        self.datastore.index.release(request.prompt)
         if self.trace:
-            self.trace.left(record.entry.request)
-        return Assignment(id=record.entry.request.id, error=error)
+            self.trace.left(request)
+        endpoints = self.datastore.served(request.model).endpoints
+        if error.reason in (QUEUE_FULL, TIMED_OUT) and endpoints and not request.batch:
+            self.verdicts[next(iter(endpoints.values())).model, Verdict.REFUSED] += 1
+        return Assignment(id=request.id, error=error)
 
     def _cancel(self, lease_id: int, now: float) -> Endpoint:
         _, endpoint, leased = self._leases.pop(lease_id)
@@ -256,4 +261,12 @@ class Core:
             served = self.datastore.served(request.model)
             served.history.note_output(request.prompt_tokens, output_tokens)
             if not request.batch:
-                served.pool.note_end(endpoint, leased.ended_at - leased.first_token_at, output_tokens)
+                decode_s, ttft_s = (
+                    leased.ended_at - leased.first_token_at,
+                    leased.first_token_at - request.arrived_at,
+                )
+                served.pool.note_end(endpoint, decode_s, output_tokens)
+                cold_s = served.pool.speed.prefill_s(0, leased.tokens)
+                self.verdicts[
+                    endpoint.model, served.pool.slo.judge(ttft_s, cold_s, decode_s, output_tokens)
+                ] += 1

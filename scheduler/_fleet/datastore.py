@@ -1,7 +1,7 @@
 """The datastore is the scheduler's picture of the fleet, built from heartbeats and supervisors' reports."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 from dpmesh._lifecycle import UNRESPONSIVE, State, awaited_state
@@ -34,6 +34,7 @@ class Datastore:
         self.once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
         self.missing = Missing()
         self.settling = False  # it has been deaf, and the fleet may not all have rejoined
+        self._stated_slos: Mapping[str, Mapping[str, float]] = {}
         self._names: dict[str, ServedName] = {}
         self._reports: dict[int, tuple[float, SupervisorReport]] = {}
 
@@ -48,6 +49,12 @@ class Datastore:
 
     def endpoints_of(self, model: str) -> dict[str, Endpoint]:
         return self.pools[model].endpoints if model in self.pools else {}
+
+    def set_slos(self, stated: Mapping[str, Mapping[str, float]]) -> None:
+        """Takes the fields of `Slo` that operators have set, for every model that has any."""
+        self._stated_slos = stated
+        for model, pool in self.pools.items():
+            pool.stated_slo = stated.get(model, {})
 
     def add(self, endpoint: Endpoint) -> None:
         self.endpoints[endpoint.id] = endpoint
@@ -70,7 +77,9 @@ class Datastore:
 
     def _enter(self, endpoint: Endpoint, names: Iterable[str]) -> None:
         if not (pool := self.pools.get(endpoint.model)):
-            pool = self.pools[endpoint.model] = Pool(endpoint.load.speed)
+            pool = self.pools[endpoint.model] = Pool(
+                endpoint.load.speed, self._stated_slos.get(endpoint.model)
+            )
         elif not endpoint.load.speed.samples:
             endpoint.load.speed = Speed(like=pool.speed)
         pool.endpoints[endpoint.id] = endpoint

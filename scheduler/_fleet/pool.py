@@ -1,7 +1,7 @@
 """A pool is the replicas of one model, which share one SLO whatever name a request calls them by."""
 
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 from dpmesh._slo import Slo
 from dpmesh.scheduler._fleet.endpoint import Endpoint
@@ -16,10 +16,11 @@ _SECOND_CHANCE_S = 10.0  # of idleness, after which a slow replica is measured a
 class Pool:
     """Keeps a model's usual speed, its SLO and error budget, and the turn of its replicas that have room."""
 
-    def __init__(self, speed: Speed) -> None:
+    def __init__(self, speed: Speed, stated_slo: Mapping[str, float] | None = None) -> None:
         self.endpoints: dict[str, Endpoint] = {}
         self.ready: dict[Endpoint, None] = {}
         self.speed = speed  # of its faster replicas
+        self.stated_slo = stated_slo or {}  # the fields of `Slo` that the operator has set
         self.budget = ErrorBudget()
         self.heartbeat_interval_s = 0.0
         self._eager_reviews = 16
@@ -27,7 +28,7 @@ class Pool:
 
     @property
     def slo(self) -> Slo:
-        return scaled_slo(self.speed.base_s)
+        return scaled_slo(self.speed.base_s, **self.stated_slo)
 
     def offer(self, endpoint: Endpoint, *, afresh: bool = False) -> None:
         """Notes that the replica may have gained room. `afresh` is for one whose state has changed."""

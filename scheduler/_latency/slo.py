@@ -15,9 +15,9 @@ _FORECAST_WEIGHT = 0.3  # the forecast is cautious: about this share of feared m
 
 
 @lru_cache(maxsize=1024)
-def scaled_slo(step_s: float) -> Slo:
-    """The SLO for engines whose empty step takes `step_s`. At 6 ms, TTFT is about 1 s and TPOT 48 ms."""
-    return Slo(ttft_s=_TTFT_STEPS * step_s, tpot_s=_TPOT_STEPS * step_s)
+def scaled_slo(step_s: float, **stated: float) -> Slo:
+    """Fills in what is not stated, for engines whose empty step takes `step_s`: at 6 ms, 0.96 s and 48 ms."""
+    return Slo(**{"ttft_s": _TTFT_STEPS * step_s, "tpot_s": _TPOT_STEPS * step_s, **stated})
 
 
 class ErrorBudget:

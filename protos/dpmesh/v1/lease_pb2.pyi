@@ -29,9 +29,10 @@ class Demand(_message.Message):
     MAX_OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     PREFIX_HASHES_FIELD_NUMBER: _builtins.int
     PREFIX_ENDS_FIELD_NUMBER: _builtins.int
+    MEDIA_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
-    """Estimated tokens over all prompts, without media. UTF-8 bytes divided by four is close enough: the
-    replica's true count replaces it in the next heartbeat.
+    """Estimated tokens over all prompts, with media_tokens. For text, UTF-8 bytes divided by four is close
+    enough: the replica's true count replaces it in the next heartbeat.
     """
     sequences: _builtins.int
     """Sequences that the engine will run: prompts times n. Unset means 1. Zero is for calls that never reach
@@ -39,6 +40,10 @@ class Demand(_message.Message):
     """
     max_output_tokens: _builtins.int
     """The most tokens that each sequence may generate. Zero if the caller set no limit."""
+    media_tokens: _builtins.int
+    """The part of prompt_tokens that is a guess for images, audio and video. The scheduler learns how far such
+    guesses are off for each model, apart from its correction for text.
+    """
     @_builtins.property
     def prefix_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt cut into pieces of any size, with a hash of each that also covers all before it, the model
@@ -61,10 +66,11 @@ class Demand(_message.Message):
         max_output_tokens: _builtins.int = ...,
         prefix_hashes: _abc.Iterable[_builtins.int] | None = ...,
         prefix_ends: _abc.Iterable[_builtins.int] | None = ...,
+        media_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_sequences", b"_sequences", "sequences", b"sequences"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sequences", b"_sequences", "max_output_tokens", b"max_output_tokens", "prefix_ends", b"prefix_ends", "prefix_hashes", b"prefix_hashes", "prompt_tokens", b"prompt_tokens", "sequences", b"sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sequences", b"_sequences", "max_output_tokens", b"max_output_tokens", "media_tokens", b"media_tokens", "prefix_ends", b"prefix_ends", "prefix_hashes", b"prefix_hashes", "prompt_tokens", b"prompt_tokens", "sequences", b"sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__sequences: _TypeAlias = _typing.Literal["sequences"]  # noqa: Y015
     _WhichOneofArgType__sequences: _TypeAlias = _typing.Literal["_sequences", b"_sequences"]  # noqa: Y015

@@ -83,6 +83,7 @@ class AssignRequest(_message.Message):
     TIMEOUT_S_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served model name. It may be empty when only one model is served."""
     waited_s: _builtins.float
@@ -105,6 +106,8 @@ class AssignRequest(_message.Message):
     """
     request_id: _builtins.str
     """The ids by which the assignment can be explained later, with a space between, in 256 characters."""
+    order: _builtins.int
+    """vLLM's "priority". Among one tenant's waiting requests of one class, the lowest goes first."""
     @_builtins.property
     def demand(self) -> _lease_pb2.Demand:
         """The size of the request."""
@@ -131,10 +134,11 @@ class AssignRequest(_message.Message):
         timeout_s: _builtins.float | None = ...,
         weights: _builtins.int = ...,
         request_id: _builtins.str = ...,
+        order: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "demand", b"demand", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "model", b"model", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "model", b"model", "order", b"order", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
     _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015

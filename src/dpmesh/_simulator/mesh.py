@@ -1,10 +1,12 @@
 """Joins the production scheduler's core to sim engines, by messages that take time."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from itertools import accumulate
 
 from dpmesh._lifecycle import READY
 from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
+from dpmesh._slo import Slo
 from dpmesh.replica._serving.pace import IDLE_INTERVAL_S, LAG_S, NextHeartbeat
 from dpmesh.scheduler._core import Core
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
@@ -18,9 +20,10 @@ _MODEL = "model"
 class SimMesh:
     """Plays the clients and the scheduler's service, around a real core."""
 
-    def __init__(self, clock: Clock, engines: Sequence[ClockedEngine]) -> None:
+    def __init__(self, clock: Clock, engines: Sequence[ClockedEngine], slo: Slo | None = None) -> None:
         self.clock = clock
         self.core = Core()
+        self.core.datastore.set_slos({_MODEL: asdict(slo)} if slo else {})
         self._requests: dict[int, SimRequest] = {}
         self._alarm_at = NEVER
         self._replicas: dict[str, SimReplica] = {}
