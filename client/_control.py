@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import grpc
 
 from dpmesh import _errors
+from dpmesh._config import slo
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
 from dpmesh._tasks import first_of
@@ -121,6 +122,26 @@ class Control:
         )
         async with self._calling() as channel:
             return await OperationsStub(channel).Scale(request, timeout=_TIMEOUT_S)
+
+    async def set_slo(
+        self,
+        model: str,
+        *,
+        ttft_s: float | Literal["auto"] | None = None,
+        tpot_s: float | Literal["auto"] | None = None,
+        share: float | Literal["auto"] | None = None,
+        prefill_factor: float | Literal["auto"] | None = None,
+        reset: bool = False,
+    ) -> ModelProgress:
+        """Changes the model's SLO. What is not given stays as it is, and "auto" stands for the default.
+
+        `reset` first goes back to what the mesh was started with. `status` and `progress` show the SLO.
+        """
+        given = {"ttft_s": ttft_s, "tpot_s": tpot_s, "share": share, "prefill_factor": prefill_factor}
+        changes = slo.to_proto({name: value for name, value in given.items() if value is not None})
+        request = ops.SetSloRequest(model=model, changes=changes, reset=reset)
+        async with self._calling() as channel:
+            return await OperationsStub(channel).SetSlo(request, timeout=_TIMEOUT_S)
 
     async def rollout(
         self,

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from dpmesh._errors import one_line
 from dpmesh._lifecycle import FAULTY, PENDING, RESTARTING, WARMING
 from dpmesh.client._weights import mixed_weights
-from dpmesh.v1.fleet_pb2 import ReplicaInfo, ReplicaState, ReplicaStatus
+from dpmesh.v1.fleet_pb2 import ReplicaInfo, ReplicaState, ReplicaStatus, SloStatus
 from dpmesh.v1.monitor_pb2 import Overview
 
-HEALTHS = ("down", "unknown", "stale", "broken", "draining", "mixed", "full", "waiting", "ok")  # worst first
+# The worst is first.
+HEALTHS = ("down", "unknown", "stale", "broken", "draining", "mixed", "full", "slow", "waiting", "ok")
+_FEWEST_REQUESTS = 20  # for an attainment that means something
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def judge(sight: Sight) -> Verdict:
         # A model that scales to zero is woken by a request, which a load balancer must therefore send.
         wakeable = any(not m.ready_replicas and m.min_replicas == 0 < m.max_replicas for m in overview.models)
         problems += _of_fleet(overview)
-        if overview.settling and any(each.health != "full" for each in problems):
+        if overview.settling and any(each.health not in ("full", "slow") for each in problems):
             text = "Unknown: the scheduler has just started, and the fleet may still be joining it"
             problems = [Problem("scheduler_settling", "unknown", text)]
     if sight.reaches_replica is False and (ready or sight.unheard):
@@ -84,6 +86,10 @@ def is_broken(replica: ReplicaStatus) -> bool:
 
 def is_recovering(replica: ReplicaStatus) -> bool:
     return replica.state in WARMING and bool(replica.last_error) and not replica.restart_ordered
+
+
+def is_missed(slo: SloStatus) -> bool:
+    return slo.recent_requests >= _FEWEST_REQUESTS and slo.attainment < slo.share
 
 
 def state_name(state: int) -> str:
@@ -123,6 +129,12 @@ def _of_fleet(overview: Overview) -> Iterator[Problem]:
     if full := [model.model for model in models if model.full and model.ready_replicas]:
         queued = sum(model.queued_requests for model in models)
         yield of_models("full", "full", "Full", full, f", {queued:,} waiting" if queued else "")
+    if hopeless := {model.model: model.slo.unattainable for model in models if model.slo.unattainable}:
+        problem = of_models("slo_unattainable", "slow", "The SLO cannot be met", list(hopeless))
+        whys = (f"even an idle replica of {name} misses the SLO: {why}" for name, why in hopeless.items())
+        yield problem._replace(detail=one_line("; ".join(whys)))
+    if missed := [m.model for m in models if m.slo.stated and is_missed(m.slo) and m.model not in hopeless]:
+        yield of_models("slo_missed", "slow", "The SLO is missed", missed)
     if recovering := [replica.info for replica in replicas if is_recovering(replica)]:
         yield of_replicas("replica_recovering", "waiting", "starting again after an error", recovering)
     if ordered := [r.info for r in replicas if r.restart_ordered and r.state in (RESTARTING, *WARMING)]:

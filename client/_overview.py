@@ -4,7 +4,7 @@ from typing import Any
 
 from dpmesh._errors import one_line
 from dpmesh._lifecycle import FAULTY
-from dpmesh.client._health import Sight, Verdict, is_broken, is_recovering, judge
+from dpmesh.client._health import Sight, Verdict, is_broken, is_missed, is_recovering, judge
 from dpmesh.client._health import state_name as state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import monitor_pb2 as pb
@@ -70,6 +70,22 @@ def model_row(model: fleet.ModelStatus) -> Row:
         "running": model.running,
         "queued_requests": model.queued_requests,
         "queued_tokens": model.queued_tokens,
+        "slo": slo_row(model.slo) if model.HasField("slo") else None,
+    }
+
+
+def slo_row(slo: fleet.SloStatus) -> Row:
+    return {
+        "ttft_s": slo.ttft_s if slo.HasField("ttft_s") else None,
+        "tpot_s": slo.tpot_s if slo.HasField("tpot_s") else None,
+        "share": slo.share,
+        "prefill_factor": slo.prefill_factor,
+        "stated": list(map(_plain, slo.stated)),
+        "attainment": slo.attainment if slo.HasField("attainment") else None,
+        "recent_requests": slo.recent_requests,
+        "missed": is_missed(slo),
+        "verdicts": {_plain(verdict): count for verdict, count in sorted(slo.verdicts.items())},
+        "unattainable": _plain(slo.unattainable) or None,
     }
 
 

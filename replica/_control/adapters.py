@@ -12,6 +12,7 @@ from dpmesh.replica._engines.engine import AdapterError, Engine, LoadedAdapter
 from dpmesh.replica._serving.admission import Admission
 from dpmesh.v1 import adapters_pb2 as pb
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
+from dpmesh.v1.spec_pb2 import SloSpec
 
 _log = logging.getLogger(__name__)
 RETRY_INTERVAL_S = 30.0
@@ -19,16 +20,21 @@ _SWEEP_INTERVAL_S = 1.0
 
 
 class AdapterMemory:
-    """Remembers a model's set of adapters. A supervisor runs one, for when the model has no replica."""
+    """Remembers a model's adapters and changes to its SLO. A supervisor runs one, as each replica does."""
 
     def __init__(self, model: str, replica_id: str = "") -> None:
         self._report = pb.AdapterReport(held=pb.AdapterSet(model=model), replica_id=replica_id)
+        self._report.slo.model = model
         self._reportable = asyncio.Event()
         self._save: Callable[[], bool] | None = None
 
     @property
     def held(self) -> pb.AdapterSet:
         return self._report.held
+
+    @property
+    def slo(self) -> SloSpec:
+        return self._report.slo
 
     def keep_with(self, save: Callable[[], bool]) -> None:
         """`save` writes each new set down, and returns whether it could."""
@@ -44,11 +50,13 @@ class AdapterMemory:
         )
 
     def _hear(self, order: pb.AdapterOrder) -> None:
-        if order.wanted.serial > self._report.held.serial:
-            self._report.held.CopyFrom(order.wanted)
-            if self._save:
-                self._report.saved = self._save()
-                self._reportable.set()
+        if new_adapters := order.wanted.serial > self.held.serial:
+            self.held.CopyFrom(order.wanted)
+        if new_slo := order.slo.version > self.slo.version:
+            self.slo.CopyFrom(order.slo)
+        if new_slo or (new_adapters and self._save):
+            self._report.saved = bool(self._save and self._save())
+            self._reportable.set()
 
 
 class AdapterReconciler(AdapterMemory):
@@ -67,8 +75,9 @@ class AdapterReconciler(AdapterMemory):
 
     def _hear(self, order: pb.AdapterOrder) -> None:
         self._trial = order.trial
-        if order.wanted.serial > self._report.held.serial:
-            super()._hear(order)
+        is_new = order.wanted.serial > self._report.held.serial
+        super()._hear(order)
+        if is_new:
             self._report.errors.clear()
             for name in self._served.keys() - {adapter.name for adapter in order.wanted.adapters}:
                 self._serve(name, None)

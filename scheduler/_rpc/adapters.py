@@ -18,6 +18,7 @@ from dpmesh.scheduler._scaling.catalog import Catalog
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import adapters_pb2 as pb
 from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1.spec_pb2 import SloSpec
 
 MAX_ADAPTERS = 1024  # of one model
 MAX_NAME_CHARS, MAX_SOURCE_CHARS = 256, 1024
@@ -37,10 +38,13 @@ class _Follower:
 
 
 class AdaptersService:
-    """The `dpmesh.v1.Adapters` service. One replica tries a new adapter before the others are told."""
+    """The `dpmesh.v1.Adapters` service. One replica tries a new adapter before the others are told.
+
+    Its streams reach every replica and supervisor of a model, so they carry the changes to its SLO too.
+    """
 
     def __init__(self, datastore: Datastore, store: SpecStore) -> None:
-        self._datastore = datastore
+        self._datastore, self._store = datastore, store
         self._catalog = Catalog(datastore, store)
         self._followers: dict[_Follower, None] = {}  # oldest first
 
@@ -89,6 +93,16 @@ class AdaptersService:
         status.unsaved = not any(saved())
         return status
 
+    async def spread_slo(self, spec: SloSpec) -> bool:
+        """Waits until the model's followers hold this change, and returns whether any has saved it."""
+
+        def reports() -> list[pb.AdapterReport]:
+            return [each.report for each in self._followers if each.report.slo.model == spec.model]
+
+        self._wake(spec.model)
+        await self._until(lambda: all(each.slo.version >= spec.version for each in reports()), _SAVE_LIMIT_S)
+        return any(each.saved and each.slo.version >= spec.version for each in reports())
+
     async def FollowAdapters(self, reports: AsyncIterator[pb.AdapterReport], context: Context) -> None:
         reports = aiter(reports)
         follower = _Follower(await anext(reports, pb.AdapterReport()))
@@ -97,11 +111,13 @@ class AdaptersService:
 
         def hear(report: pb.AdapterReport) -> None:
             follower.report = report
-            if self._catalog.hear(report):
+            has_newer_slo = report.slo.model == model and self._store.offer(report.slo)
+            if self._catalog.hear(report) or has_newer_slo:
                 self._wake(report.held.model)
 
         def order() -> pb.AdapterOrder:
-            return pb.AdapterOrder(wanted=self._catalog.desired(model), trial=follower.trial)
+            slo = self._store.get(SloSpec, model)
+            return pb.AdapterOrder(wanted=self._catalog.desired(model), trial=follower.trial, slo=slo)
 
         self._followers[follower] = None
         follower.wake.set()

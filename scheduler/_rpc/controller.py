@@ -3,20 +3,25 @@
 import asyncio
 import logging
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import dataclass
 from difflib import get_close_matches
 
+from dpmesh._config.slo import as_flags
 from dpmesh._errors import MeshError
+from dpmesh._slo import Verdict
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._fleet.datastore import REPORT_LIFETIME_S
+from dpmesh.scheduler._monitoring.attainment import Attainment
 from dpmesh.scheduler._rpc.hearing import Hearing
-from dpmesh.scheduler._scaling.changes import check_changeable, rolled, scaled
+from dpmesh.scheduler._scaling.changes import check_changeable, restated, rolled, scaled
 from dpmesh.scheduler._scaling.desired import DesiredModel
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
-from dpmesh.v1.spec_pb2 import ModelSpec
+from dpmesh.v1.spec_pb2 import ModelSpec, SloSpec
 
 _log = logging.getLogger(__name__)
 _REVIEW_INTERVAL_S = 0.2
@@ -46,6 +51,8 @@ class Controller:
         self._core, self._store = core, store
         self._start_drain = start_drain
         self._models: dict[str, DesiredModel] = {}
+        self._attainments = defaultdict[str, Attainment](Attainment)
+        self._stated_slos: dict[str, dict[str, float]] = {}
         self._links: dict[int, _LastReport] = {}
         self._hearing = hearing
 
@@ -84,6 +91,13 @@ class Controller:
         model, spec = await self._to_change(request.model)
         return await self._change(model, rolled(spec, request))
 
+    async def set_slo(self, request: pb.SetSloRequest) -> tuple[SloSpec, pb.ModelProgress]:
+        model = await self._find(request.model)
+        spec = restated(self._store.draft(SloSpec, request.model, time.time_ns()), request)
+        self._store.offer(spec)
+        self._review([request.model])
+        return spec, copy(model.progress)
+
     async def _find(self, name: str) -> DesiredModel:
         """Finds a model once the supervisors have had time to reconnect, since one may hold a later spec."""
         await self._hearing.until_settled()
@@ -114,6 +128,17 @@ class Controller:
             self._models[name] = DesiredModel(name, self._store, self._core.datastore, self._core.queues)
         return self._models[name]
 
+    def _restate(self, name: str) -> bool:
+        """Gives the core the model's stated SLO, and returns whether that has changed."""
+        stated = self._models[name].restate_slo(self._core.settings.slo.stated)
+        if (before := self._stated_slos.get(name)) == stated:
+            return False
+        self._stated_slos[name] = stated
+        self._core.datastore.set_slos(self._stated_slos)
+        if before or stated:
+            _log.info("the SLO of %r is %s", name, as_flags(stated) or "the default")
+        return True
+
     def _review_all(self) -> None:
         datastore = self._core.datastore
         live = set(datastore.pools)
@@ -121,18 +146,32 @@ class Controller:
         for name in self._models.keys() - live:  # the store keeps its spec, for a host that is rebooting
             datastore.desired.pop(name, None)
             del self._models[name]
+            self._attainments.pop(name, None)
+            self._stated_slos.pop(name, None)
         self._review(live)
+        for key in [key for key in self._core.verdicts if key[0] not in live]:
+            del self._core.verdicts[key]
 
     def _review(self, names: Iterable[str]) -> None:
         datastore, now = self._core.datastore, time.monotonic()
         for name in names:
             model = self._model(name)
+            is_restated = self._restate(name)
             before, size = model.progress, len(datastore.endpoints_of(name))
             recent = now - model.reviewed_at < min(_LONGEST_REST_S, size * _REST_PER_REPLICA_S)
-            if size > _LARGE_POOL and recent and before.spec.version == model.spec.version:
+            if (
+                size > _LARGE_POOL
+                and recent
+                and before.spec.version == model.spec.version
+                and not is_restated
+            ):
                 continue
-            for supervisor_id, plan in model.review(now, settling=self._hearing.settling).items():
+            verdicts = +Counter({each: self._core.verdicts.pop((name, each), 0) for each in Verdict})
+            for supervisor_id, plan in model.review(now, verdicts, settling=self._hearing.settling).items():
                 self._links[supervisor_id].send(plan)
+            self._attainments[name].note(verdicts, self._stated_slos[name], now)
+            self._attainments[name].fill(model.status.slo)
+            model.progress.slo.CopyFrom(model.status.slo)
             for replica_id in model.to_drain:
                 self._start_drain(replica_id)
             datastore.desired[name] = model.status

@@ -19,6 +19,7 @@ from dpmesh._tasks import background, first_of
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._fleet.datastore import SILENCE_LIMIT_S
 from dpmesh.scheduler._queueing.refusal import expected_names
+from dpmesh.scheduler._rpc.adapters import AdaptersService
 from dpmesh.scheduler._rpc.controller import Controller
 from dpmesh.scheduler._rpc.hearing import Hearing, once_rejoined
 from dpmesh.scheduler._rpc.service import SchedulerService
@@ -48,7 +49,10 @@ class _SupervisorStream:
 class OperationsService:
     """The `dpmesh.v1.Operations` service. It leaves scaling and rollouts to the controller."""
 
-    def __init__(self, core: Core, store: SpecStore, gate: Gate, service: SchedulerService) -> None:
+    def __init__(
+        self, core: Core, store: SpecStore, gate: Gate, service: SchedulerService, adapters: AdaptersService
+    ) -> None:
+        self._spread_slo = adapters.spread_slo
         self._datastore = core.datastore
         self._gate = gate
         self._on_report = service.take_report
@@ -173,6 +177,11 @@ class OperationsService:
 
     async def Rollout(self, request: pb.RolloutRequest, context: Context) -> pb.ModelProgress:
         return await self._controller.rollout(request)
+
+    async def SetSlo(self, request: pb.SetSloRequest, context: Context) -> pb.ModelProgress:
+        spec, progress = await self._controller.set_slo(request)
+        progress.unsaved = not await self._spread_slo(spec)
+        return progress
 
     async def _order(self, replica_id: str, order: pb.SupervisorOrder) -> pb.SupervisorAnswer:
         def find() -> _SupervisorStream | None:

@@ -38,14 +38,15 @@ async def serve_scheduler(
 ) -> AsyncIterator[Address]:
     core, store, gate = Core(settings), SpecStore(), gate or Gate()
     service = SchedulerService(core, tracer, gate)
-    operations = OperationsService(core, store, gate, service)
+    adapters = AdaptersService(core.datastore, store)
+    operations = OperationsService(core, store, gate, service, adapters)
     monitor = MonitorService(core, store)
     services: dict[str, transport.Service] = {
         "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),
         "dpmesh.v1.Operations": (add_OperationsServicer_to_server, operations),
         "dpmesh.v1.Monitor": (add_MonitorServicer_to_server, monitor),
         "dpmesh.v1.Groups": (add_GroupsServicer_to_server, GroupsService()),
-        "dpmesh.v1.Adapters": (add_AdaptersServicer_to_server, AdaptersService(core.datastore, store)),
+        "dpmesh.v1.Adapters": (add_AdaptersServicer_to_server, adapters),
     }
     async with (
         recording(core, settings.record_trace, warn) if settings.record_trace else nullcontext(),

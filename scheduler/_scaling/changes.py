@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
+from dpmesh._config import slo
 from dpmesh._config.flags import flag_key
 from dpmesh._errors import invalid
 from dpmesh._limits import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._scaling.rollout import combined, ended
 from dpmesh.v1 import operations_pb2 as pb
-from dpmesh.v1.spec_pb2 import ModelSpec, Revision
+from dpmesh.v1.spec_pb2 import ModelSpec, Revision, SloSpec
 
 MAX_REVISION_BYTES = 64 << 10
 
@@ -44,6 +45,14 @@ def scaled(spec: ModelSpec, progress: pb.ModelProgress, request: pb.ScaleRequest
         raise invalid(f"a model can have at most {MAX_REPLICAS} replicas")
     if not 1 <= scaling.scale_down_after_s <= MAX_WAIT_S:
         raise invalid(f"scale_down_after_s must be from 1 to {MAX_WAIT_S}")
+    return spec
+
+
+def restated(spec: SloSpec, request: pb.SetSloRequest) -> SloSpec:
+    if fault := slo.fault(request.changes):
+        raise invalid(fault)
+    earlier = {} if request.reset else slo.from_proto(spec.stated)
+    spec.stated.CopyFrom(slo.to_proto(earlier | slo.from_proto(request.changes)))
     return spec
 
 

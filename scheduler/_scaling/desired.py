@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from dpmesh._config import slo
 from dpmesh._lifecycle import (
     CANNOT_START,
     COMING,
@@ -17,16 +18,18 @@ from dpmesh._lifecycle import (
     WARMING,
 )
 from dpmesh._limits import MAX_REPLICAS
+from dpmesh._slo import Verdict
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._scaling.autoscale import Autoscaler, LoadReading
+from dpmesh.scheduler._scaling.objective import Objective
 from dpmesh.scheduler._scaling.rollout import Part, Rollout, is_rolling
 from dpmesh.scheduler._scaling.split import Host, split
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import ModelPlan, ModelProgress, ModelReport, Unit
-from dpmesh.v1.spec_pb2 import ModelSpec, Scaling
+from dpmesh.v1.spec_pb2 import ModelSpec, Scaling, SloSpec
 
 # For replicas with no supervisor. Whatever acts on their wanted count adds a delay of its own.
 _ADVICE = Scaling(min_replicas=1, max_replicas=MAX_REPLICAS, scale_down_after_s=60)
@@ -54,7 +57,9 @@ class DesiredModel:
         self.reviewed_at = 0.0
         self._datastore, self._queues = datastore, queues
         self._supervisors: dict[int, _SupervisorState] = {}
+        self._objective = Objective()
         self._autoscaler = Autoscaler()
+        self._stated_slo: dict[str, float] = {}
         self._rollout = Rollout()
         self._served = 0
 
@@ -73,6 +78,13 @@ class DesiredModel:
         reports = (each.report for each in self._supervisors.values())
         return any(report.saved and report.plan.spec.version >= self.spec.version for report in reports)
 
+    def restate_slo(self, default: slo.Stated) -> dict[str, float]:
+        """Works out which fields of the SLO are stated now. `default` is the scheduler's own."""
+        own = (slo.from_proto(each.report.own_slo) for each in self._supervisors.values())
+        changes = slo.from_proto(self._store.get(SloSpec, self._name).stated)
+        self._stated_slo = slo.combined(default, own, changes)
+        return self._stated_slo
+
     def hear(self, supervisor_id: int, report: ModelReport, *, reconnected: bool) -> None:
         if reconnected or supervisor_id not in self._supervisors:
             self._supervisors[supervisor_id] = _SupervisorState(report)
@@ -83,7 +95,9 @@ class DesiredModel:
         if self._supervisors.pop(supervisor_id, None):
             self._rollout = Rollout()
 
-    def review(self, now: float, *, settling: bool) -> dict[int, ModelPlan]:
+    def review(
+        self, now: float, verdicts: Mapping[Verdict, int] | None = None, *, settling: bool
+    ) -> dict[int, ModelPlan]:
         """The plans that have changed. While the scheduler is `settling`, it may not know the whole fleet."""
         self.reviewed_at = now
         name, supervisors = self.spec.name, sorted(self._supervisors.items())
@@ -98,6 +112,7 @@ class DesiredModel:
         supervised = {replica_id for unit in units for replica_id in unit.replica_ids}
         loose = len({_unit_of(endpoint) for endpoint in ready if endpoint.id not in supervised})
         scaling = self._scaling(parts, loose)
+        self._objective.look(self._datastore.pools.get(name), self._stated_slo, now)
 
         wanted = sum(part.plan.replicas for part in parts) + loose
         # Each decision waits until the last has been carried out.
@@ -216,6 +231,7 @@ class DesiredModel:
             wanted_replicas=wanted,
             min_replicas=scaling.min_replicas,
             max_replicas=scaling.max_replicas,
+            slo=self._objective.status(),
         )
         states = {unit.state for unit in units if not unit.leaving}
         will_serve = not wanted or not states or not states.isdisjoint(COMING)

@@ -8,7 +8,7 @@ from dpmesh._errors import MeshError
 from dpmesh.client._control import Control
 from dpmesh.client._health import HEALTHS, Sight, judge, state_name
 from dpmesh.client._shim.metrics.instruments import Labels, Metrics, Reading
-from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
+from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus, SloStatus
 
 ANSWER_LIMIT_S = (
     3.0  # well within a scrape's usual limit, so that a frozen scheduler does not fail the scrape
@@ -22,6 +22,14 @@ _MODEL_GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
     "wanted_replicas": ("Replicas that it should have, for an autoscaler", lambda m: m.wanted_replicas),
     "queued_requests": ("Requests in the scheduler's queue", lambda m: m.queued_requests),
     "queued_tokens": ("Prompt tokens not yet prefilled, queue included", lambda m: m.queued_tokens),
+}
+# Each with its field of SloStatus.
+_SLO_GAUGES = {
+    "ttft_seconds": ("The objective for the time to first token, before the prefill factor", "ttft_s"),
+    "tpot_seconds": ("The objective for the time per output token", "tpot_s"),
+    "prefill_factor": ("How many times its uncached prefill a prompt adds to its TTFT", "prefill_factor"),
+    "share": ("The share of interactive requests that should meet the SLO", "share"),
+    "attainment": ("The share that met it in the last five minutes, if there were any", "attainment"),
 }
 _REPLICA_GAUGES: dict[str, tuple[str, Callable[[ReplicaStatus], float]]] = {
     "utilization_percent": ("Use of its fullest resource", lambda r: r.utilization),
@@ -57,6 +65,12 @@ class Gauges:
         for name, (description, of_model) in _MODEL_GAUGES.items():
             read = partial(self._each_model, of_model)
             metrics.add(Reading(f"dpmesh.model.{name}", description, ("model",), read))
+        for name, (description, field) in _SLO_GAUGES.items():
+            metrics.add(
+                Reading(f"dpmesh.slo.{name}", description, ("model",), partial(self._each_slo, field))
+            )
+        description = "Interactive requests: `met`, `missed_ttft`, `missed_tpot` or `refused`"
+        metrics.add(Reading("dpmesh.slo.requests", description, ("model", "verdict"), self._verdicts, True))
         for name, (description, of_replica) in (_REPLICA_GAUGES | _REPLICA_COUNTERS).items():
             read, keys = partial(self._each_replica, of_replica), ("model", "replica")
             metrics.add(Reading(f"dpmesh.replica.{name}", description, keys, read, name in _REPLICA_COUNTERS))
@@ -86,6 +100,17 @@ class Gauges:
 
     def _each_model(self, read: Callable[[ModelStatus], float]) -> Iterator[tuple[Labels, float]]:
         return (((model.model,), +read(model)) for model in self._models)  # + makes a number of a bool
+
+    def _each_slo(self, name: str) -> Iterator[tuple[Labels, float]]:
+        may_be_unset = SloStatus.DESCRIPTOR.fields_by_name[name].has_presence
+        for model in self._models:
+            if model.HasField("slo") and (not may_be_unset or model.slo.HasField(name)):  # type: ignore[arg-type]
+                yield (model.model,), getattr(model.slo, name)
+
+    def _verdicts(self) -> Iterator[tuple[Labels, float]]:
+        return (
+            ((m.model, each), count) for m in self._models for each, count in sorted(m.slo.verdicts.items())
+        )
 
     def _each_replica(self, read: Callable[[ReplicaStatus], float]) -> Iterator[tuple[Labels, float]]:
         return (((replica.info.models[0], replica.info.id), read(replica)) for replica in self._replicas)

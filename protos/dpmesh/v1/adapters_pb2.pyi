@@ -4,6 +4,7 @@ isort:skip_file
 LoRA adapters that are added to a running model."""
 
 from collections import abc as _abc
+from dpmesh.v1 import spec_pb2 as _spec_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -115,12 +116,13 @@ class AdapterReport(_message.Message):
     ERRORS_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
     SAVED_FIELD_NUMBER: _builtins.int
+    SLO_FIELD_NUMBER: _builtins.int
     replica_id: _builtins.str
     """ReplicaInfo.id. Empty from a supervisor."""
     settled: _builtins.bool
     """Its engine is loaded, and it has served or failed each adapter of `held`."""
     saved: _builtins.bool
-    """From a supervisor: it has written `held` to its state folder."""
+    """From a supervisor: it has written `held` to its state folder, and `slo` too."""
     @_builtins.property
     def held(self) -> Global___AdapterSet:
         """The latest set that it has heard of. The model never changes within a call."""
@@ -137,6 +139,10 @@ class AdapterReport(_message.Message):
     def trial(self) -> Global___AdapterTrial:
         """The last trial that it finished."""
 
+    @_builtins.property
+    def slo(self) -> _spec_pb2.SloSpec:
+        """The latest changes to the model's SLO that it has heard of. Unset from one that does not keep them."""
+
     def __init__(
         self,
         *,
@@ -147,10 +153,11 @@ class AdapterReport(_message.Message):
         errors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         trial: Global___AdapterTrial | None = ...,
         saved: _builtins.bool = ...,
+        slo: _spec_pb2.SloSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "trial", b"trial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "slo", b"slo", "trial", b"trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "held", b"held", "replica_id", b"replica_id", "saved", b"saved", "serving", b"serving", "settled", b"settled", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "held", b"held", "replica_id", b"replica_id", "saved", b"saved", "serving", b"serving", "settled", b"settled", "slo", b"slo", "trial", b"trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -164,6 +171,7 @@ class AdapterOrder(_message.Message):
 
     WANTED_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
+    SLO_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def wanted(self) -> Global___AdapterSet:
         """What to serve."""
@@ -172,15 +180,20 @@ class AdapterOrder(_message.Message):
     def trial(self) -> Global___AdapterTrial:
         """An adapter to load without serving it."""
 
+    @_builtins.property
+    def slo(self) -> _spec_pb2.SloSpec:
+        """Changes to the model's SLO, to keep for the next scheduler."""
+
     def __init__(
         self,
         *,
         wanted: Global___AdapterSet | None = ...,
         trial: Global___AdapterTrial | None = ...,
+        slo: _spec_pb2.SloSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["trial", b"trial", "wanted", b"wanted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo", "trial", b"trial", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["trial", b"trial", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo", "trial", b"trial", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

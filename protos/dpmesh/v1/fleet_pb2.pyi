@@ -423,6 +423,7 @@ class ModelStatus(_message.Message):
     WANTED_REPLICAS_FIELD_NUMBER: _builtins.int
     MIN_REPLICAS_FIELD_NUMBER: _builtins.int
     MAX_REPLICAS_FIELD_NUMBER: _builtins.int
+    SLO_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's own name."""
     replicas: _builtins.int
@@ -455,6 +456,10 @@ class ModelStatus(_message.Message):
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its other names."""
 
+    @_builtins.property
+    def slo(self) -> Global___SloStatus:
+        """Its latency objective, and how well that is met. Unset for a moment after its first replica joins."""
+
     def __init__(
         self,
         *,
@@ -472,11 +477,103 @@ class ModelStatus(_message.Message):
         wanted_replicas: _builtins.int = ...,
         min_replicas: _builtins.int = ...,
         max_replicas: _builtins.int = ...,
+        slo: Global___SloStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "full", b"full", "limiting_resource", b"limiting_resource", "max_model_len", b"max_model_len", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "model", b"model", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "ready_replicas", b"ready_replicas", "replicas", b"replicas", "running", b"running", "utilization", b"utilization", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "full", b"full", "limiting_resource", b"limiting_resource", "max_model_len", b"max_model_len", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "model", b"model", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "ready_replicas", b"ready_replicas", "replicas", b"replicas", "running", b"running", "slo", b"slo", "utilization", b"utilization", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
+
+@_typing.final
+class SloStatus(_message.Message):
+    """The latency objective (SLO) in force for a model's interactive requests, and its attainment."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class VerdictsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TTFT_S_FIELD_NUMBER: _builtins.int
+    TPOT_S_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    PREFILL_FACTOR_FIELD_NUMBER: _builtins.int
+    STATED_FIELD_NUMBER: _builtins.int
+    ATTAINMENT_FIELD_NUMBER: _builtins.int
+    RECENT_REQUESTS_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
+    UNATTAINABLE_FIELD_NUMBER: _builtins.int
+    ttft_s: _builtins.float
+    """The time to first token (TTFT) for a prompt of no length. Unset if it scales to the engine, and no
+    replica runs.
+    """
+    tpot_s: _builtins.float
+    """The time per output token (TPOT), for which an output counts as at least 20 tokens. Unset as ttft_s is."""
+    share: _builtins.float
+    """The share of requests that should meet both."""
+    prefill_factor: _builtins.float
+    """TTFT may be longer by this many times the prompt's uncached prefill time."""
+    attainment: _builtins.float
+    """The share of `recent_requests` that met it, from 0 to 1. Unset without any."""
+    recent_requests: _builtins.int
+    """Requests that ended or were refused in the last five minutes, and since it was last changed."""
+    unattainable: _builtins.str
+    """Why even an idle replica could not meet it, in one line. Empty if one could, or if none has served yet."""
+    @_builtins.property
+    def stated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of those four that an operator has stated. The others have their defaults."""
+
+    @_builtins.property
+    def verdicts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Requests since this scheduler learned of the model, by "met", "missed_ttft", "missed_tpot" and "refused"."""
+
+    def __init__(
+        self,
+        *,
+        ttft_s: _builtins.float | None = ...,
+        tpot_s: _builtins.float | None = ...,
+        share: _builtins.float = ...,
+        prefill_factor: _builtins.float = ...,
+        stated: _abc.Iterable[_builtins.str] | None = ...,
+        attainment: _builtins.float | None = ...,
+        recent_requests: _builtins.int = ...,
+        verdicts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        unattainable: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attainment", b"_attainment", "_tpot_s", b"_tpot_s", "_ttft_s", b"_ttft_s", "attainment", b"attainment", "tpot_s", b"tpot_s", "ttft_s", b"ttft_s"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attainment", b"_attainment", "_tpot_s", b"_tpot_s", "_ttft_s", b"_ttft_s", "attainment", b"attainment", "prefill_factor", b"prefill_factor", "recent_requests", b"recent_requests", "share", b"share", "stated", b"stated", "tpot_s", b"tpot_s", "ttft_s", b"ttft_s", "unattainable", b"unattainable", "verdicts", b"verdicts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__attainment: _TypeAlias = _typing.Literal["attainment"]  # noqa: Y015
+    _WhichOneofArgType__attainment: _TypeAlias = _typing.Literal["_attainment", b"_attainment"]  # noqa: Y015
+    _WhichOneofReturnType__tpot_s: _TypeAlias = _typing.Literal["tpot_s"]  # noqa: Y015
+    _WhichOneofArgType__tpot_s: _TypeAlias = _typing.Literal["_tpot_s", b"_tpot_s"]  # noqa: Y015
+    _WhichOneofReturnType__ttft_s: _TypeAlias = _typing.Literal["ttft_s"]  # noqa: Y015
+    _WhichOneofArgType__ttft_s: _TypeAlias = _typing.Literal["_ttft_s", b"_ttft_s"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__attainment) -> _WhichOneofReturnType__attainment | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tpot_s) -> _WhichOneofReturnType__tpot_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ttft_s) -> _WhichOneofReturnType__ttft_s | None: ...
+
+Global___SloStatus: _TypeAlias = SloStatus  # noqa: Y015

@@ -26,7 +26,7 @@ from dpmesh.v1 import fleet_pb2 as dpmesh_dot_v1_dot_fleet__pb2
 from dpmesh.v1 import spec_pb2 as dpmesh_dot_v1_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64pmesh/v1/operations.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/fleet.proto\x1a\x14\x64pmesh/v1/spec.proto\"\x12\n\x10\x44irectoryRequest\"\"\n\x0fOwnRouteRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\xbb\x02\n\tDirectory\x12 \n\x06routes\x18\x01 \x03(\x0b\x32\x10.dpmesh.v1.Route\x12\x10\n\x08settling\x18\x02 \x01(\x08\x12\x13\n\x0bquarantined\x18\x03 \x03(\x06\x12\x1f\n\x04keys\x18\x04 \x03(\x0b\x32\x11.dpmesh.v1.ApiKey\x12\x16\n\treachable\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x07\x65victed\x18\x06 \x03(\t\x12!\n\x07missing\x18\x07 \x03(\x0b\x32\x10.dpmesh.v1.Route\x12\x16\n\tmax_queue\x18\x08 \x01(\rH\x01\x88\x01\x01\x12\x1d\n\x10max_queue_tokens\x18\t \x01(\x04H\x02\x88\x01\x01\x12\x10\n\x08\x65xpected\x18\n \x03(\tB\x0c\n\n_reachableB\x0c\n\n_max_queueB\x13\n\x11_max_queue_tokens\"g\n\x05Route\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0e\n\x06models\x18\x04 \x03(\t\x12\x14\n\x0cmax_num_seqs\x18\x05 \x01(\r\"m\n\x06\x41piKey\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x12\n\nbatch_only\x18\x03 \x01(\x08\x12\x14\n\x0cmax_requests\x18\x04 \x01(\r\x12\x19\n\x11tokens_per_minute\x18\x05 \x01(\x04\"(\n\x11QuarantineRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x06\"\x14\n\x12QuarantineResponse\"|\n\x11SupervisorMessage\x12-\n\x06report\x18\x01 \x01(\x0b\x32\x1b.dpmesh.v1.SupervisorReportH\x00\x12-\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x1b.dpmesh.v1.SupervisorAnswerH\x00\x42\t\n\x07message\"}\n\x10SupervisorReport\x12\x15\n\rsupervisor_id\x18\x01 \x01(\x06\x12*\n\x08replicas\x18\x02 \x03(\x0b\x32\x18.dpmesh.v1.ReplicaStatus\x12&\n\x06models\x18\x03 \x03(\x0b\x32\x16.dpmesh.v1.ModelReport\"\xba\x01\n\x0bModelReport\x12\"\n\x04plan\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelPlan\x12\x1f\n\x03own\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Scaling\x12\r\n\x05spare\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x16\n\x0erevision_error\x18\x05 \x01(\t\x12\x1e\n\x05units\x18\x06 \x03(\x0b\x32\x0f.dpmesh.v1.Unit\x12\r\n\x05saved\x18\x07 \x01(\x08\"\x98\x01\n\x04Unit\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0breplica_ids\x18\x02 \x03(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12&\n\x05state\x18\x04 \x01(\x0e\x32\x17.dpmesh.v1.ReplicaState\x12\x0f\n\x07leaving\x18\x05 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x06 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x07 \x01(\t\"\x7f\n\tModelPlan\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelSpec\x12\x10\n\x08replicas\x18\x02 \x01(\r\x12\r\n\x05surge\x18\x03 \x01(\x08\x12\x0e\n\x06retire\x18\x04 \x03(\t\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x0f\n\x07\x61liases\x18\x06 \x03(\t\"\x1d\n\x0cModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xf5\x01\n\rModelProgress\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelSpec\x12#\n\x07scaling\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Scaling\x12\x17\n\x0fwanted_replicas\x18\x03 \x01(\r\x12\x0c\n\x04room\x18\x04 \x01(\r\x12\x1e\n\x05units\x18\x05 \x03(\x0b\x32\x0f.dpmesh.v1.Unit\x12\x0f\n\x07rolling\x18\x06 \x01(\x08\x12\x13\n\x0bsupervisors\x18\x07 \x01(\r\x12\x1d\n\x15unsupervised_replicas\x18\x08 \x01(\r\x12\x0f\n\x07unsaved\x18\t \x01(\x08\"\xbc\x01\n\x0cScaleRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x19\n\x0cmin_replicas\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x0cmax_replicas\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x12scale_down_after_s\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05reset\x18\x05 \x01(\x08\x42\x0f\n\r_min_replicasB\x0f\n\r_max_replicasB\x15\n\x13_scale_down_after_s\"c\n\x0eRolloutRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x07\x63hanges\x18\x02 \x01(\x0b\x32\x13.dpmesh.v1.Revision\x12\r\n\x05reset\x18\x03 \x01(\x08\x12\r\n\x05\x61\x62ort\x18\x04 \x01(\x08\"\xa5\x01\n\x0fSupervisorOrder\x12\n\n\x02id\x18\x01 \x01(\x06\x12,\n\x07restart\x18\x02 \x01(\x0b\x32\x19.dpmesh.v1.RestartRequestH\x00\x12)\n\x08read_log\x18\x03 \x01(\x0b\x32\x15.dpmesh.v1.LogRequestH\x00\x12$\n\x04plan\x18\x04 \x01(\x0b\x32\x14.dpmesh.v1.ModelPlanH\x00\x42\x07\n\x05order\"C\n\x10SupervisorAnswer\x12\n\n\x02id\x18\x01 \x01(\x06\x12#\n\x03log\x18\x02 \x01(\x0b\x32\x16.dpmesh.v1.LogResponse\"$\n\x0eRestartRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\"\x11\n\x0fRestartResponse\"@\n\nLogRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x13\n\x06offset\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_offset\"0\n\x0bLogResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x0bnext_offset\x18\x02 \x01(\x04\" \n\x10ShimDrainRequest\x12\x0c\n\x04undo\x18\x01 \x01(\x08\"*\n\x11ShimDrainResponse\x12\x15\n\ropen_requests\x18\x01 \x01(\r\"\x0e\n\x0cUsageRequest\"8\n\rUsageResponse\x12\'\n\x07tenants\x18\x01 \x03(\x0b\x32\x16.dpmesh.v1.TenantUsage\"t\n\x0bTenantUsage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08requests\x18\x02 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x04\x12\x15\n\rcached_tokens\x18\x04 \x01(\x04\x12\x15\n\routput_tokens\x18\x05 \x01(\x04\x32\xe5\x04\n\nOperations\x12\x45\n\x0eWatchDirectory\x12\x1b.dpmesh.v1.DirectoryRequest\x1a\x14.dpmesh.v1.Directory0\x01\x12\x43\n\rWatchOwnRoute\x12\x1a.dpmesh.v1.OwnRouteRequest\x1a\x14.dpmesh.v1.Directory0\x01\x12I\n\nQuarantine\x12\x1c.dpmesh.v1.QuarantineRequest\x1a\x1d.dpmesh.v1.QuarantineResponse\x12I\n\tSupervise\x12\x1c.dpmesh.v1.SupervisorMessage\x1a\x1a.dpmesh.v1.SupervisorOrder(\x01\x30\x01\x12@\n\x07Restart\x12\x19.dpmesh.v1.RestartRequest\x1a\x1a.dpmesh.v1.RestartResponse\x12\x38\n\x07ReadLog\x12\x15.dpmesh.v1.LogRequest\x1a\x16.dpmesh.v1.LogResponse\x12=\n\x08GetModel\x12\x17.dpmesh.v1.ModelRequest\x1a\x18.dpmesh.v1.ModelProgress\x12:\n\x05Scale\x12\x17.dpmesh.v1.ScaleRequest\x1a\x18.dpmesh.v1.ModelProgress\x12>\n\x07Rollout\x12\x19.dpmesh.v1.RolloutRequest\x1a\x18.dpmesh.v1.ModelProgress2\x89\x01\n\x04Shim\x12\x42\n\x05\x44rain\x12\x1b.dpmesh.v1.ShimDrainRequest\x1a\x1c.dpmesh.v1.ShimDrainResponse\x12=\n\x08GetUsage\x12\x17.dpmesh.v1.UsageRequest\x1a\x18.dpmesh.v1.UsageResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x64pmesh/v1/operations.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/fleet.proto\x1a\x14\x64pmesh/v1/spec.proto\"\x12\n\x10\x44irectoryRequest\"\"\n\x0fOwnRouteRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\xbb\x02\n\tDirectory\x12 \n\x06routes\x18\x01 \x03(\x0b\x32\x10.dpmesh.v1.Route\x12\x10\n\x08settling\x18\x02 \x01(\x08\x12\x13\n\x0bquarantined\x18\x03 \x03(\x06\x12\x1f\n\x04keys\x18\x04 \x03(\x0b\x32\x11.dpmesh.v1.ApiKey\x12\x16\n\treachable\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x07\x65victed\x18\x06 \x03(\t\x12!\n\x07missing\x18\x07 \x03(\x0b\x32\x10.dpmesh.v1.Route\x12\x16\n\tmax_queue\x18\x08 \x01(\rH\x01\x88\x01\x01\x12\x1d\n\x10max_queue_tokens\x18\t \x01(\x04H\x02\x88\x01\x01\x12\x10\n\x08\x65xpected\x18\n \x03(\tB\x0c\n\n_reachableB\x0c\n\n_max_queueB\x13\n\x11_max_queue_tokens\"g\n\x05Route\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0e\n\x06models\x18\x04 \x03(\t\x12\x14\n\x0cmax_num_seqs\x18\x05 \x01(\r\"m\n\x06\x41piKey\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06tenant\x18\x02 \x01(\t\x12\x12\n\nbatch_only\x18\x03 \x01(\x08\x12\x14\n\x0cmax_requests\x18\x04 \x01(\r\x12\x19\n\x11tokens_per_minute\x18\x05 \x01(\x04\"(\n\x11QuarantineRequest\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x06\"\x14\n\x12QuarantineResponse\"|\n\x11SupervisorMessage\x12-\n\x06report\x18\x01 \x01(\x0b\x32\x1b.dpmesh.v1.SupervisorReportH\x00\x12-\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x1b.dpmesh.v1.SupervisorAnswerH\x00\x42\t\n\x07message\"}\n\x10SupervisorReport\x12\x15\n\rsupervisor_id\x18\x01 \x01(\x06\x12*\n\x08replicas\x18\x02 \x03(\x0b\x32\x18.dpmesh.v1.ReplicaStatus\x12&\n\x06models\x18\x03 \x03(\x0b\x32\x16.dpmesh.v1.ModelReport\"\xe1\x01\n\x0bModelReport\x12\"\n\x04plan\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelPlan\x12\x1f\n\x03own\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Scaling\x12\r\n\x05spare\x18\x03 \x01(\r\x12\x10\n\x08revision\x18\x04 \x01(\x04\x12\x16\n\x0erevision_error\x18\x05 \x01(\t\x12\x1e\n\x05units\x18\x06 \x03(\x0b\x32\x0f.dpmesh.v1.Unit\x12\r\n\x05saved\x18\x07 \x01(\x08\x12%\n\x07own_slo\x18\x08 \x01(\x0b\x32\x14.dpmesh.v1.StatedSlo\"\x98\x01\n\x04Unit\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0breplica_ids\x18\x02 \x03(\t\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12&\n\x05state\x18\x04 \x01(\x0e\x32\x17.dpmesh.v1.ReplicaState\x12\x0f\n\x07leaving\x18\x05 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x06 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x07 \x01(\t\"\x7f\n\tModelPlan\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelSpec\x12\x10\n\x08replicas\x18\x02 \x01(\r\x12\r\n\x05surge\x18\x03 \x01(\x08\x12\x0e\n\x06retire\x18\x04 \x03(\t\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x0f\n\x07\x61liases\x18\x06 \x03(\t\"\x1d\n\x0cModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x98\x02\n\rModelProgress\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.dpmesh.v1.ModelSpec\x12#\n\x07scaling\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Scaling\x12\x17\n\x0fwanted_replicas\x18\x03 \x01(\r\x12\x0c\n\x04room\x18\x04 \x01(\r\x12\x1e\n\x05units\x18\x05 \x03(\x0b\x32\x0f.dpmesh.v1.Unit\x12\x0f\n\x07rolling\x18\x06 \x01(\x08\x12\x13\n\x0bsupervisors\x18\x07 \x01(\r\x12\x1d\n\x15unsupervised_replicas\x18\x08 \x01(\r\x12\x0f\n\x07unsaved\x18\t \x01(\x08\x12!\n\x03slo\x18\n \x01(\x0b\x32\x14.dpmesh.v1.SloStatus\"T\n\rSetSloRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12%\n\x07\x63hanges\x18\x02 \x01(\x0b\x32\x14.dpmesh.v1.StatedSlo\x12\r\n\x05reset\x18\x03 \x01(\x08\"\xbc\x01\n\x0cScaleRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x19\n\x0cmin_replicas\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x0cmax_replicas\x18\x03 \x01(\rH\x01\x88\x01\x01\x12\x1f\n\x12scale_down_after_s\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05reset\x18\x05 \x01(\x08\x42\x0f\n\r_min_replicasB\x0f\n\r_max_replicasB\x15\n\x13_scale_down_after_s\"c\n\x0eRolloutRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x07\x63hanges\x18\x02 \x01(\x0b\x32\x13.dpmesh.v1.Revision\x12\r\n\x05reset\x18\x03 \x01(\x08\x12\r\n\x05\x61\x62ort\x18\x04 \x01(\x08\"\xa5\x01\n\x0fSupervisorOrder\x12\n\n\x02id\x18\x01 \x01(\x06\x12,\n\x07restart\x18\x02 \x01(\x0b\x32\x19.dpmesh.v1.RestartRequestH\x00\x12)\n\x08read_log\x18\x03 \x01(\x0b\x32\x15.dpmesh.v1.LogRequestH\x00\x12$\n\x04plan\x18\x04 \x01(\x0b\x32\x14.dpmesh.v1.ModelPlanH\x00\x42\x07\n\x05order\"C\n\x10SupervisorAnswer\x12\n\n\x02id\x18\x01 \x01(\x06\x12#\n\x03log\x18\x02 \x01(\x0b\x32\x16.dpmesh.v1.LogResponse\"$\n\x0eRestartRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\"\x11\n\x0fRestartResponse\"@\n\nLogRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x13\n\x06offset\x18\x02 \x01(\x04H\x00\x88\x01\x01\x42\t\n\x07_offset\"0\n\x0bLogResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x0bnext_offset\x18\x02 \x01(\x04\" \n\x10ShimDrainRequest\x12\x0c\n\x04undo\x18\x01 \x01(\x08\"*\n\x11ShimDrainResponse\x12\x15\n\ropen_requests\x18\x01 \x01(\r\"\x0e\n\x0cUsageRequest\"8\n\rUsageResponse\x12\'\n\x07tenants\x18\x01 \x03(\x0b\x32\x16.dpmesh.v1.TenantUsage\"t\n\x0bTenantUsage\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08requests\x18\x02 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x04\x12\x15\n\rcached_tokens\x18\x04 \x01(\x04\x12\x15\n\routput_tokens\x18\x05 \x01(\x04\x32\xa3\x05\n\nOperations\x12\x45\n\x0eWatchDirectory\x12\x1b.dpmesh.v1.DirectoryRequest\x1a\x14.dpmesh.v1.Directory0\x01\x12\x43\n\rWatchOwnRoute\x12\x1a.dpmesh.v1.OwnRouteRequest\x1a\x14.dpmesh.v1.Directory0\x01\x12I\n\nQuarantine\x12\x1c.dpmesh.v1.QuarantineRequest\x1a\x1d.dpmesh.v1.QuarantineResponse\x12I\n\tSupervise\x12\x1c.dpmesh.v1.SupervisorMessage\x1a\x1a.dpmesh.v1.SupervisorOrder(\x01\x30\x01\x12@\n\x07Restart\x12\x19.dpmesh.v1.RestartRequest\x1a\x1a.dpmesh.v1.RestartResponse\x12\x38\n\x07ReadLog\x12\x15.dpmesh.v1.LogRequest\x1a\x16.dpmesh.v1.LogResponse\x12=\n\x08GetModel\x12\x17.dpmesh.v1.ModelRequest\x1a\x18.dpmesh.v1.ModelProgress\x12:\n\x05Scale\x12\x17.dpmesh.v1.ScaleRequest\x1a\x18.dpmesh.v1.ModelProgress\x12>\n\x07Rollout\x12\x19.dpmesh.v1.RolloutRequest\x1a\x18.dpmesh.v1.ModelProgress\x12<\n\x06SetSlo\x12\x18.dpmesh.v1.SetSloRequest\x1a\x18.dpmesh.v1.ModelProgress2\x89\x01\n\x04Shim\x12\x42\n\x05\x44rain\x12\x1b.dpmesh.v1.ShimDrainRequest\x1a\x1c.dpmesh.v1.ShimDrainResponse\x12=\n\x08GetUsage\x12\x17.dpmesh.v1.UsageRequest\x1a\x18.dpmesh.v1.UsageResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -52,43 +52,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUPERVISORREPORT']._serialized_start=866
   _globals['_SUPERVISORREPORT']._serialized_end=991
   _globals['_MODELREPORT']._serialized_start=994
-  _globals['_MODELREPORT']._serialized_end=1180
-  _globals['_UNIT']._serialized_start=1183
-  _globals['_UNIT']._serialized_end=1335
-  _globals['_MODELPLAN']._serialized_start=1337
-  _globals['_MODELPLAN']._serialized_end=1464
-  _globals['_MODELREQUEST']._serialized_start=1466
-  _globals['_MODELREQUEST']._serialized_end=1495
-  _globals['_MODELPROGRESS']._serialized_start=1498
-  _globals['_MODELPROGRESS']._serialized_end=1743
-  _globals['_SCALEREQUEST']._serialized_start=1746
-  _globals['_SCALEREQUEST']._serialized_end=1934
-  _globals['_ROLLOUTREQUEST']._serialized_start=1936
-  _globals['_ROLLOUTREQUEST']._serialized_end=2035
-  _globals['_SUPERVISORORDER']._serialized_start=2038
-  _globals['_SUPERVISORORDER']._serialized_end=2203
-  _globals['_SUPERVISORANSWER']._serialized_start=2205
-  _globals['_SUPERVISORANSWER']._serialized_end=2272
-  _globals['_RESTARTREQUEST']._serialized_start=2274
-  _globals['_RESTARTREQUEST']._serialized_end=2310
-  _globals['_RESTARTRESPONSE']._serialized_start=2312
-  _globals['_RESTARTRESPONSE']._serialized_end=2329
-  _globals['_LOGREQUEST']._serialized_start=2331
-  _globals['_LOGREQUEST']._serialized_end=2395
-  _globals['_LOGRESPONSE']._serialized_start=2397
-  _globals['_LOGRESPONSE']._serialized_end=2445
-  _globals['_SHIMDRAINREQUEST']._serialized_start=2447
-  _globals['_SHIMDRAINREQUEST']._serialized_end=2479
-  _globals['_SHIMDRAINRESPONSE']._serialized_start=2481
-  _globals['_SHIMDRAINRESPONSE']._serialized_end=2523
-  _globals['_USAGEREQUEST']._serialized_start=2525
-  _globals['_USAGEREQUEST']._serialized_end=2539
-  _globals['_USAGERESPONSE']._serialized_start=2541
-  _globals['_USAGERESPONSE']._serialized_end=2597
-  _globals['_TENANTUSAGE']._serialized_start=2599
-  _globals['_TENANTUSAGE']._serialized_end=2715
-  _globals['_OPERATIONS']._serialized_start=2718
-  _globals['_OPERATIONS']._serialized_end=3331
-  _globals['_SHIM']._serialized_start=3334
-  _globals['_SHIM']._serialized_end=3471
+  _globals['_MODELREPORT']._serialized_end=1219
+  _globals['_UNIT']._serialized_start=1222
+  _globals['_UNIT']._serialized_end=1374
+  _globals['_MODELPLAN']._serialized_start=1376
+  _globals['_MODELPLAN']._serialized_end=1503
+  _globals['_MODELREQUEST']._serialized_start=1505
+  _globals['_MODELREQUEST']._serialized_end=1534
+  _globals['_MODELPROGRESS']._serialized_start=1537
+  _globals['_MODELPROGRESS']._serialized_end=1817
+  _globals['_SETSLOREQUEST']._serialized_start=1819
+  _globals['_SETSLOREQUEST']._serialized_end=1903
+  _globals['_SCALEREQUEST']._serialized_start=1906
+  _globals['_SCALEREQUEST']._serialized_end=2094
+  _globals['_ROLLOUTREQUEST']._serialized_start=2096
+  _globals['_ROLLOUTREQUEST']._serialized_end=2195
+  _globals['_SUPERVISORORDER']._serialized_start=2198
+  _globals['_SUPERVISORORDER']._serialized_end=2363
+  _globals['_SUPERVISORANSWER']._serialized_start=2365
+  _globals['_SUPERVISORANSWER']._serialized_end=2432
+  _globals['_RESTARTREQUEST']._serialized_start=2434
+  _globals['_RESTARTREQUEST']._serialized_end=2470
+  _globals['_RESTARTRESPONSE']._serialized_start=2472
+  _globals['_RESTARTRESPONSE']._serialized_end=2489
+  _globals['_LOGREQUEST']._serialized_start=2491
+  _globals['_LOGREQUEST']._serialized_end=2555
+  _globals['_LOGRESPONSE']._serialized_start=2557
+  _globals['_LOGRESPONSE']._serialized_end=2605
+  _globals['_SHIMDRAINREQUEST']._serialized_start=2607
+  _globals['_SHIMDRAINREQUEST']._serialized_end=2639
+  _globals['_SHIMDRAINRESPONSE']._serialized_start=2641
+  _globals['_SHIMDRAINRESPONSE']._serialized_end=2683
+  _globals['_USAGEREQUEST']._serialized_start=2685
+  _globals['_USAGEREQUEST']._serialized_end=2699
+  _globals['_USAGERESPONSE']._serialized_start=2701
+  _globals['_USAGERESPONSE']._serialized_end=2757
+  _globals['_TENANTUSAGE']._serialized_start=2759
+  _globals['_TENANTUSAGE']._serialized_end=2875
+  _globals['_OPERATIONS']._serialized_start=2878
+  _globals['_OPERATIONS']._serialized_end=3553
+  _globals['_SHIM']._serialized_start=3556
+  _globals['_SHIM']._serialized_end=3693
 # @@protoc_insertion_point(module_scope)

@@ -346,6 +346,7 @@ class ModelReport(_message.Message):
     REVISION_ERROR_FIELD_NUMBER: _builtins.int
     UNITS_FIELD_NUMBER: _builtins.int
     SAVED_FIELD_NUMBER: _builtins.int
+    OWN_SLO_FIELD_NUMBER: _builtins.int
     spare: _builtins.int
     """How many more replicas it could start at once."""
     revision: _builtins.int
@@ -366,6 +367,10 @@ class ModelReport(_message.Message):
     def units(self) -> _containers.RepeatedCompositeFieldContainer[Global___Unit]:
         """What it runs."""
 
+    @_builtins.property
+    def own_slo(self) -> _spec_pb2.StatedSlo:
+        """The SLO that it was started with. Where supervisors differ, the strictest value holds."""
+
     def __init__(
         self,
         *,
@@ -376,10 +381,11 @@ class ModelReport(_message.Message):
         revision_error: _builtins.str = ...,
         units: _abc.Iterable[Global___Unit] | None = ...,
         saved: _builtins.bool = ...,
+        own_slo: _spec_pb2.StatedSlo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "plan", b"plan"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "own_slo", b"own_slo", "plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "plan", b"plan", "revision", b"revision", "revision_error", b"revision_error", "saved", b"saved", "spare", b"spare", "units", b"units"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "own_slo", b"own_slo", "plan", b"plan", "revision", b"revision", "revision_error", b"revision_error", "saved", b"saved", "spare", b"spare", "units", b"units"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -520,6 +526,7 @@ class ModelProgress(_message.Message):
     SUPERVISORS_FIELD_NUMBER: _builtins.int
     UNSUPERVISED_REPLICAS_FIELD_NUMBER: _builtins.int
     UNSAVED_FIELD_NUMBER: _builtins.int
+    SLO_FIELD_NUMBER: _builtins.int
     wanted_replicas: _builtins.int
     """ModelStatus.wanted_replicas."""
     room: _builtins.int
@@ -531,7 +538,9 @@ class ModelProgress(_message.Message):
     unsupervised_replicas: _builtins.int
     """Ready replicas with no supervisor. They count towards the bounds, and no rollout touches them."""
     unsaved: _builtins.bool
-    """None of its supervisors has saved the spec, so it lasts only until they restart."""
+    """None of its supervisors has saved the spec, so it lasts only until they restart. In the answer to
+    SetSlo, this is said of the SLO.
+    """
     @_builtins.property
     def spec(self) -> _spec_pb2.ModelSpec:
         """The highest version that the scheduler knows."""
@@ -543,6 +552,10 @@ class ModelProgress(_message.Message):
     @_builtins.property
     def units(self) -> _containers.RepeatedCompositeFieldContainer[Global___Unit]:
         """The units of all its supervisors."""
+
+    @_builtins.property
+    def slo(self) -> _fleet_pb2.SloStatus:
+        """ModelStatus.slo."""
 
     def __init__(
         self,
@@ -556,14 +569,47 @@ class ModelProgress(_message.Message):
         supervisors: _builtins.int = ...,
         unsupervised_replicas: _builtins.int = ...,
         unsaved: _builtins.bool = ...,
+        slo: _fleet_pb2.SloStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["scaling", b"scaling", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["scaling", b"scaling", "slo", b"slo", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["rolling", b"rolling", "room", b"room", "scaling", b"scaling", "spec", b"spec", "supervisors", b"supervisors", "units", b"units", "unsaved", b"unsaved", "unsupervised_replicas", b"unsupervised_replicas", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rolling", b"rolling", "room", b"room", "scaling", b"scaling", "slo", b"slo", "spec", b"spec", "supervisors", b"supervisors", "units", b"units", "unsaved", b"unsaved", "unsupervised_replicas", b"unsupervised_replicas", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelProgress: _TypeAlias = ModelProgress  # noqa: Y015
+
+@_typing.final
+class SetSloRequest(_message.Message):
+    """Changes a model's SLO, on top of earlier changes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Its own name."""
+    reset: _builtins.bool
+    """Forget earlier changes first, and so go back to what the supervisors and the scheduler were started with."""
+    @_builtins.property
+    def changes(self) -> _spec_pb2.StatedSlo:
+        """Whatever this neither sets nor makes automatic stays as it is."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        changes: _spec_pb2.StatedSlo | None = ...,
+        reset: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "model", b"model", "reset", b"reset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetSloRequest: _TypeAlias = SetSloRequest  # noqa: Y015
 
 @_typing.final
 class ScaleRequest(_message.Message):

@@ -80,6 +80,11 @@ class OperationsStub(object):
                 request_serializer=dpmesh_dot_v1_dot_operations__pb2.RolloutRequest.SerializeToString,
                 response_deserializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
                 _registered_method=True)
+        self.SetSlo = channel.unary_unary(
+                '/dpmesh.v1.Operations/SetSlo',
+                request_serializer=dpmesh_dot_v1_dot_operations__pb2.SetSloRequest.SerializeToString,
+                response_deserializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
+                _registered_method=True)
 
 
 class OperationsServicer(object):
@@ -152,6 +157,14 @@ class OperationsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetSlo(self, request, context):
+        """Changes a model's SLO. Returns when its supervisors and replicas hold the change. Fails with
+        MODEL_NOT_FOUND, or with INVALID_REQUEST if a value is out of range.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OperationsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -198,6 +211,11 @@ def add_OperationsServicer_to_server(servicer, server):
             'Rollout': grpc.unary_unary_rpc_method_handler(
                     servicer.Rollout,
                     request_deserializer=dpmesh_dot_v1_dot_operations__pb2.RolloutRequest.FromString,
+                    response_serializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.SerializeToString,
+            ),
+            'SetSlo': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetSlo,
+                    request_deserializer=dpmesh_dot_v1_dot_operations__pb2.SetSloRequest.FromString,
                     response_serializer=dpmesh_dot_v1_dot_operations__pb2.ModelProgress.SerializeToString,
             ),
     }
@@ -444,6 +462,33 @@ class Operations(object):
             target,
             '/dpmesh.v1.Operations/Rollout',
             dpmesh_dot_v1_dot_operations__pb2.RolloutRequest.SerializeToString,
+            dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetSlo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/dpmesh.v1.Operations/SetSlo',
+            dpmesh_dot_v1_dot_operations__pb2.SetSloRequest.SerializeToString,
             dpmesh_dot_v1_dot_operations__pb2.ModelProgress.FromString,
             options,
             channel_credentials,

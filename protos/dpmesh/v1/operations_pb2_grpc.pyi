@@ -57,6 +57,10 @@ class OperationsStub:
     """Begins to replace a model's replicas, one at a time. Returns and fails as Scale does, and also fails
     with INVALID_REQUEST while another rollout of the model is under way.
     """
+    SetSlo: _grpc.UnaryUnaryMultiCallable[_operations_pb2.SetSloRequest, _operations_pb2.ModelProgress]
+    """Changes a model's SLO. Returns when its supervisors and replicas hold the change. Fails with
+    MODEL_NOT_FOUND, or with INVALID_REQUEST if a value is out of range.
+    """
 
 @_typing.type_check_only
 class OperationsAsyncStub(OperationsStub):
@@ -86,6 +90,10 @@ class OperationsAsyncStub(OperationsStub):
     Rollout: _aio.UnaryUnaryMultiCallable[_operations_pb2.RolloutRequest, _operations_pb2.ModelProgress]  # type: ignore[assignment]
     """Begins to replace a model's replicas, one at a time. Returns and fails as Scale does, and also fails
     with INVALID_REQUEST while another rollout of the model is under way.
+    """
+    SetSlo: _aio.UnaryUnaryMultiCallable[_operations_pb2.SetSloRequest, _operations_pb2.ModelProgress]  # type: ignore[assignment]
+    """Changes a model's SLO. Returns when its supervisors and replicas hold the change. Fails with
+    MODEL_NOT_FOUND, or with INVALID_REQUEST if a value is out of range.
     """
 
 class OperationsServicer(metaclass=_abc_1.ABCMeta):
@@ -167,6 +175,16 @@ class OperationsServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_operations_pb2.ModelProgress, _abc.Awaitable[_operations_pb2.ModelProgress]]:
         """Begins to replace a model's replicas, one at a time. Returns and fails as Scale does, and also fails
         with INVALID_REQUEST while another rollout of the model is under way.
+        """
+
+    @_abc_1.abstractmethod
+    def SetSlo(
+        self,
+        request: _operations_pb2.SetSloRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operations_pb2.ModelProgress, _abc.Awaitable[_operations_pb2.ModelProgress]]:
+        """Changes a model's SLO. Returns when its supervisors and replicas hold the change. Fails with
+        MODEL_NOT_FOUND, or with INVALID_REQUEST if a value is out of range.
         """
 
 def add_OperationsServicer_to_server(servicer: OperationsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

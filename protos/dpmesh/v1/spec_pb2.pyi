@@ -137,3 +137,92 @@ class Revision(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Revision: _TypeAlias = Revision  # noqa: Y015
+
+@_typing.final
+class StatedSlo(_message.Message):
+    """What an operator has said of a model's SLO. Each field comes from the first of these that sets it or makes
+    it automatic: a change while serving, the model's supervisors, and the scheduler's own flags.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TTFT_S_FIELD_NUMBER: _builtins.int
+    TPOT_S_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    PREFILL_FACTOR_FIELD_NUMBER: _builtins.int
+    AUTOMATIC_FIELD_NUMBER: _builtins.int
+    ttft_s: _builtins.float
+    """SloStatus.ttft_s, from 0.001 to 600."""
+    tpot_s: _builtins.float
+    """SloStatus.tpot_s, from 0.0001 to 10."""
+    share: _builtins.float
+    """SloStatus.share, from 0.01 to 0.99999."""
+    prefill_factor: _builtins.float
+    """SloStatus.prefill_factor, from 0 to 1,000."""
+    @_builtins.property
+    def automatic(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of those fields that take their default, as if nobody had stated them."""
+
+    def __init__(
+        self,
+        *,
+        ttft_s: _builtins.float | None = ...,
+        tpot_s: _builtins.float | None = ...,
+        share: _builtins.float | None = ...,
+        prefill_factor: _builtins.float | None = ...,
+        automatic: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_factor", b"_prefill_factor", "_share", b"_share", "_tpot_s", b"_tpot_s", "_ttft_s", b"_ttft_s", "prefill_factor", b"prefill_factor", "share", b"share", "tpot_s", b"tpot_s", "ttft_s", b"ttft_s"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_factor", b"_prefill_factor", "_share", b"_share", "_tpot_s", b"_tpot_s", "_ttft_s", b"_ttft_s", "automatic", b"automatic", "prefill_factor", b"prefill_factor", "share", b"share", "tpot_s", b"tpot_s", "ttft_s", b"ttft_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__prefill_factor: _TypeAlias = _typing.Literal["prefill_factor"]  # noqa: Y015
+    _WhichOneofArgType__prefill_factor: _TypeAlias = _typing.Literal["_prefill_factor", b"_prefill_factor"]  # noqa: Y015
+    _WhichOneofReturnType__share: _TypeAlias = _typing.Literal["share"]  # noqa: Y015
+    _WhichOneofArgType__share: _TypeAlias = _typing.Literal["_share", b"_share"]  # noqa: Y015
+    _WhichOneofReturnType__tpot_s: _TypeAlias = _typing.Literal["tpot_s"]  # noqa: Y015
+    _WhichOneofArgType__tpot_s: _TypeAlias = _typing.Literal["_tpot_s", b"_tpot_s"]  # noqa: Y015
+    _WhichOneofReturnType__ttft_s: _TypeAlias = _typing.Literal["ttft_s"]  # noqa: Y015
+    _WhichOneofArgType__ttft_s: _TypeAlias = _typing.Literal["_ttft_s", b"_ttft_s"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_factor) -> _WhichOneofReturnType__prefill_factor | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__share) -> _WhichOneofReturnType__share | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tpot_s) -> _WhichOneofReturnType__tpot_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ttft_s) -> _WhichOneofReturnType__ttft_s | None: ...
+
+Global___StatedSlo: _TypeAlias = StatedSlo  # noqa: Y015
+
+@_typing.final
+class SloSpec(_message.Message):
+    """The changes made to a model's SLO while it serves. Its replicas hold them too, as they hold its adapters."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    STATED_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model's own name."""
+    version: _builtins.int
+    """Zero until the first change, and higher after each. Whoever hears of a higher one takes that spec."""
+    @_builtins.property
+    def stated(self) -> Global___StatedSlo:
+        """All the changes since the last reset."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        version: _builtins.int = ...,
+        stated: Global___StatedSlo | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stated", b"stated"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "stated", b"stated", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SloSpec: _TypeAlias = SloSpec  # noqa: Y015

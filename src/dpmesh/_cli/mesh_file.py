@@ -16,6 +16,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from dpmesh._config.flags import SHIM_FLAGS
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.setting import flag_name, settings_of
+from dpmesh._config.slo import SloSettings
 from dpmesh._config.yaml_file import MAX_DEPTH, loading_yaml
 from dpmesh._errors import UsageError
 from dpmesh.client._offline.engine_args import to_flags
@@ -60,7 +61,7 @@ class _MeshFileReader:
         return {name: self._value(name, node) for name, (_, node) in entries.items()} | {"models": models}
 
     def _model(self, node: Node, default_engine: str) -> ModelConfig:
-        entries = self._entries(node, [*_MODEL_KEYS, "args"])
+        entries = self._entries(node, [*_MODEL_KEYS, *settings_of(SloSettings), "args"])
         arguments = self._entries(entries.pop("args")[1]) if "args" in entries else {}
         values = {name: self._value(name, value) for name, (_, value) in entries.items()}
         if "model" not in values:
@@ -100,8 +101,9 @@ class _MeshFileReader:
     def _advice(self, name: str, known: list[str]) -> str:
         if name in self._actions:
             return "it belongs " + ("in an entry of 'models'" if name in _MODEL_KEYS else "at the top level")
-        if close := get_close_matches(name, known, 1, cutoff=0.7):
-            return f"did you mean {close[0]!r}?"
+        if close := get_close_matches(name, known, cutoff=0.7):
+            swapped = [key for key in close if sorted(key) == sorted(name)]
+            return f"did you mean {(swapped or close)[0]!r}?"
         return f"the keys here are {_list(known)}" + (
             "; vLLM's arguments go under 'args'" * ("args" in known)
         )

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from dpmesh._cli.tables import duration
+from dpmesh._cli.tables import attainment, duration
 from dpmesh.client._overview import Row
 
 _HEALTH_STYLES = {"ok": "green", "waiting": "default", "broken": "red", "down": "red"}  # or else yellow
@@ -113,7 +113,7 @@ class Screen:
 
 
 def _models(models: list[Row], width: int) -> Table:
-    headings = ["MODEL", "LIMITED-BY", "READY", "FULL", "UTIL", "RUN", "WAITING", "QUEUED"]
+    headings = ["MODEL", "LIMITED-BY", "READY", "FULL", "UTIL", "RUN", "WAITING", "QUEUED", "SLO-MET"]
     rows = [
         [
             Text(model["model"]),
@@ -122,6 +122,7 @@ def _models(models: list[Row], width: int) -> Table:
             Text("yes", "yellow") if model["full"] else Text("no" if model["ready_replicas"] else "-"),
             Text(_percent(model["utilization"])),
             *(Text(_count(model[name])) for name in ("running", "queued_requests", "queued_tokens")),
+            Text(attainment(model["slo"]), "yellow" if model["slo"] and model["slo"]["missed"] else ""),
         ]
         for model in models
     ]

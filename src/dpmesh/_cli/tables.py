@@ -1,6 +1,7 @@
 """What dpctl's commands print: tables, JSON and notes on progress."""
 
 import json
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 
 from dpmesh._errors import one_line, printable
 from dpmesh.client._health import Verdict
-from dpmesh.client._overview import health_row, model_row, state_name
+from dpmesh.client._overview import health_row, model_row, slo_row, state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 
 Row = dict[str, Any]
@@ -53,9 +54,12 @@ def show_status(
         "RUNNING": "{running}",
         "QUEUED-REQUESTS": "{queued_requests}",
         "QUEUED-TOKENS": "{queued_tokens}",
+        "SLO-MET": "{attainment}",
         "HEALTH": "{health}",
     }
     rows = [model_row(model) | health_row(verdict.of(model.model)) for model in models]
+    if output != "json":
+        rows = [row | {"attainment": attainment(row["slo"])} for row in rows]
     show(
         rows, columns, output, watching=watching, if_empty=_NO_REPLICA if verdict.health == "waiting" else ""
     )
@@ -64,6 +68,39 @@ def show_status(
         for problem in verdict.problems:
             if problem.detail:
                 note(f"Warning: {problem.detail}")
+
+
+def show_slo(model: str, slo: fleet.SloStatus, output: str) -> None:
+    row = {"model": model, **slo_row(slo)}
+    if output == "json":
+        return show_json(row)
+
+    def line(name: str, label: str, value: str, otherwise: str) -> Row:
+        return {"label": label, "value": value, "source": "stated" if name in slo.stated else otherwise}
+
+    def seconds(value: float | None) -> str:
+        return "-" if value is None else f"{value * 1000:.3g} ms" if value < 0.9995 else f"{value:.4g} s"
+
+    lines = [
+        line("ttft_s", "TTFT", seconds(row["ttft_s"]), "scales to the engine"),
+        line("prefill_factor", "Prefill factor", f"{slo.prefill_factor:g}", "default"),
+        line("tpot_s", "TPOT", seconds(row["tpot_s"]), "scales to the engine"),
+        line("share", "Share", f"{100 * slo.share:g}%", "default"),
+        line("", "Attainment", _share(row["attainment"]), f"of {slo.recent_requests:,} recent request(s)"),
+    ]
+    show(lines, {"SLO": "{label}", "VALUE": "{value}", "SOURCE": "{source}"}, output)
+    if slo.unattainable:
+        note(f"Warning: even an idle replica cannot meet this SLO: {slo.unattainable}")
+
+
+def attainment(slo: Row | None) -> str:
+    """The share of recent requests that met the SLO, and the goal."""
+    return f"{_share(slo['attainment'])}/{100 * slo['share']:g}%" if slo else "-"
+
+
+def _share(value: float | None) -> str:
+    """It is rounded down, so that a near miss does not look like the goal."""
+    return "-" if value is None else f"{math.floor(1000 * value + 1e-9) / 10:g}%"
 
 
 def report(value: object, text: str, output: str) -> None:

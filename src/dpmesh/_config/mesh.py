@@ -14,6 +14,7 @@ from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.serve_flags import with_config
 from dpmesh._config.setting import add_settings, flag_name, number, read_settings, setting, settings_of, text
 from dpmesh._config.shim import ShimSettings
+from dpmesh._config.slo import SloSettings
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_WAIT_S, STALL_TIMEOUT_S
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address, Schedulers, parse_schedulers
@@ -88,7 +89,7 @@ class MeshConfig:
     )
     log_dir: str | None = setting(None, "default: a new temporary folder", metavar="DIR")
     state_dir: str | None = setting(
-        None, "keep changes made by scale, rollout and lora here, across restarts", text, metavar="DIR"
+        None, "keep changes made by scale, rollout, slo and lora here, across restarts", text, metavar="DIR"
     )
     drain_timeout_s: float = setting(
         30, "how long open requests get after SIGTERM or Ctrl-C", number(float, 0, MAX_WAIT_S)
@@ -124,7 +125,8 @@ class MeshConfig:
     @classmethod
     def read(cls, values: Mapping[str, Any], **others: Any) -> Self:
         """From parsed flags. A mesh file gives `values` its "models"; without one, there is one model."""
-        models = values.get("models") or [ModelConfig.read(values)]
+        slo = read_settings(SloSettings, values)
+        models = [model.with_default_slo(slo) for model in values.get("models") or [ModelConfig.read(values)]]
         scheduler = read_settings(SchedulerSettings, values)
         return read_settings(cls, values, models=models, scheduler=scheduler, **others)
 
@@ -135,7 +137,7 @@ class MeshConfig:
         The values get the same checks as on a command line, and as there, settings may be among the flags.
         """
         parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-        for kind in (ModelConfig, SchedulerSettings, ShimSettings, cls):
+        for kind in (ModelConfig, SloSettings, SchedulerSettings, ShimSettings, cls):
             add_settings(parser, kind)
         for flag in ("--model", "--name", "--api-key", "--api-key-file"):
             parser.add_argument(flag, type=text)

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from dpmesh._config.engine import EngineSpec
 from dpmesh._config.flags import last_flag, without_flags
 from dpmesh._config.serve_flags import with_config
 from dpmesh._config.setting import number, read_settings, setting
+from dpmesh._config.slo import SloSettings
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_REPLICAS, MAX_REPLICAS_PER_HOST, MAX_WAIT_S, SCALE_DOWN_AFTER_S
 from dpmesh.v1.spec_pb2 import Scaling
@@ -52,6 +53,7 @@ class ModelConfig:
         f"how long the load must stay low before replicas are removed (default: {SCALE_DOWN_AFTER_S:g})",
         number(float, 1, MAX_WAIT_S),
     )
+    slo: SloSettings = field(default_factory=SloSettings)
     locate: Callable[[str], str] = str  # adds to an error's message where its cause was written
 
     @classmethod
@@ -59,7 +61,11 @@ class ModelConfig:
         """From parsed flags, or from one entry of a mesh file."""
         flags = without_flags(with_config(values["engine_flags"]), "model")
         spec = EngineSpec(values["engine"], values["model"], values.get("name"), flags)
-        return read_settings(cls, values, spec=spec, **others)
+        return read_settings(cls, values, spec=spec, slo=read_settings(SloSettings, values), **others)
+
+    def with_default_slo(self, default: SloSettings) -> Self:
+        own = {name: value for name, value in asdict(self.slo).items() if value is not None}
+        return replace(self, slo=replace(default, **own))
 
     @contextmanager
     def located(self) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """What an operator can set on the scheduler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dpmesh._config.setting import number, setting, text
+from dpmesh._config.slo import SloSettings
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,4 @@ class SchedulerSettings:
     record_trace: str | None = setting(
         None, "add each request's time and sizes to this file, for `dpctl simulate`", text, metavar="FILE"
     )
+    slo: SloSettings = field(default_factory=SloSettings)  # of `dpctl scheduler`, for every model

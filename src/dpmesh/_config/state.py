@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
 from dpmesh._config.model import ModelConfig
+from dpmesh._config.slo import as_flags, fault, from_proto
 from dpmesh._errors import StartError, UsageError
 from dpmesh._limits import MAX_REPLICAS
 from dpmesh.v1.adapters_pb2 import AdapterSet
 from dpmesh.v1.operations_pb2 import ModelPlan
+from dpmesh.v1.spec_pb2 import SloSpec
 
 FORMAT = 1
 FILE_NAME = "state.json"
@@ -31,6 +33,7 @@ class SavedModel:
     command: str  # from `command_digest`
     plan: ModelPlan  # with only its spec, this supervisor's share and the aliases
     adapters: AdapterSet
+    slo: SloSpec = field(default_factory=SloSpec)
 
     def changes(self) -> str:
         """In words, or nothing if there are none."""
@@ -47,6 +50,8 @@ class SavedModel:
         if names := [shlex.quote(adapter.name) for adapter in self.adapters.adapters]:
             more = f" and {len(names) - 5} more" if len(names) > 5 else ""
             found.append(f"the adapter(s) {', '.join(names[:5])}{more}")
+        if stated := from_proto(self.slo.stated):
+            found.append(f"the SLO {as_flags(stated)}")
         return "; ".join(found)
 
 
@@ -54,9 +59,10 @@ def command_digest(model: ModelConfig) -> str:
     """Covers all that a command line says about one model. Ports, logs and credentials do not count."""
     counts = model.replicas, model.min_replicas, model.max_replicas, model.scale_down_after_s, model.gpus
     spec = model.spec
-    return sha256(
-        json.dumps([spec.engine, spec.model, spec.name, list(spec.flags), counts]).encode()
-    ).hexdigest()
+    said: list[object] = [spec.engine, spec.model, spec.name, list(spec.flags), counts]
+    if model.slo.stated:  # only then, so that files from before there were SLOs still match
+        said.append(model.slo.stated)
+    return sha256(json.dumps(said).encode()).hexdigest()
 
 
 class StateFolder:
@@ -144,16 +150,17 @@ def _checksum(body: object) -> str:
 
 
 def _to_json(model: SavedModel) -> dict[str, Any]:
-    plan, adapters = (
-        MessageToDict(each, preserving_proto_field_name=True) for each in (model.plan, model.adapters)
-    )
-    return {"command": model.command, "plan": plan, "adapters": adapters}
+    parts = {"plan": model.plan, "adapters": model.adapters, "slo": model.slo}
+    written = {key: MessageToDict(part, preserving_proto_field_name=True) for key, part in parts.items()}
+    return {"command": model.command, **written}
 
 
 def _from_json(name: str, found: dict[str, Any]) -> SavedModel:
     """A later version may add fields within the same format."""
     plan = ParseDict(found["plan"], ModelPlan(), ignore_unknown_fields=True)
     adapters = ParseDict(found["adapters"], AdapterSet(), ignore_unknown_fields=True)
-    if not plan.spec.name == adapters.model == name or plan.replicas > MAX_REPLICAS:
+    slo = ParseDict(found.get("slo", {}), SloSpec(), ignore_unknown_fields=True)
+    misnamed = not plan.spec.name == adapters.model == (slo.model or name) == name
+    if misnamed or plan.replicas > MAX_REPLICAS or fault(slo.stated):
         raise ValueError(f"its entry for {name[:100]!r} makes no sense")
-    return SavedModel(str(found["command"]), plan, adapters)
+    return SavedModel(str(found["command"]), plan, adapters, slo)

@@ -17,7 +17,7 @@ from dpmesh._process.slot import START_ATTEMPTS, Slot
 from dpmesh._supervisor.launcher import Job, Launcher
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.v1.operations_pb2 import ModelPlan
-from dpmesh.v1.spec_pb2 import ModelSpec, Revision
+from dpmesh.v1.spec_pb2 import ModelSpec, Revision, StatedSlo
 
 LEAVE_LIMIT_S = 600.0  # for a leaving unit's requests to finish, before it gets SIGTERM
 KEPT_LOGS = 32  # of replicas that have left
@@ -54,6 +54,7 @@ class Reconciler:
         self.name = launcher.spec.name or launcher.spec.model
         aliases = sorted(declared_names(launcher.spec)[1:])
         self.plan = ModelPlan(spec=ModelSpec(name=self.name), replicas=launcher.replicas, aliases=aliases)
+        self.own_slo = StatedSlo()  # from the command line
         self.units: list[Unit] = []
         self.revision = 0  # that new units get
         self.revision_error = ""

@@ -120,6 +120,7 @@ def _model_report(model: Reconciler, spare: int, *, saved: bool = False) -> pb.M
     report = pb.ModelReport(
         plan=model.plan,
         own=model.launcher.scaling,
+        own_slo=model.own_slo,
         spare=0 if model.revision_error else spare,
         revision=model.revision,
         revision_error=model.revision_error,

@@ -12,6 +12,7 @@ from dpmesh._config.flags import last_flag, without_flags
 from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.serve_flags import warnings_about
+from dpmesh._config.slo import to_proto
 from dpmesh._config.state import SavedModel, StateFolder, command_digest, holding_state
 from dpmesh._errors import UsageError
 from dpmesh._lifecycle import FAILED, READY
@@ -148,10 +149,12 @@ class _Replicas:
         self._became_ready = asyncio.Event()
         self._state, self._save_error = state, ""
         self._commands = list(map(command_digest, processes.config.models))
-        for model, memory in zip(self._models, self._adapters, strict=True):
+        for model, memory, given in zip(self._models, self._adapters, processes.config.models, strict=True):
+            model.own_slo = to_proto(given.slo.stated)
             if saved := resumed.get(model.name):
                 model.resume(saved.plan)
                 memory.held.CopyFrom(saved.adapters)
+                memory.slo.MergeFrom(saved.slo)
         if state and not self._save():
             raise UsageError(self._save_error)
         for memory in self._adapters:
@@ -164,7 +167,7 @@ class _Replicas:
         models = {}
         for model, memory, command in zip(self._models, self._adapters, self._commands, strict=True):
             plan = ModelPlan(spec=model.plan.spec, replicas=model.plan.replicas, aliases=model.plan.aliases)
-            models[model.name] = SavedModel(command, plan, copy(memory.held))
+            models[model.name] = SavedModel(command, plan, copy(memory.held), copy(memory.slo))
         said, self._save_error = self._save_error, ""
         try:
             self._state.save(models)

@@ -171,6 +171,15 @@ function details(replica) {
   return [el("table", "", ...rows([record])), remark];
 }
 
+// Rounded down, so that a near miss does not look like the goal.
+function attainment(slo) {
+  if (!slo) return "–";
+  const met = slo.attainment == null ? "–" : `${Math.floor(1000 * slo.attainment + 1e-9) / 10}%`;
+  const node = el("span", slo.missed ? "state slow" : "", `${met} (goal ${+(100 * slo.share).toFixed(3)}%)`);
+  node.title = `TTFT ${seconds(slo.ttft_s)} plus ${slo.prefill_factor} times the prefill, TPOT ${seconds(slo.tpot_s)}`;
+  return node;
+}
+
 function modelRecord(model) {
   const idle = ["waiting", model.replicas ? "not ready" : "no replicas"];
   const [tone, state] = model.full ? ["full", "full"] : model.ready_replicas ? ["ok", "has room"] : idle;
@@ -184,6 +193,7 @@ function modelRecord(model) {
     Running: count(model.running),
     Waiting: count(model.queued_requests),
     "Queued tokens": count(model.queued_tokens),
+    "SLO met": attainment(model.slo),
   };
 }
 

@@ -10,7 +10,7 @@ _SECTIONS = {
     "Serve": ("up", "attach", "ray"),
     "Use": ("generate", "batch", "wait"),
     "Look": ("status", "top", "replicas", "events", "explain", "usage", "doctor"),
-    "Change": ("scale", "rollout", "lora", "drain-shim"),
+    "Change": ("scale", "slo", "rollout", "lora", "drain-shim"),
     "Run one part alone": ("scheduler", "shim", "replica"),
     _OTHER: ("verify", "simulate", "completion"),
 }

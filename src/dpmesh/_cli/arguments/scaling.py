@@ -1,8 +1,9 @@
-"""The flags of the commands that change a running model: scale and rollout."""
+"""The flags of the commands that change a running model: scale, slo and rollout."""
 
 from dpmesh._cli.arguments.kinds import Commands, add_output, command, weights
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.setting import add_settings, number, text
+from dpmesh._config.slo import SloSettings
 from dpmesh._limits import MAX_REPLICAS, MAX_WAIT_S, READY_TIMEOUT_S
 
 
@@ -16,6 +17,15 @@ def add(commands: Commands) -> None:
         "dpctl scale Qwen/Qwen3-8B --min-replicas 0 --max-replicas 8",
         "dpctl scale Qwen/Qwen3-8B -o json  # only show the counts",
     )
+    slo = command(
+        commands,
+        "slo",
+        "scaling:slo",
+        "show a model's latency objective and its attainment, or change it",
+        "dpctl slo Qwen/Qwen3-8B",
+        "dpctl slo Qwen/Qwen3-8B --ttft 2 --tpot 40ms --slo-share 0.99",
+        "dpctl slo Qwen/Qwen3-8B --tpot auto  # scale it to the engine again",
+    )
     rollout = command(
         commands,
         "rollout",
@@ -25,7 +35,7 @@ def add(commands: Commands) -> None:
         "dpctl rollout Qwen/Qwen3-8B --max-model-len 16384 --without enforce-eager",
         "dpctl rollout Qwen/Qwen3-8B --status -o json",
     )
-    for parser in (scale, rollout):
+    for parser in (scale, slo, rollout):
         parser.add_argument("model", type=text, metavar="MODEL", help="the name that it is served under")
 
     scale.add_argument(
@@ -40,6 +50,11 @@ def add(commands: Commands) -> None:
     scale.add_argument("--reset", action="store_true", help="go back to the counts that `up` was given")
     scale.add_argument("--wait", action="store_true", help="return only when exactly that many are ready")
     add_output(scale)
+
+    slo.epilog = "What is not given stays as it is. The value auto stands for a flag's default."
+    add_settings(slo, SloSettings)
+    slo.add_argument("--reset", action="store_true", help="go back to what the mesh was started with")
+    add_output(slo)
 
     rollout.epilog = "Any other flag after MODEL goes to the engine, in place of one with the same name."
     rollout.set_defaults(engine_flags=[])

@@ -10,6 +10,7 @@ from dpmesh._config.model import ModelConfig
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.setting import add_settings, number, text
 from dpmesh._config.shim import ShimSettings
+from dpmesh._config.slo import SloSettings
 
 _ENGINE_FLAGS = "Any other flag after MODEL goes to the engine: every flag of `vllm serve`, or the sim's own."
 
@@ -56,6 +57,7 @@ def add(commands: Commands) -> None:
     add_up(up)
     add_settings(scheduler, MeshConfig, "listen")
     add_settings(scheduler, SchedulerSettings)
+    add_settings(scheduler.add_argument_group("SLO", "The default for every model."), SloSettings)
     _add_keys(scheduler)
     add_settings(shim, ShimSettings)
     explained = "processes that share its ports, each using up to one core (default: 1)"
@@ -88,6 +90,7 @@ def add_up(parser: Parser) -> None:
     _add_replica(parser, "?")
     parser.add_argument("-f", "--file", type=Path, metavar="MESH.yaml", help="serve the models that it lists")
     add_settings(parser, ModelConfig)
+    add_settings(parser.add_argument_group("SLO", "With -f, the default for the file's models."), SloSettings)
     add_settings(parser, MeshConfig, "log_dir", "state_dir", "join", "advertise", "listen")
     add_settings(parser, SchedulerSettings)
     _add_keys(parser)

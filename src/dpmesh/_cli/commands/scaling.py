@@ -1,4 +1,4 @@
-"""`dpctl scale` and `dpctl rollout`: change a running model, and follow it until the change is done."""
+"""`dpctl scale`, `slo` and `rollout`: change a running model, and follow it until the change is done."""
 
 import asyncio
 import shlex
@@ -10,6 +10,8 @@ from dpmesh._cli.commands.following import POLL_INTERVAL_S, note_if_unsaved, out
 from dpmesh._cli.tables import note
 from dpmesh._config.flags import flag_key
 from dpmesh._config.serve_flags import warnings_about, with_config
+from dpmesh._config.setting import read_settings
+from dpmesh._config.slo import FIELDS, SloSettings
 from dpmesh._errors import MeshError, StartError, one_line
 from dpmesh._lifecycle import CANNOT_START, READY, SETTLED, WARMING
 from dpmesh.client._control import Control
@@ -32,6 +34,7 @@ _NOT_THE_ENGINES = {
     "replicas": "use `dpctl scale`",
     "min-replicas": "use `dpctl scale`",
     "max-replicas": "use `dpctl scale`",
+    **{field.flag.removeprefix("--"): "use `dpctl slo`" for field in FIELDS.values()},
     "hf-token": "set HF_TOKEN where the replicas are started",
     **dict.fromkeys(("engine", "gpus", "listen", "advertise", "replica-id"), "it is fixed when `up` starts"),
 }
@@ -68,6 +71,22 @@ async def _until_scaled(control: Control, first: ModelProgress) -> ModelProgress
         if settled and len(progress.units) == wanted:
             break
     return progress
+
+
+async def slo(args: Namespace) -> None:
+    changes = read_settings(SloSettings, vars(args)).stated
+    async with access.control(args) as control:
+        if changes or args.reset:
+            progress = await control.set_slo(args.model, **changes, reset=args.reset)
+        else:
+            progress = await control.progress(args.model)
+    if not progress.HasField("slo"):
+        raise StartError("this scheduler's version has no SLO to show; upgrade it")
+    if changes and not progress.supervisors:
+        note("This change lasts while the scheduler or a replica runs. To keep it, give it to the scheduler.")
+    elif changes:
+        note_if_unsaved(progress.unsaved)
+    tables.show_slo(args.model, progress.slo, args.output)
 
 
 async def rollout(args: Namespace) -> None:

@@ -15,6 +15,7 @@ from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.setting import read_settings
 from dpmesh._config.shim import ShimSettings
+from dpmesh._config.slo import SloSettings
 from dpmesh._errors import StartError, UsageError
 from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net.address import Address, check_exposure, local_host_towards
@@ -66,7 +67,7 @@ async def scheduler(args: Namespace) -> None:
     gate = Gate(credentials, keys.value.keys)
     if gate.keys and not credentials.token:
         raise UsageError("with API keys, the scheduler needs a mesh token too: --token-file or DPCTL_TOKEN")
-    settings = read_settings(SchedulerSettings, vars(args))
+    settings = read_settings(SchedulerSettings, vars(args), slo=read_settings(SloSettings, vars(args)))
     with _telemetry.tracing("dpmesh-scheduler") as tracer:
         async with (
             serve_scheduler(args.listen, settings, tracer, gate, liveness.warn) as address,

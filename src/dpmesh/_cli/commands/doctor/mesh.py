@@ -85,6 +85,11 @@ def fleet_health(overview: Overview) -> Iterator[Finding]:
         if problem.reason == "mixed_weights":
             fix = "give the other weights a --name of their own, or change them all with `dpctl rollout`"
             yield Finding("weights", "warn", problem.detail, fix)
+        elif problem.reason == "slo_unattainable":
+            fix = "relax it with `dpctl slo`, or use faster GPUs; more replicas will not help"
+            yield Finding("slo", "warn", problem.detail, fix)
+        elif problem.reason == "slo_missed":
+            yield Finding("slo", "warn", problem.text, "add replicas with `dpctl scale`, or see `dpctl slo`")
         elif problem.reason == "replica_lost":
             yield Finding("replicas", "warn", problem.text, "check the host, and start its replicas again")
 
