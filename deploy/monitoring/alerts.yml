@@ -106,6 +106,26 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests fail through no fault of the caller"
           description: The `outcome` label of dpmesh_request_duration_seconds gives the reasons.
 
+      - alert: DpmeshSloMissed
+        # The scheduler counts these, so every shim reports the same. It takes 20 requests to judge.
+        expr: |
+          max by (model) (increase(dpmesh_slo_requests_total{verdict="met"}[15m]))
+          / (sum by (model) (max by (model, verdict) (increase(dpmesh_slo_requests_total[15m]))) >= 20)
+          < max by (model) (dpmesh_slo_share)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Only {{ $value | humanizePercentage }} of requests for {{ $labels.model }} meet its SLO
+          description: The `verdict` label of dpmesh_slo_requests_total says how they miss. Add replicas, or see `dpctl slo`.
+
+      - alert: DpmeshSloUnattainable
+        expr: max by (model) (dpmesh_problem{reason="slo_unattainable"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Even an idle replica of {{ $labels.model }} cannot meet its SLO
+          description: "`dpctl slo` says why. More replicas will not help."
+
       - alert: DpmeshSlowFirstToken
         expr: |
           histogram_quantile(0.95,

@@ -14,46 +14,46 @@ from dpmesh.v1.fleet_pb2 import SloStatus
 _REMEMBERED_PROMPTS = 128
 _FEWEST_PROMPTS = 20  # with fewer, one long prompt would decide
 _FEWEST_SAMPLES = 4  # of the engine's speed
-_LOOK_INTERVAL_S = 1.0
+_JUDGE_INTERVAL_S = 1.0
 
 
 class Objective:
     """Tries the stated SLO on the sizes of recent prompts, at the speed of the model's faster replicas."""
 
     def __init__(self) -> None:
-        self.stated: Mapping[str, float] = {}
+        self._stated: Mapping[str, float] = {}
         self.unattainable: dict[str, str] = {}  # why, by the field of `Slo` that asks too much
         self._slo: Slo | None = None  # while a replica runs
         self._prompts = deque[tuple[int, int]](maxlen=_REMEMBERED_PROMPTS)  # tokens, and those cached
-        self._looked_at = -math.inf
+        self._sampled_at = self._judged_at = -math.inf
 
     def look(self, pool: Pool | None, stated: Mapping[str, float], now: float) -> None:
         self._slo = replace(pool.slo, **stated) if pool else None
-        if stated == self.stated and now - self._looked_at < _LOOK_INTERVAL_S:
-            return
-        self.stated, self.unattainable = stated, {}
-        if pool and self._slo and stated and pool.speed.samples >= _FEWEST_SAMPLES:
-            self._sample(pool)
-            self._judge(self._slo, pool.speed)
-        self._looked_at = now
+        if pool:
+            self._sample(pool, now)
+        if stated != self._stated or now - self._judged_at >= _JUDGE_INTERVAL_S:
+            self._stated, self.unattainable, self._judged_at = stated, {}, now
+            if pool and self._slo and stated and pool.speed.samples >= _FEWEST_SAMPLES:
+                self._judge(self._slo, pool.speed)
 
     def status(self) -> SloStatus:
-        slo = self._slo or Slo(**self.stated)
-        known = [name for name in ("ttft_s", "tpot_s") if self._slo or name in self.stated]
+        slo = self._slo or Slo(**self._stated)
+        known = [name for name in ("ttft_s", "tpot_s") if self._slo or name in self._stated]
         return SloStatus(
             **{name: getattr(slo, name) for name in known},
             share=slo.share,
             prefill_factor=slo.prefill_factor,
-            stated=sorted(self.stated),
+            stated=sorted(self._stated),
             unattainable=", and ".join(self.unattainable.values()),
         )
 
-    def _sample(self, pool: Pool) -> None:
+    def _sample(self, pool: Pool, now: float) -> None:
         for endpoint in islice(pool.ready, _REMEMBERED_PROMPTS):
             newest_first = islice(reversed(endpoint.load.decoding.values()), _FEWEST_PROMPTS)
-            for leased in takewhile(lambda each: each.first_token_at > self._looked_at, newest_first):
+            for leased in takewhile(lambda each: each.first_token_at > self._sampled_at, newest_first):
                 if not leased.request.batch and leased.request.sequences == 1:
                     self._prompts.append((leased.tokens, min(leased.tokens, leased.found_tokens or 0)))
+        self._sampled_at = now
 
     def _judge(self, slo: Slo, speed: Speed) -> None:
         """Tries the prompt that the SLO's share just includes, or an empty one until it has seen enough."""

@@ -116,6 +116,12 @@ HEALTHY = {
     'dpmesh_replica_restarts{model="m", replica="r"}': "0x30 1x14",
     'dpmesh_request_duration_seconds_count{outcome="ok"}': "0+1000x45",
     'dpmesh_request_duration_seconds_count{outcome="invalid_request"}': "0+500x45",
+    'dpmesh_slo_share{model="m"}': "0.9x45",
+    'dpmesh_slo_requests_total{model="m", verdict="met"}': "0+100x45",
+    'dpmesh_slo_requests_total{model="m", verdict="refused"}': "0+10x45",
+    'dpmesh_slo_share{model="quiet"}': "0.9x45",
+    'dpmesh_slo_requests_total{model="quiet", verdict="met"}': "0x45",
+    'dpmesh_slo_requests_total{model="quiet", verdict="missed_ttft"}': "0+1x45",
     'gen_ai_server_time_to_first_token_seconds_bucket{le="1"}': "0+100x45",
     'gen_ai_server_time_to_first_token_seconds_bucket{le="10"}': "0+100x45",
     'gen_ai_server_time_to_first_token_seconds_bucket{le="+Inf"}': "0+100x45",
@@ -141,6 +147,8 @@ TROUBLES = {
     "DpmeshTooFewReplicas": {'dpmesh_model_wanted_replicas{model="m"}': "3x45"},
     "DpmeshQueueDoesNotEmpty": {'dpmesh_model_queued_requests{model="m"}': "1x45"},
     "DpmeshRequestsFail": {'dpmesh_request_duration_seconds_count{outcome="queue_full"}': "0+50x45"},
+    "DpmeshSloMissed": {'dpmesh_slo_requests_total{model="m", verdict="refused"}': "0+12x45"},
+    "DpmeshSloUnattainable": {'dpmesh_problem{reason="slo_unattainable"}': "1x45"},
     "DpmeshSlowFirstToken": {'gen_ai_server_time_to_first_token_seconds_bucket{le="1"}': "0+50x45"},
 }
 

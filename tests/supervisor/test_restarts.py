@@ -30,10 +30,15 @@ def answer(up, model):
 
 
 def test_a_state_folder_brings_back_counts_weights_and_adapters_until_the_command_changes(tmp_path):
-    flags = ["--state-dir", tmp_path, "--replicas", 1]
+    flags = ["--state-dir", tmp_path, "--replicas", 1, "--ttft", 30]
     with sim_up(*flags) as up:
         first = answer(up, "m")
-        for words in ("rollout m --weights tuned", "scale m 2 --wait", "lora add sql org/sql"):
+        for words in (
+            "rollout m --weights tuned",
+            "scale m 2 --wait",
+            "lora add sql org/sql",
+            "slo m --tpot 2",
+        ):
             result = up.dpctl(*words.split())
             assert (result.returncode, UNSAVED in result.stderr) == (0, False), result.stderr
         changed = [answer(up, name) for name in ("m", "sql")]
@@ -46,6 +51,8 @@ def test_a_state_folder_brings_back_counts_weights_and_adapters_until_the_comman
         assert [answer(up, name) for name in ("m", "sql")] == changed
         assert [replica["state"] for replica in up.replicas()] == ["ready"] * 3
         assert "leaving" not in up.output
+        slo = json.loads(up.dpctl("slo", "m", "-o", "json").stdout)
+        assert (slo["stated"], slo["ttft_s"], slo["tpot_s"]) == (["tpot_s", "ttft_s"], 30, 2)
 
     with sim_up(*flags, "--max-num-seqs", 8) as up:
         assert "the weights tuned" in up.expect(r"m: its command line has changed, so .* dropped: .*")[0]
