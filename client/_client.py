@@ -1,6 +1,9 @@
 """Defines `connect` and `Client`, the async Python API."""
 
+import asyncio
+import time
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, Self
 
 from dpmesh import _telemetry
@@ -8,6 +11,7 @@ from dpmesh._net.address import default_scheduler, parse_schedulers
 from dpmesh._net.credentials import Credentials, Tls, default_tls, default_token
 from dpmesh.client._calls.call import calling
 from dpmesh.client._calls.router import Router
+from dpmesh.client._calls.split import spread
 from dpmesh.client._calls.starts import generate_start
 from dpmesh.client._control import Control
 from dpmesh.v1.inference_pb2 import (
@@ -98,10 +102,15 @@ class Client(Control):
     async def _stream(
         self, request: GenerateRequest, timeout_s: float | None, priority: str, tenant: str
     ) -> AsyncGenerator[GenerateResponse, None]:
-        start = generate_start(request, _telemetry.trace_context())
-        async with calling(
-            self._router, request.model, start, timeout_s, priority=priority, tenant=tenant
-        ) as call:
+        router, model, waited_s = self._router, request.model, 0.0
+        if not router.directory.tried.is_set():  # the fleet decides how a request is hashed and cut
+            began = time.monotonic()
+            with suppress(TimeoutError):  # the call then reports it
+                await asyncio.wait_for(router.open(), timeout_s)
+            waited_s = time.monotonic() - began
+        start = generate_start(request, _telemetry.trace_context(), router.first_name)
+        whole = calling(router, model, start, timeout_s, priority=priority, tenant=tenant, waited_s=waited_s)
+        async with spread(router, model, start, whole) as call:
             async for part in call:
                 yield GenerateResponse.FromString(part)
 

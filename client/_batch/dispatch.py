@@ -5,13 +5,15 @@ import json
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from dpmesh import _errors, _requests
 from dpmesh._errors import MeshError
 from dpmesh._tasks import background, cancel_and_wait
-from dpmesh.client._calls.call import calling
-from dpmesh.client._calls.starts import http_start
+from dpmesh.client._calls.call import Call, calling
+from dpmesh.client._calls.demand import order_of
+from dpmesh.client._calls.split import SplitCall, spread
+from dpmesh.client._calls.starts import fields_of, http_start
 from dpmesh.client._client import Client
 from dpmesh.v1 import error_pb2 as reasons
 
@@ -51,11 +53,6 @@ class BatchReply:
     status: int
     body: bytes = b""
     error: MeshError | None = None
-
-
-def to_json(value: Any) -> bytes:
-    """A lone surrogate becomes its JSON escape."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
 class Dispatcher:
@@ -104,13 +101,10 @@ class Dispatcher:
         request_id = _requests.new_request_id()
         if request.problem:
             return _failure(request_id, MeshError(reasons.INVALID_REQUEST, request.problem))
+        await self._client._router.open()
         while True:
             try:
-                named, start = http_start(request.path, request.body, {})
-                start.request_id = request_id
-                async with calling(
-                    self._client._router, request.model or named, start, priority="batch"
-                ) as call:
+                async with self._calling(request, request_id) as call:
                     return _reply(request_id, call.status, b"".join([part async for part in call]))
             except MeshError as error:
                 if error.reason in _OWN_FAULT:
@@ -118,6 +112,14 @@ class Dispatcher:
                 if error.reason not in _BUSY:
                     raise
             await self._pause()
+
+    def _calling(self, request: BatchRequest[K], request_id: str) -> Call | SplitCall:
+        router, fields = self._client._router, fields_of(request.body)
+        named, start = http_start(request.path, request.body, {}, router.first_name, fields)
+        model, start.request_id = request.model or named, request_id
+        return spread(
+            router, model, start, calling(router, model, start, priority="batch", order=order_of(fields))
+        )
 
     def _has_room(self, in_flight: int) -> bool:
         return (

@@ -17,9 +17,10 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from dpmesh._bodies import to_json
 from dpmesh._errors import UsageError, reason_name
 from dpmesh._net.transport import MAX_REPLY_BYTES
-from dpmesh.client._batch.dispatch import BatchReply, to_json
+from dpmesh.client._batch.dispatch import BatchReply
 from dpmesh.client._batch.source import RowPosition, Source
 
 FORMAT_VERSION = 1

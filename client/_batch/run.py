@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from dpmesh._bodies import to_json
 from dpmesh._errors import UsageError
 from dpmesh.client._batch.bar import progress
-from dpmesh.client._batch.dispatch import BatchReply, BatchRequest, Dispatcher, to_json
+from dpmesh.client._batch.dispatch import BatchReply, BatchRequest, Dispatcher
 from dpmesh.client._batch.order import ordered
 from dpmesh.client._batch.output import OutputFile
 from dpmesh.client._batch.source import RowPosition, Source

@@ -35,14 +35,15 @@ class _Waiter:
 
 @dataclass
 class _Line:
-    """The requests of one name and priority. Tenants take turns, and each one's go by arrival."""
+    """The requests of one name and priority. Tenants take turns, and each one's go by order and arrival."""
 
     flows: OrderedDict[str, list[_Waiter]] = field(default_factory=OrderedDict)
     requests: int = 0
     prompt_tokens: int = 0
 
     def add(self, waiter: _Waiter) -> None:
-        insort(self.flows.setdefault(waiter.ask.tenant, []), waiter, key=lambda each: each.arrived_at)
+        flow = self.flows.setdefault(waiter.ask.tenant, [])
+        insort(flow, waiter, key=lambda each: (each.ask.order, each.arrived_at))
         self.requests += 1
         self.prompt_tokens += waiter.ask.demand.prompt_tokens
 

@@ -30,13 +30,16 @@ def calling(
     timeout_s: float | None = None,
     *,
     priority: str = "interactive",
+    order: int = 0,
     tenant: str = "",
     callers_id: str = "",
     only: Route | None = None,
+    waited_s: float = 0,
 ) -> "Call":
     """Enter the result, which waits for the answer to begin. Leaving early, or the time limit, aborts it.
 
-    A request that `only` one replica can answer goes straight there, and is not tried again.
+    A request that `only` one replica can answer goes straight there, and is not tried again. `waited_s`
+    is the part of the time limit that has passed.
     """
     router.check_usable()  # first, since a forked child may have no event loop
     if len(model) > MAX_MODEL_NAME_CHARS:
@@ -48,11 +51,14 @@ def calling(
         demand=start.demand,
         trace_context=start.trace_context,
         priority=_PRIORITIES[priority],
+        order=order,
         tenant=tenant,
         request_id=f"{start.request_id} {callers_id}" if callers_id else start.request_id,
     )
-    del start.demand.prefix_hashes[:], start.demand.prefix_ends[:]  # only the scheduler reads them
-    return Call(router, start, ask, timeout_s, only)
+    call = Call(router, start, ask, timeout_s, only)
+    if waited_s:
+        call.backdate(waited_s)
+    return call
 
 
 class Call:
@@ -61,6 +67,7 @@ class Call:
     def __init__(
         self, router: Router, start: Start, ask: AssignRequest, timeout_s: float | None, only: Route | None
     ) -> None:
+        del start.demand.prefix_hashes[:], start.demand.prefix_ends[:]  # only the scheduler reads them
         self.replica_id = ""  # the one that began the answer
         self.status = 0
         self.content_type = ""
@@ -68,7 +75,7 @@ class Call:
         self.expected_cached_tokens = 0
         self.sink: Sink | None = None  # gets the parts that arrive while the reader waits for one
         self._router = router
-        self._start = start
+        self._start = self._whole = start  # they differ for a slice of a wide request
         self._ask = ask
         self._prompt_tokens = ask.demand.prompt_tokens
         self._asked_at = time.monotonic()
@@ -79,6 +86,18 @@ class Call:
         self._retries = Retries()
         self._lost: Sequence[tuple[int, float]] = ()  # incarnations, and when, since it last had output
         self._attempt: Attempt | None = None
+
+    def backdate(self, by_s: float) -> None:
+        self._asked_at -= by_s
+        self._deadline = self._deadline and self._deadline - by_s
+
+    def sliced(self, start: Start) -> "Call":
+        """A call for a slice of this request, with its terms, its time limit and its quarantine."""
+        ask = copy(self._ask)
+        ask.demand.CopyFrom(start.demand)
+        call = Call(self._router, start, ask, self._timeout_s, None)
+        call._whole, call._asked_at, call._deadline = self._start, self._asked_at, self._deadline
+        return call
 
     @property
     def usage(self) -> TokenCounts | None:
@@ -101,8 +120,8 @@ class Call:
         return self._attempt.peek() if self._attempt else b""
 
     async def __aenter__(self) -> Self:
-        if self._timeout_s:
-            self._timer = asyncio.get_running_loop().call_later(self._timeout_s, self.abort, self.timed_out())
+        if self._timeout_s and self._deadline:
+            self._timer = asyncio.get_running_loop().call_at(self._deadline, self.abort, self.timed_out())
         try:
             attempt = await self._next_attempt(None)
         except BaseException:
@@ -162,6 +181,8 @@ class Call:
                             self._attempt = self._router.send_to(self._only, self._start)
                         else:
                             self._attempt = await self._router.send(self._ask, self._start)
+                        if self._whole is not self._start:  # so that it no longer counts as queued
+                            self._whole.lease.CopyFrom(self._start.lease)
                         await self._attempt.wait()
                     except MeshError as failure:
                         error = failure
@@ -235,7 +256,7 @@ class Call:
         return Setback.FAULT if error.reason == reasons.INTERNAL else None
 
     def _fingerprint(self) -> int:
-        request = self._start.http.body or self._start.generate.SerializeToString(deterministic=True)
+        request = self._whole.http.body or self._whole.generate.SerializeToString(deterministic=True)
         return int.from_bytes(sha256(request).digest()[:8])
 
     def _refuse_if_quarantined(self) -> None:

@@ -51,6 +51,8 @@ class Router:
         self._links: dict[tuple[str, bool], Link] = {}  # by address, and whether it is for large bodies
         self._shunned: dict[int, float] = {}  # until when, by the incarnations whose connections broke
         self._quarantined: dict[int, float] = {}  # this client's own verdicts, and when each ends
+        self._first_names: dict[str, str] = {}  # by a model's other names
+        self.open_splits = 0  # requests that run as several calls
 
     def check_usable(self) -> None:
         if os.getpid() != self._pid:
@@ -68,6 +70,10 @@ class Router:
         if not self._following:
             self._following.append(asyncio.create_task(self.directory.run()))
         await self.directory.tried.wait()
+
+    def first_name(self, model: str) -> str:
+        """The name that a model's prompts are hashed under. An adapter has its own."""
+        return self._first_names.get(model, model)
 
     async def close(self) -> None:
         if os.getpid() == self._pid:
@@ -178,6 +184,9 @@ class Router:
         if len(self._schedulers) > 1:
             for feed, leases in self._leases.items():
                 leases.recall(partial(self.directory.has_left, feed))
+        if routes := self.directory.routes():
+            firsts = {route.models[0] for route in routes}
+            self._first_names = {"": min(firsts)} if len(firsts) == 1 else {}
         self._on_directory(directory)
 
     def link(self, address: str, *, bulk: bool = False) -> Link:

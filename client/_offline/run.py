@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
+from dpmesh._bodies import to_json
 from dpmesh._errors import MeshError
 from dpmesh._requests import new_request_id
 from dpmesh.client._batch.bar import progress
-from dpmesh.client._batch.dispatch import BatchReply, BatchRequest, Dispatcher, to_json
+from dpmesh.client._batch.dispatch import BatchReply, BatchRequest, Dispatcher
 from dpmesh.client._batch.order import ordered, outline
 from dpmesh.client._offline import results
 from dpmesh.client._offline.requests import EMBEDDINGS, Prompt

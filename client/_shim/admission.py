@@ -10,6 +10,7 @@ from dpmesh._errors import MeshError, invalid
 from dpmesh._net.gate import Gate, too_many_requests
 from dpmesh.client._calls.call import Call, calling
 from dpmesh.client._calls.router import Router
+from dpmesh.client._calls.split import SplitCall, spread
 from dpmesh.client._calls.starts import too_large
 from dpmesh.client._shim.counters import OPEN_REQUESTS, Counters, cell_of
 from dpmesh.client._shim.observer import Observed, Observer
@@ -33,6 +34,7 @@ class AdmittedRequest:
     _timeout_s: float | None
     _quota_key: ApiKey | None
     held_bytes: int = 0
+    order: int = 0  # AssignRequest.order
 
     def hold(self, size_bytes: int) -> None:
         """Counts more of the request's body against the limits."""
@@ -47,7 +49,7 @@ class AdmittedRequest:
     @asynccontextmanager
     async def call(
         self, model: str, start: Start, callers_id: str = "", only: Route | None = None
-    ) -> AsyncIterator[Call]:
+    ) -> AsyncIterator[Call | SplitCall]:
         self.observed.asked(model, callers_id or start.request_id, chat=start.generate.HasField("chat"))
         begun = calling(
             self._admission.router,
@@ -55,6 +57,7 @@ class AdmittedRequest:
             start,
             self._timeout_s,
             priority=self._priority,
+            order=self.order,
             tenant=self._tenant,
             callers_id=callers_id,
             only=only,
@@ -64,7 +67,7 @@ class AdmittedRequest:
             admission.quota.take(key, estimate)
         call, was_refused = None, False
         try:
-            async with begun as call:
+            async with spread(admission.router, model, start, begun) as call:
                 self.observed.began(call)
                 yield call
         except MeshError as error:
@@ -141,7 +144,7 @@ class ShimAdmission:
                     self.empty.set()
 
 
-def _tokens_used(call: Call | None, start: Start, estimate: int) -> int:
+def _tokens_used(call: Call | SplitCall | None, start: Start, estimate: int) -> int:
     """An answer that was cut short has no usage. Its prompt counts as estimated, and each part as a token."""
     if call is None:
         return estimate if start.HasField("lease") else 0

@@ -14,6 +14,7 @@ from dpmesh import _errors, _logs, _telemetry
 from dpmesh._errors import MeshError
 from dpmesh._routes import ROUTES
 from dpmesh.client._calls.call import Call
+from dpmesh.client._calls.split import SplitCall
 from dpmesh.client._control import Control
 from dpmesh.client._shim.metrics.gauges import Gauges
 from dpmesh.client._shim.metrics.instruments import Metrics
@@ -76,7 +77,7 @@ class Observed:
         if chat:
             self.operation = "chat"
 
-    def began(self, call: Call) -> None:
+    def began(self, call: Call | SplitCall) -> None:
         self.first_output_s = time.monotonic() - self.started_at
         self.replica_id = call.replica_id
         self.streamed = self.route == _RPC_ROUTE or call.content_type.startswith("text/event-stream")

@@ -57,7 +57,9 @@ class _Service:
         key = self._admission.gate.admit(metadata, Role.CALLER)
         with self._admission.admit("Generate", metadata, key, context.time_remaining()) as admitted:
             admitted.hold(request.ByteSize())
-            start = generate_start(request, _telemetry.trace_context(admitted.observed.span))
+            start = generate_start(
+                request, _telemetry.trace_context(admitted.observed.span), self._admission.router.first_name
+            )
             async with admitted.call(request.model, start) as call:
                 async for part in call:
                     await context.write(GenerateResponse.FromString(part))

@@ -1,4 +1,4 @@
-"""Checks a caller's JSON body, in whichever of the shim and the replica gets it from the caller."""
+"""Writes JSON bodies, and checks a caller's in whichever of the shim and the replica gets it first."""
 
 import json
 from typing import Any
@@ -34,6 +34,11 @@ def parse(body: bytes) -> dict[str, Any]:
         raise invalid(_TOO_DEEP)
     refuse_transfers(fields)
     return fields
+
+
+def to_json(value: Any) -> bytes:
+    """A lone surrogate becomes its JSON escape."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
 def refuse_transfers(fields: dict[str, Any]) -> None:

@@ -32,6 +32,7 @@ class HttpRoute:
     turns: tuple[str, ...] = ("messages",)  # the fields that hold one conversation
     generates: bool = True  # otherwise each sequence ends with its prefill
     continuable: bool = False  # another replica can carry on its stream
+    results: str = ""  # the reply's list with an entry for each sequence, if replicas can share a request
     is_form: bool = False  # its body is multipart/form-data, and not JSON
     is_public: bool = False  # it needs no key
     reason: str = ""
@@ -70,7 +71,10 @@ _CLOSED = {
     "the mesh carries no WebSocket": "/v1/realtime",
 }
 
-CHAT = HttpRoute("/v1/chat/completions", RouteKind.ENGINE, operation="chat", continuable=True)
+CHAT = HttpRoute(
+    "/v1/chat/completions", RouteKind.ENGINE, operation="chat", continuable=True, results="choices"
+)
+MESSAGES = HttpRoute("/v1/messages", RouteKind.ENGINE, operation="chat")
 RESPONSES = HttpRoute("/v1/responses", RouteKind.ENGINE, operation="chat", turns=("input",))
 STORED_RESPONSE = HttpRoute("/v1/responses/{response_id}", RouteKind.STORED, _GET)
 METRICS = HttpRoute("/metrics", RouteKind.SHIM, _GET)  # the shim also reads each replica's own
@@ -83,12 +87,18 @@ _ROWS = (
         operation="text_completion",
         prompts=("prompt",),
         continuable=True,
+        results="choices",
     ),
     HttpRoute(
-        "/v1/embeddings", RouteKind.ENGINE, operation="embeddings", prompts=("input",), generates=False
+        "/v1/embeddings",
+        RouteKind.ENGINE,
+        operation="embeddings",
+        prompts=("input",),
+        generates=False,
+        results="data",
     ),
     RESPONSES,
-    HttpRoute("/v1/messages", RouteKind.ENGINE, operation="chat"),
+    MESSAGES,
     HttpRoute("/cohere/v2/chat", RouteKind.ENGINE, operation="chat"),
     HttpRoute(
         "/v1/chat/completions/batch", RouteKind.ENGINE, operation="chat", prompts=("messages",), turns=()
@@ -98,7 +108,11 @@ _ROWS = (
     ),
     HttpRoute("/invocations", RouteKind.ENGINE, prompts=("prompt", "input", *_PAIRS)),
     HttpRoute(
-        "/v2/embed", RouteKind.ENGINE, operation="embeddings", prompts=("texts", "inputs"), generates=False
+        "/v2/embed",
+        RouteKind.ENGINE,
+        operation="embeddings",
+        prompts=("texts", "images", "inputs"),
+        generates=False,
     ),
     *(
         HttpRoute(path, RouteKind.ENGINE, prompts=("input",), generates=False)

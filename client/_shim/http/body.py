@@ -39,7 +39,7 @@ async def read_body(request: web.Request, admitted: AdmittedRequest, limit_bytes
 
 
 async def form_fields(request: web.Request, body: bytes) -> dict[str, Any]:
-    """The `model` and `stream` of a multipart form. vLLM refuses any other kind of body in its own words."""
+    """A multipart form's `model`, `stream` and `file`. vLLM refuses any other body in its own words."""
     fields: dict[str, Any] = {}
     if request.content_type != "multipart/form-data":
         return fields
@@ -53,6 +53,8 @@ async def form_fields(request: web.Request, body: bytes) -> dict[str, Any]:
                 return fields | {"stream": fields.get("stream", "").lower() in ("true", "1")}
             if isinstance(part, BodyPartReader) and part.name in ("model", "stream"):
                 fields[part.name] = (await part.read()).decode()
+            elif isinstance(part, BodyPartReader) and part.name == "file":
+                fields[part.name] = await part.read()
             elif isinstance(part, BodyPartReader) and part.name == "vllm_xargs":
                 _bodies.refuse_transfers({part.name: _bodies.parse(bytes(await part.read()))})
     except (ValueError, RuntimeError, AssertionError, HttpProcessingError):

@@ -10,7 +10,7 @@ from multidict import CIMultiDict
 from dpmesh import _bodies, _headers, _requests, _telemetry
 from dpmesh._errors import MeshError
 from dpmesh._routes import RESPONSES, HttpRoute, RouteKind
-from dpmesh.client._calls.demand import demand_of_http
+from dpmesh.client._calls.demand import demand_of_http, order_of
 from dpmesh.client._shim.admission import AdmittedRequest, ShimAdmission
 from dpmesh.client._shim.http.body import form_fields, read_body
 from dpmesh.client._shim.http.chunks import Chunks
@@ -52,7 +52,8 @@ class Forwarding:
                 limit_bytes = self._admission.max_request_bytes
                 body = b"" if request.method == "GET" else await read_body(request, admitted, limit_bytes)
                 fields = _bodies.parse(body) if route.has_json else await self._fields(route, request, body)
-                model, demand = demand_of_http(route, fields)
+                model, demand = demand_of_http(route, fields, self._router.first_name)
+                admitted.order = order_of(fields, request.headers.get("x-vllm-priority"))
                 start = Start(
                     request_id=request_id,
                     demand=demand,

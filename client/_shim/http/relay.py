@@ -14,6 +14,7 @@ from dpmesh._errors import MeshError
 from dpmesh._headers import Headers
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.client._calls.call import Call
+from dpmesh.client._calls.split import SplitCall
 from dpmesh.client._shim.http.chunks import UNSENT_LIMIT_BYTES, Chunks
 
 SILENCE_LIMIT_S = 13.0  # proxies cut a silent connection after 30 or 60 s
@@ -40,7 +41,7 @@ class Relay:
         self._path = path
         self._headers = headers
         self._streams = streams
-        self._call: Call | None = None
+        self._call: Call | SplitCall | None = None
         self._stream: _EventStream | None = None
         self._progress = 0
         self._silent_s = 0.0
@@ -83,7 +84,7 @@ class Relay:
         await self._stream.prepare(self._request)
         return self._stream
 
-    async def answer(self, call: Call, chunks: Chunks) -> web.StreamResponse:
+    async def answer(self, call: Call | SplitCall, chunks: Chunks) -> web.StreamResponse:
         self._call, self._streams = call, call.content_type.startswith(_EVENTS)
         await self.dismiss_helpers()
         self._headers["x-dpmesh-replica"] = header_text(call.replica_id)

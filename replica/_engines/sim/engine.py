@@ -43,7 +43,6 @@ class _Generation:
     params: pb.SamplingParams
     work: Work
     unfinished: int
-    has_begun: bool = False
     outputs: deque[pb.Output] = field(default_factory=deque)
     ready: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -58,6 +57,7 @@ class _Choice:
     stops: text.StopFilter
     max_tokens: int
     generated: int  # with those that an earlier replica generated
+    has_begun: bool = False
 
 
 @dataclass
@@ -115,7 +115,7 @@ class SimEngine:
         return "a prompt matched --sim-crash-on"
 
     async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
-        await openai.answer(self, request, work, reply)
+        await openai.answer(self._generate, self.models[0], request, work, reply)
 
     def can_check(self, request: HttpRequest) -> bool:
         return True
@@ -134,30 +134,39 @@ class SimEngine:
                 self._on_step()
             self._has_work.clear()
 
-    async def generate(
-        self, request: pb.GenerateRequest, work: Work
+    def generate(self, request: pb.GenerateRequest, work: Work) -> AsyncGenerator[pb.GenerateResponse, None]:
+        return self._generate([request], work)
+
+    async def _generate(
+        self, requests: list[pb.GenerateRequest], work: Work
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        """The requests differ only in their prompts. Indexes count through each one's `n` in turn."""
         if not work.check_only:
-            self._drill(text.prompt_text(request))
-        prompt, params, journal = text.prompt_ids(request), request.sampling, work.journal
-        max_tokens = self._check(len(prompt), params)
+            self._drill("\n".join(map(text.prompt_text, requests)))
+        request, prompts = requests[0], list(map(text.prompt_ids, requests))
+        params, journal, n = request.sampling, work.journal, request.sampling.n or 1
+        limits = [self._check(len(prompt), params) for prompt in prompts]
         if request.model and request.model not in self.models:
             raise MeshError(MODEL_NOT_FOUND, f"model {request.model[:100]!r} does not exist")
         await work.stop_if_check()
         adapter = self.adapters.get(request.model, 0)
         journal.bind_adapter(adapter)
         weights = self.weights ^ adapter
-        stream = _Generation(params, work, unfinished=params.n or 1)
+        stream = _Generation(params, work, unfinished=n * len(prompts))
         stateful = stream.unfinished > 1 or params.presence_penalty or params.frequency_penalty
         records = journal.begin(faithful=not stateful)
-        known = [*prompt, *journal.earlier.token_ids]
-        done, pieces = len(known) - len(prompt), text.blocks(known, BLOCK_TOKENS, weights)
-        choices = {}
-        for index in range(stream.unfinished):
-            seq = Sequence(len(known), max(1, max_tokens - done), pieces)
-            sampler = text.Sampler(known, weights, self._random_stream(params, index))
-            choices[seq] = _Choice(stream, index, sampler, text.StopFilter(params.stop[:]), max_tokens, done)
-        first, choice = next(iter(choices.items()))
+        done = len(journal.earlier.token_ids)
+        choices: dict[Sequence, _Choice] = {}
+        for prompt, limit in zip(prompts, limits, strict=True):
+            known = [*prompt, *journal.earlier.token_ids]
+            pieces = text.blocks(known, BLOCK_TOKENS, weights)
+            for index in range(n):
+                sampler = text.Sampler(known, weights, self._random_stream(params, index))
+                seq = Sequence(len(known), max(1, limit - done), pieces)
+                choices[seq] = _Choice(
+                    stream, len(choices), sampler, text.StopFilter(params.stop[:]), limit, done
+                )
+        choice = next(iter(choices.values()))
         for (token_id,) in journal.replay():
             piece, _ = choice.stops.feed(text.TEXTS[token_id], last=False)
             yield pb.GenerateResponse(outputs=[pb.Output(text=piece, token_ids=[token_id])])
@@ -179,9 +188,11 @@ class SimEngine:
                 if records:
                     journal.record(response.outputs[0].token_ids, finished=finished)
                 if finished:
-                    response.usage.prompt_tokens = len(prompt)
+                    response.usage.prompt_tokens = sum(map(len, prompts))
                     response.usage.completion_tokens = sum(each.generated for each in choices.values())
-                    response.usage.cached_tokens = min(len(prompt) - 1, first.cached_tokens or 0)
+                    response.usage.cached_tokens = min(
+                        len(prompts[-1]) - 1, list(choices)[-n].cached_tokens or 0
+                    )
                 yield response
         finally:
             for seq in choices:
@@ -223,15 +234,16 @@ class SimEngine:
     def _random_stream(self, params: pb.SamplingParams, index: int) -> random.Random | None:
         if params.HasField("temperature") and params.temperature == 0:
             return None
-        return random.Random(params.seed + index) if params.HasField("seed") else self._rng
+        is_seeded = params.HasField("seed") and params.seed != -1
+        return random.Random(params.seed + index) if is_seeded else self._rng
 
     def _emit(self, seq: Sequence) -> None:
         choice = self._choices[seq]
         stream, params, token = choice.stream, choice.stream.params, choice.sampler.next()
         choice.generated += 1
         stream.work.output_tokens += 1
-        if not stream.has_begun and choice.index == 0:
-            stream.has_begun = True
+        if not choice.has_begun and choice.index % (params.n or 1) == 0:
+            choice.has_begun = True
             stream.work.on_first_token(seq.prompt_tokens, seq.cached_tokens or 0)
         output = pb.Output(index=choice.index, token_ids=[token.id])
         if params.HasField("logprobs"):

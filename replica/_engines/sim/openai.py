@@ -2,14 +2,14 @@
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
 
 from google.protobuf import json_format
 
 from dpmesh._errors import invalid
-from dpmesh.replica._engines.engine import Engine, HttpReply, Work
+from dpmesh.replica._engines.engine import HttpReply, Work
 from dpmesh.replica._engines.sim.text import TEXTS, prompt_ids
 from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.replica_pb2 import HttpRequest
@@ -17,9 +17,10 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _FINISH = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 Json = dict[str, Any]
+Generate = Callable[[list[pb.GenerateRequest], Work], AsyncGenerator[pb.GenerateResponse, None]]
 
 
-async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpReply) -> None:
+async def answer(generate: Generate, model: str, request: HttpRequest, work: Work, reply: HttpReply) -> None:
     if request.path == "/detokenize":
         return _detokenize(request.body, reply)
     if request.path not in (_CHAT, _COMPLETIONS):
@@ -27,7 +28,7 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
     chat = request.path == _CHAT
     try:
         body = json.loads(request.body)
-        typed = _typed_request(body, chat)
+        typed = _typed_requests(body, chat)
         streamed = bool(body.get("stream"))
         wants_usage = (body.get("stream_options") or {}).get("include_usage")
     except (ValueError, TypeError, KeyError, AttributeError, json_format.ParseError) as error:
@@ -38,11 +39,12 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{work.request_id}",
         "object": ("chat.completion.chunk" if streamed else "chat.completion") if chat else "text_completion",
         "created": int(time.time()),
-        "model": typed.model or engine.models[0],
+        "model": typed[0].model or model,
     }
-    parts: list[list[pb.Output]] = [[] for _ in range(typed.sampling.n or 1)]
+    n = typed[0].sampling.n or 1
+    parts: list[list[pb.Output]] = [[] for _ in range(n * len(typed))]
     reply.start(200, "text/event-stream; charset=utf-8" if streamed else "application/json")
-    async with aclosing(engine.generate(typed, work)) as responses:
+    async with aclosing(generate(typed, work)) as responses:
         async for response in responses:
             for output in response.outputs:
                 first = not parts[output.index]
@@ -65,8 +67,8 @@ async def answer(engine: Engine, request: HttpRequest, work: Work, reply: HttpRe
     else:
         choices = [_choice(outputs, body, chat, "message", with_role=True) for outputs in parts]
         if body.get("return_token_ids"):
-            for holder in [envelope] if chat else choices:
-                holder["prompt_token_ids"] = prompt_ids(typed)
+            for index, holder in enumerate([envelope] if chat else choices):
+                holder["prompt_token_ids"] = prompt_ids(typed[index // n])
         reply.write(_json({**envelope, "choices": choices, "usage": usage}), last=True)
 
 
@@ -79,26 +81,23 @@ def _detokenize(body: bytes, reply: HttpReply) -> None:
     reply.write(_json({"prompt": text}), last=True)
 
 
-def _typed_request(body: Json, chat: bool) -> pb.GenerateRequest:
+def _typed_requests(body: Json, chat: bool) -> list[pb.GenerateRequest]:
     sampling = {name: body.get(name) for name in pb.SamplingParams.DESCRIPTOR.fields_by_name}
     if isinstance(sampling["stop"], str):
         sampling["stop"] = [sampling["stop"]]
-    prompt: Json
+    prompts: list[Json]
     if chat:
         sampling["logprobs"] = (body.get("top_logprobs") or 0) if body.get("logprobs") else None
         sampling["max_tokens"] = body.get("max_completion_tokens") or sampling["max_tokens"]
         turns = [{"role": turn["role"], "content": _text(turn.get("content"))} for turn in body["messages"]]
-        prompt = {"chat": {"messages": turns}}
+        prompts = [{"chat": {"messages": turns}}]
     else:
         sampling["max_tokens"] = body.get("max_tokens", 16)
         given = body["prompt"]
-        if isinstance(given, list) and given and not isinstance(given[0], int):
-            if len(given) > 1:
-                raise ValueError("the sim engine takes one prompt at a time")
-            (given,) = given
-        prompt = {"text": given} if isinstance(given, str) else {"token_ids": {"ids": given}}
-    fields = {**prompt, "model": body.get("model"), "sampling": sampling}
-    return json_format.ParseDict(fields, pb.GenerateRequest())
+        several = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+        prompts = [{"text": one} if isinstance(one, str) else {"token_ids": {"ids": one}} for one in several]
+    fields = {"model": body.get("model"), "sampling": sampling}
+    return [json_format.ParseDict(fields | prompt, pb.GenerateRequest()) for prompt in prompts]
 
 
 def _text(content: str | Iterable[Json] | None) -> str:

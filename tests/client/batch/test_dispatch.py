@@ -6,9 +6,10 @@ import json
 import pytest
 
 import dpmesh
+from dpmesh._bodies import to_json
 from dpmesh._tasks import background
 from dpmesh.client._batch import dispatch
-from dpmesh.client._batch.dispatch import BatchRequest, Dispatcher, to_json
+from dpmesh.client._batch.dispatch import BatchRequest, Dispatcher
 from dpmesh.v1.error_pb2 import NO_REPLICA, NO_SCHEDULER
 from tests.support.local import FAST
 from tests.support.scripted import ScriptedEngine

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from dpmesh.client._calls.demand import MAX_PREFIX_HASHES, demand_of_generate
 from dpmesh.v1 import inference_pb2 as pb
+from tests.client.calls.known import until_known
 from tests.support.caller import CHAT, COMPLETIONS
 from tests.support.demands import demand_of
 from tests.support.local import FAST
@@ -106,7 +107,7 @@ DOORS = {
 @pytest.mark.parametrize("door", DOORS)
 async def test_each_turn_of_a_session_returns_to_its_replica_whatever_the_door(mesh, door):
     """One at a time, so that no timing decides it. The scenarios in virtual time have the crowds."""
-    caller, rng = await mesh.start(*FAST, replicas=3), random.Random(5)
+    caller, rng = await until_known(await mesh.start(*FAST, replicas=3), 3), random.Random(5)
     system, paths = words(rng, 2000), {}
     sessions = [[words(rng, 500) for _ in range(3)] for _ in range(7)]
     for turn in (1, 2, 3):
