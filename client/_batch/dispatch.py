@@ -12,6 +12,7 @@ from dpmesh._errors import MeshError
 from dpmesh._tasks import background, cancel_and_wait
 from dpmesh.client._calls.call import Call, calling
 from dpmesh.client._calls.demand import order_of
+from dpmesh.client._calls.router import Router
 from dpmesh.client._calls.split import SplitCall, spread
 from dpmesh.client._calls.starts import fields_of, http_start
 from dpmesh.client._client import Client
@@ -101,25 +102,19 @@ class Dispatcher:
         request_id = _requests.new_request_id()
         if request.problem:
             return _failure(request_id, MeshError(reasons.INVALID_REQUEST, request.problem))
-        await self._client._router.open()
+        router, may_split = self._client._router, True
+        await router.open()
         while True:
             try:
-                async with self._calling(request, request_id) as call:
+                async with _calling(router, request, request_id, may_split=may_split) as call:
                     return _reply(request_id, call.status, b"".join([part async for part in call]))
             except MeshError as error:
                 if error.reason in _OWN_FAULT:
                     return _failure(request_id, error)
                 if error.reason not in _BUSY:
                     raise
+            may_split = False  # the queue might never have room for all its slices
             await self._pause()
-
-    def _calling(self, request: BatchRequest[K], request_id: str) -> Call | SplitCall:
-        router, fields = self._client._router, fields_of(request.body)
-        named, start = http_start(request.path, request.body, {}, router.first_name, fields)
-        model, start.request_id = request.model or named, request_id
-        return spread(
-            router, model, start, calling(router, model, start, priority="batch", order=order_of(fields))
-        )
 
     def _has_room(self, in_flight: int) -> bool:
         return (
@@ -143,6 +138,16 @@ class Dispatcher:
                 self._ready_replicas = sum(model.ready_replicas for model in models)
             self._changed.set()
             await asyncio.sleep(_POLL_INTERVAL_S)
+
+
+def _calling(
+    router: Router, request: BatchRequest[K], request_id: str, *, may_split: bool
+) -> Call | SplitCall:
+    fields = fields_of(request.body)
+    named, start = http_start(request.path, request.body, {}, router.first_name, fields)
+    model, start.request_id = request.model or named, request_id
+    whole = calling(router, model, start, priority="batch", order=order_of(fields))
+    return spread(router, model, start, whole) if may_split else whole
 
 
 def _reply(request_id: str, status: int, body: bytes) -> BatchReply:

@@ -76,6 +76,7 @@ class Call:
         self.sink: Sink | None = None  # gets the parts that arrive while the reader waits for one
         self._router = router
         self._start = self._whole = start  # they differ for a slice of a wide request
+        self._suspects_turn: asyncio.Lock | None = None  # slices that may kill engines retry one at a time
         self._ask = ask
         self._prompt_tokens = ask.demand.prompt_tokens
         self._asked_at = time.monotonic()
@@ -97,6 +98,7 @@ class Call:
         ask.demand.CopyFrom(start.demand)
         call = Call(self._router, start, ask, self._timeout_s, None)
         call._whole, call._asked_at, call._deadline = self._start, self._asked_at, self._deadline
+        call._suspects_turn = self._suspects_turn = self._suspects_turn or asyncio.Lock()
         return call
 
     @property
@@ -164,11 +166,15 @@ class Call:
 
     async def _next_attempt(self, error: MeshError | None) -> Attempt:
         """Returns when an attempt has output. `error` is what ended the one before."""
+        turn = None
         try:
             async with nullcontext() if self._deadline is None else asyncio.timeout_at(self._deadline):
                 while True:
                     if error:
                         await self._recover(error)
+                        if self._suspects_turn and self._retries.is_suspect and not turn:
+                            await self._suspects_turn.acquire()
+                            turn = self._suspects_turn
                     self._attempt = None
                     await self._router.open()
                     self._refuse_if_quarantined()
@@ -195,6 +201,8 @@ class Call:
             raise self.timed_out() from None
         finally:
             error = None  # its traceback holds this frame, and the cycle would hold the body
+            if turn:
+                turn.release()
 
     async def _recover(self, error: MeshError) -> None:
         """Prepares the next attempt, or raises: a copy of `error`, since the original would make a cycle."""

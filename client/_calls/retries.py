@@ -38,6 +38,10 @@ class Retries:
     def isolate(self) -> bool:
         return self._strikes >= _STRIKES_TO_ISOLATE
 
+    @property
+    def is_suspect(self) -> bool:
+        return self._strikes > 0
+
     def progressed(self) -> None:
         """Strikes stay: a request may kill each engine only after some output."""
         self._losses, self._pardons, self._paused_s = 0, 0, 0.0

@@ -132,6 +132,15 @@ async def test_an_unstreamed_request_outlives_a_replica_and_its_prompt_is_charge
     assert (tenant.requests, tenant.prompt_tokens, tenant.output_tokens) == (1, 50, 8 * 300)
 
 
+async def test_a_wide_request_that_kills_engines_costs_its_slices_and_at_most_two_more(mesh, monkeypatch):
+    monkeypatch.setattr("dpmesh.client._calls.slices.MAX_SLICES", 4)
+    caller = await fleet(mesh, "--sim-crash-on", "boom", replicas=8)
+    for _ in range(2):
+        async with caller.post(COMPLETIONS, prompt="boom", n=8) as response:
+            assert (await response.json())["error"]["code"] == "quarantined"
+    assert sum(replica.admission.suspects is not None for replica in mesh.replicas) <= 4 + 2
+
+
 async def scripted(mesh, answer):
     async def any_request(request, reply):
         if request.body:
