@@ -14,6 +14,7 @@ from dpmesh import MeshError
 from tests.replica.engines.contract import GREEDY, LIMITS, Contract, collect, ids
 from tests.replica.engines.vllm import tiny
 from tests.replica.engines.vllm.ranks import check_ranks
+from tests.replica.engines.vllm.sliced import check_slices
 from tests.support.caller import CITY, WEATHER_TOOL, joined
 from tests.support.engines import BOOT_LIMIT_S, MODEL, REAL_ENV, REAL_FLAGS, named_vllm, real_bin
 from tests.support.processes import running, starting_up
@@ -102,6 +103,11 @@ async def test_greedy_text_and_usage_equal_plain_vllms_up_to_the_natural_end(cal
 
 async def test_a_seeded_sample_at_the_default_temperature_equals_plain_vllms(caller, plain):
     await both(caller, plain, temperature=openai.omit, seed=0, max_tokens=12)
+
+
+async def test_a_seeded_request_that_is_split_equals_the_whole_one(caller):
+    choices = await check_slices(caller)
+    assert len({choice["message"]["content"] for choice in choices}) > 2  # so the seeds matter
 
 
 async def test_a_json_schema_behaves_as_on_plain_vllm(caller, plain):

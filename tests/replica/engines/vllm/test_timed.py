@@ -16,6 +16,7 @@ from dpmesh.v1.operations_pb2 import UsageRequest
 from dpmesh.v1.operations_pb2_grpc import ShimStub
 from tests.replica.engines.contract import ENDLESS, LIMITS, SLOTS, Contract, collect, ids
 from tests.replica.engines.vllm.ranks import check_ranks
+from tests.replica.engines.vllm.sliced import check_slices
 from tests.support.caller import CHAT, COMPLETIONS, HELLO, WEATHER_TOOL
 from tests.support.engines import BOOT_LIMIT_S, MODEL, TIMED_ENV, TIMED_FLAGS, timed_bin
 from tests.support.processes import dpctl, error_line, running, starting_up
@@ -45,6 +46,10 @@ class TestContract(Contract):
 async def caller(up):
     async with up.calling() as caller:
         yield caller
+
+
+async def test_the_slices_of_a_request_merge_into_this_vllms_own_shapes(caller):
+    assert [choice["index"] for choice in await check_slices(caller)] == [0, 1, 2, 3]
 
 
 async def test_a_hopeless_request_gets_vllms_own_refusal_while_the_engine_is_full(caller):
