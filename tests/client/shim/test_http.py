@@ -162,10 +162,11 @@ async def test_the_model_list_has_every_model(mesh):
     assert (await caller.openai.models.retrieve("org/other")).id == "org/other"
 
 
-def test_media_bytes_are_not_prompt_tokens_and_each_prompt_is_a_sequence():
+def test_media_bytes_are_not_text_tokens_and_each_prompt_is_a_sequence():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 100_000}}
     body = {"messages": [{"role": "user", "content": [image, {"type": "text", "text": "x" * 400}]}]}
-    assert 100 <= demand_of(CHAT, json.dumps(body).encode()).prompt_tokens < 120
+    with_media = demand_of(CHAT, json.dumps(body).encode())
+    assert 100 <= with_media.prompt_tokens - with_media.media_tokens < 120
     demand = demand_of(COMPLETIONS, b'{"prompt": [[1, 2, 3], [4, 5]], "n": 3}')
     assert (demand.prompt_tokens, demand.sequences) == (5, 6)
 
