@@ -1,63 +1,94 @@
-"""Decides how many replicas a model needs: more after seconds of pressure, and fewer after a long calm."""
+"""Decides how many replicas a model needs to meet its SLO: more ahead of a rise, and fewer after a calm."""
 
 import math
-from dataclasses import dataclass
 
+from dpmesh.scheduler._scaling.headroom import Headroom
+from dpmesh.scheduler._scaling.reading import LoadReading, weight
 from dpmesh.v1.spec_pb2 import Scaling
 
-GROW_ABOVE = 0.8  # mean utilization
-SHRINK_TO = 0.6  # the most that the remaining replicas may be left with; the gap keeps a steady load still
-DELAY_LIMIT_S = 1.0
 GROW_AFTER_S = 3.0
-_SMOOTHING_S = 5.0
+_SHRINK_TO = 0.97  # of the limit; the gap keeps a steady load still
 _LOWEST_FULL = 0.05
+_SHORTEST_SMOOTHING_S, _LONGEST_START_S = 5.0, 150.0
+# In starts of a replica, since a burst that is over before one could serve is no reason to launch it.
+_SMOOTHING, _PATIENCE = 0.8, 1 / 6
+_HORIZON = 1.5  # the load of a request goes on rising after it arrives
+_TREND_SMOOTHINGS = 4
 
 
-@dataclass(frozen=True)
-class LoadReading:
-    """One model's load at one moment, counted in whole replicas or expert-parallel groups."""
+class _Forecast:
+    """Follows a load's level, and more slowly its trend (Holt's method)."""
 
-    ready: int = 0
-    busy: float = 0.0  # the sum of their utilizations, each from 0 to 1
-    queued: float = 0.0  # how many replicas the waiting requests would fill
-    delay_s: float = 0.0  # the longest wait at the front of the queue
-    active: bool = False  # a request is open, or has ended since the last reading
-    loading: bool = False  # a replica is on its way
-    drained: int = 0  # by an operator
-    broken: int = 0  # failed, or in a crash loop
+    def __init__(self) -> None:
+        self.level = 0.0
+        self.mean = 0.0  # with no trend, so it never falls below a load that has stopped falling
+        self.trend = 0.0  # each second
+        self._smoothing_s = 0.0
+
+    def add(self, load: float, elapsed_s: float, smoothing_s: float) -> None:
+        if smoothing_s > 2 * self._smoothing_s:  # the trend of a few seconds says nothing of minutes
+            self.level, self.trend = self.mean, 0.0
+        self._smoothing_s = smoothing_s
+        self.mean += (load - self.mean) * weight(elapsed_s, smoothing_s)
+        expected = self.level + self.trend * elapsed_s
+        surprise = (load - expected) * weight(elapsed_s, smoothing_s)
+        self.level = max(0, expected + surprise)
+        self.trend += surprise / max(elapsed_s, _TREND_SMOOTHINGS * smoothing_s)
 
 
 class Autoscaler:
     """Turns one model's load readings into a count of replicas, within its bounds."""
 
     def __init__(self) -> None:
-        self._busy = 0.0
-        self._full = 1.0  # the utilization at which requests began to wait, which can be well short of 1
+        self._load, self._headroom = _Forecast(), Headroom()
+        self._full = (
+            1.0  # the load for each replica at which requests began to wait, which can be far below 1
+        )
+        self._start_s = 0.0  # how long the last new replica took
+        self._asked_at: float | None = None  # for the one that is being timed
+        self._late_since = self._pressed_since = math.inf
         self._needed_at: dict[int, float] = {}  # when each count was last needed
-        self._pressed_since = math.inf
         self._last: tuple[float, int, int] | None = None  # the time, the count and the ready replicas
 
     def decide(self, count: int, reading: LoadReading, scaling: Scaling, now: float) -> int:
         """`count` is how many are wanted now, whether or not they are ready."""
         then, known, ready = self._last or (now, -1, -1)
-        self._busy += (reading.busy - self._busy) * (1 - math.exp((then - now) / _SMOOTHING_S))
-        late = reading.delay_s > DELAY_LIMIT_S
-        if reading.ready and not late:
-            self._full = max(self._full, min(self._busy, reading.busy) / reading.ready)
+        load, headroom, useless = self._load, self._headroom, reading.drained + reading.broken
+        if reading.ready > ready and self._asked_at is not None:
+            self._start_s = min(_LONGEST_START_S, now - self._asked_at)
+        if reading.ready > ready or count - useless <= reading.ready:
+            self._asked_at = None
+        smoothing_s = max(_SHORTEST_SMOOTHING_S, _SMOOTHING * self._start_s)
+        headroom.learn(reading, now - then)
+        load.add(headroom.offered, now - then, smoothing_s)
+        self._late_since = min(self._late_since, now) if reading.late and reading.ready == ready else math.inf
+        late = now - self._late_since >= _PATIENCE * self._start_s
+        if reading.ready and not reading.late:
+            self._full = max(self._full, min(load.level, reading.busy) / reading.ready)
 
-        needed = max(1, math.ceil(self._busy / (SHRINK_TO * self._full))) if reading.active else 0
+        # After a step, the trend lasts for longer than the load stays ahead of its mean.
+        trend = min(load.trend, (headroom.offered - load.mean) / smoothing_s)
+        forecast = min(load.level, headroom.offered) + max(0, trend) * _HORIZON * self._start_s
+        more = math.ceil(forecast / headroom.limit)
+        if headroom.is_shedding:
+            more = max(more, math.ceil(headroom.offered / headroom.limit))
+        if late:
+            more = max(more, reading.ready + max(1, math.ceil(reading.queued)))
+        # Growth is measured from the ready replicas, so that it does not run away while others load.
+        more = min(more, 2 * reading.ready) + useless
+
+        # A replica that is needed now is kept for the whole delay, unless the load is on its way down.
+        fall = min(0, load.trend) * min(scaling.scale_down_after_s, 3 * self._start_s)
+        limit = _SHRINK_TO * min(headroom.limit, self._full)
+        needed = max(1, math.ceil((load.level + fall) / limit)) if reading.active else 0
         fresh = count != known or reading.loading or late
         self._needed_at[count if fresh else min(needed, count)] = now
         self._needed_at = {
             each: at for each, at in self._needed_at.items() if now - at <= scaling.scale_down_after_s
         }
-        wanted = min(count, max(self._needed_at))
+        least = math.ceil(max(load.mean, headroom.offered, forecast) / limit) if reading.active else 0
+        wanted = min(count, max(least, *self._needed_at))
 
-        # Growth is measured from the ready replicas, so that it does not run away while others load.
-        more = math.ceil(min(self._busy, reading.busy) / GROW_ABOVE)
-        if late:
-            more = max(more, reading.ready + min(reading.ready, max(1, math.ceil(reading.queued))))
-        more += reading.drained + reading.broken
         pressed = more > count and 0 < reading.ready == ready
         self._pressed_since = min(self._pressed_since, now) if pressed else math.inf
         if now - self._pressed_since >= GROW_AFTER_S:
@@ -72,5 +103,7 @@ class Autoscaler:
         wanted = min(max(wanted, int(reading.active), scaling.min_replicas), scaling.max_replicas)
         if wanted > count:
             self._needed_at[wanted] = now
+        if self._asked_at is None and reading.ready < wanted - useless and (wanted > count or count != known):
+            self._asked_at = now
         self._last = now, wanted, reading.ready
         return wanted

@@ -1,13 +1,10 @@
 """Plans how one model reaches its desired state: reports go in, and a plan for each supervisor comes out."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from dpmesh._config import slo
 from dpmesh._lifecycle import (
-    CANNOT_START,
     COMING,
     HOLDS_WEIGHTS,
     IN_DRAIN,
@@ -15,15 +12,15 @@ from dpmesh._lifecycle import (
     PENDING,
     READY,
     STOPPABLE,
-    WARMING,
 )
 from dpmesh._limits import MAX_REPLICAS
 from dpmesh._slo import Verdict
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._queueing.queue import ModelQueue
-from dpmesh.scheduler._scaling.autoscale import Autoscaler, LoadReading
+from dpmesh.scheduler._scaling.autoscale import Autoscaler
 from dpmesh.scheduler._scaling.objective import Objective
+from dpmesh.scheduler._scaling.reading import LoadReader, unit_of
 from dpmesh.scheduler._scaling.rollout import Part, Rollout, is_rolling
 from dpmesh.scheduler._scaling.split import Host, split
 from dpmesh.scheduler._scaling.store import SpecStore
@@ -58,10 +55,9 @@ class DesiredModel:
         self._datastore, self._queues = datastore, queues
         self._supervisors: dict[int, _SupervisorState] = {}
         self._objective = Objective()
-        self._autoscaler = Autoscaler()
+        self._reader, self._autoscaler = LoadReader(), Autoscaler()
         self._stated_slo: dict[str, float] = {}
         self._rollout = Rollout()
-        self._served = 0
 
     @property
     def spec(self) -> ModelSpec:
@@ -110,16 +106,21 @@ class DesiredModel:
         names = {alias for endpoint in ready for alias in endpoint.names}
         aliases = sorted((names or {alias for part in parts for alias in part.plan.aliases}) - {name})
         supervised = {replica_id for unit in units for replica_id in unit.replica_ids}
-        loose = len({_unit_of(endpoint) for endpoint in ready if endpoint.id not in supervised})
+        loose = len({unit_of(endpoint) for endpoint in ready if endpoint.id not in supervised})
         scaling = self._scaling(parts, loose)
-        self._objective.look(self._datastore.pools.get(name), self._stated_slo, now)
+        pool = self._datastore.pools.get(name)
+        self._objective.look(pool, self._stated_slo, now)
 
         wanted = sum(part.plan.replicas for part in parts) + loose
         # Each decision waits until the last has been carried out.
         if not settling and all(each.sent in (None, each.report.plan) for _, each in supervisors):
             if not parts and not self.progress.supervisors:
                 wanted = self.progress.wanted_replicas or loose
-            reading = self._read([name, *aliases], list(endpoints.values()), units, now)
+            own, bases = {name, *aliases}, self._datastore.bases
+            queues = [queue for key, queue in self._queues.items() if bases.get(key, key) in own]
+            reading = self._reader.read(
+                pool, queues, units, verdicts or {}, self._objective.unattainable, now
+            )
             wanted = self._autoscaler.decide(wanted, reading, scaling, now)
             if parts:
                 wanted = max(wanted, loose + self.spec.HasField("previous"))  # a rollout is always tried
@@ -162,33 +163,6 @@ class DesiredModel:
             min_replicas=sum(part.report.own.min_replicas for part in parts) + loose,
             max_replicas=sum(part.report.own.max_replicas for part in parts) + loose,
             scale_down_after_s=max(part.report.own.scale_down_after_s for part in parts),
-        )
-
-    def _read(
-        self, names: Sequence[str], endpoints: Sequence[Endpoint], units: Sequence[Unit], now: float
-    ) -> LoadReading:
-        groups = defaultdict(list)
-        for endpoint in endpoints:
-            if endpoint.ready:
-                groups[_unit_of(endpoint)].append(endpoint)
-        own, bases = set(names), self._datastore.bases
-        queues = [queue for name, queue in self._queues.items() if bases.get(name, name) in own]
-        slots = sum(endpoint.load.max_sequences for group in groups.values() for endpoint in group)
-        served, self._served = self._served, sum(endpoint.load.reported.served for endpoint in endpoints)
-        staying = [unit for unit in units if not unit.leaving and not unit.failure]
-        return LoadReading(
-            ready=len(groups),
-            busy=sum(fmean(max(endpoint.load.shares()) for endpoint in group) for group in groups.values()),
-            queued=sum(map(len, queues)) * len(groups) / max(1, slots),
-            delay_s=max(
-                (now - entry.request.arrived_at for queue in queues for entry in queue.front()), default=0
-            ),
-            active=bool(queues)
-            or self._served > served
-            or any(endpoint.load.sequences for endpoint in endpoints),
-            loading=any(unit.state in WARMING for unit in staying),
-            drained=sum(unit.state in IN_DRAIN and not unit.leaving for unit in units),
-            broken=sum(unit.state in CANNOT_START and not unit.leaving for unit in units),
         )
 
     def _steer(self, parts: Sequence[Part], count: int, now: float) -> None:
@@ -253,7 +227,3 @@ def _part(supervisor: _SupervisorState, endpoints: dict[str, Endpoint]) -> Part:
 
 def _room(part: Part) -> int:
     return sum(unit.state != PENDING for unit in part.units) + part.report.spare
-
-
-def _unit_of(endpoint: Endpoint) -> str:
-    return endpoint.info.rank.group or endpoint.id

@@ -12,7 +12,8 @@ from dpmesh._config.flags import merge_flags
 from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
 from dpmesh.replica._engines.engine import EngineSpec
-from dpmesh.scheduler._scaling.autoscale import GROW_AFTER_S, Autoscaler, LoadReading
+from dpmesh.scheduler._scaling.autoscale import GROW_AFTER_S, Autoscaler
+from dpmesh.scheduler._scaling.reading import LoadReading
 from dpmesh.scheduler._scaling.split import Host, split
 from dpmesh.v1.spec_pb2 import Scaling
 
@@ -27,7 +28,7 @@ def follow(demands, *, start=1, low=0, high=16, load_s=10, full=1.0):
         ready = sum(at <= now for at in ready_at)
         delay_s = delay_s + 1 if demand > ready else 0
         busy, queued = full * min(demand, ready), max(0, demand - ready) * bool(ready)
-        reading = LoadReading(ready, busy, queued, delay_s, demand > 0, loading=ready < len(ready_at))
+        reading = LoadReading(ready, busy, queued, delay_s > 1, demand > 0, loading=ready < len(ready_at))
         counts.append(count := scaler.decide(len(ready_at), reading, scaling, now))
         ready_at = (ready_at + [now + load_s] * count)[:count]
     return counts
@@ -44,7 +45,7 @@ FULL = st.sampled_from([1.0, 0.6, 0.2])
 
 @given(st.floats(0.01, 12), st.integers(0, 16), st.integers(0, 60), FULL)
 def test_a_steady_load_ends_at_one_count_that_carries_it(demand, start, load_s, full):
-    counts = follow([demand] * 500, start=start, load_s=load_s, full=full)
+    counts = follow([demand] * (300 + 12 * load_s), start=start, load_s=load_s, full=full)
     assert len(set(counts[-100:])) == 1
     assert demand <= counts[-1] <= math.ceil(demand / 0.6) + 1
     # It may find the limit of a replica by going under it once. After growing, it never shrinks and regrows.
@@ -80,7 +81,9 @@ def test_a_load_that_comes_in_waves_keeps_its_replicas_between_them():
 
 
 AMOUNTS = st.sampled_from([0, 0.5, 3])
-READINGS = st.builds(LoadReading, st.integers(0, 2), AMOUNTS, AMOUNTS, AMOUNTS, broken=st.integers(0, 3))
+READINGS = st.builds(
+    LoadReading, st.integers(0, 2), AMOUNTS, AMOUNTS, st.booleans(), broken=st.integers(0, 3)
+)
 
 
 @given(READINGS, st.integers(0, 3))
@@ -91,7 +94,7 @@ def test_even_a_reading_that_contradicts_itself_gives_a_count_in_bounds(reading,
 
 def test_a_drained_replica_does_not_stand_in_the_way_of_growth():
     scaler, scaling = Autoscaler(), Scaling(max_replicas=9, scale_down_after_s=CALM_S)
-    reading = LoadReading(ready=1, busy=1, queued=5, delay_s=5, active=True, drained=1)
+    reading = LoadReading(ready=1, busy=1, queued=5, late=True, active=True, drained=1)
     assert [scaler.decide(2, reading, scaling, now) for now in range(5)][-1] == 3
 
 
