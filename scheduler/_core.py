@@ -13,6 +13,7 @@ from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._monitoring.record import Record, RequestLog
 from dpmesh.scheduler._monitoring.trace import TraceLines
 from dpmesh.scheduler._queueing.dispatch import hold, next_placement, rank
+from dpmesh.scheduler._queueing.overload import burden, may_shed, shed
 from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._queueing.refusal import refusal
 from dpmesh.scheduler._request import LeasedRequest, QueueEntry, Request
@@ -71,12 +72,16 @@ class Core:
                 hold(context, best)
 
         rank(entry, served)
+        if sheds := may_shed(request, served):
+            entry.burden = burden(request, served)
         self._waiting[request.id] = record
-        queue = self.queues[request.model] = self.queues.get(request.model) or ModelQueue()
+        queue = self.queues[request.model] = self.queues.get(request.model) or ModelQueue(now)
         queue.push(entry)
         if request.deadline < math.inf:
             insort(self._deadlines, (request.deadline, request.id))
         assignments += self._dispatch([request.model, *rivals], now, thorough=False)
+        if sheds and request.id in self._waiting and (error := shed(entry, queue, served, now)):
+            assignments.append(self._refuse(self._dequeue(entry), error, now))
         limits = self.settings.max_queue, self.settings.max_queue_tokens
         while request.id in self._waiting and (victim := queue.overflow(entry, *limits)):
             message = (
@@ -115,7 +120,7 @@ class Core:
         for leased in heard.begun:
             self._note_first_token(endpoint, leased, now)
         if self.trace:
-            self.trace.answered(heard.ended, heartbeat, endpoint.info)
+            self.trace.answered(heard.ended, endpoint.model)
         for leased in heard.ended:
             self._note_end(endpoint, leased)
         datastore.index.trim(replica_id, endpoint.load.free_tokens)
@@ -184,7 +189,7 @@ class Core:
             context, best = found
             record = self._dequeue(context.entry, served=True)
             for name in self._queued_for(best.endpoint):
-                self.queues[name].note_served(context.entry)
+                self.queues[name].note_served(context.entry, now)
             assignments.append(self._lease(record, context, best))
         return assignments
 
@@ -246,7 +251,7 @@ class Core:
         self.datastore.index.confirm(request.prompt, leased.tokens, found_tokens, block_tokens)
         served.pool.note_first_token(now)
         if request.sequences == 1:
-            served.history.note_prompt(request.prompt_tokens, leased.tokens)
+            served.history.note_prompt(request, leased.tokens)
         if not request.batch and not request.avoid:  # one that failed over may have begun long ago
             self.ttfts_s.append(now - request.arrived_at)
 
@@ -261,12 +266,4 @@ class Core:
             served = self.datastore.served(request.model)
             served.history.note_output(request.prompt_tokens, output_tokens)
             if not request.batch:
-                decode_s, ttft_s = (
-                    leased.ended_at - leased.first_token_at,
-                    leased.first_token_at - request.arrived_at,
-                )
-                served.pool.note_end(endpoint, decode_s, output_tokens)
-                cold_s = served.pool.speed.prefill_s(0, leased.tokens)
-                self.verdicts[
-                    endpoint.model, served.pool.slo.judge(ttft_s, cold_s, decode_s, output_tokens)
-                ] += 1
+                self.verdicts[endpoint.model, served.pool.note_end(endpoint, leased)] += 1

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from dpmesh._limits import MAX_MODEL_NAME_CHARS, MAX_PREFIX_HASHES, MAX_SEQUENCES
+from dpmesh._requests import BYTES_PER_TOKEN
 from dpmesh.scheduler._prefix.cache import IndexedPrompt
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
 MAX_TENANT_CHARS = 256
 MAX_REQUEST_ID_CHARS = 256
 _MAX_AVOIDED = 256
+_TEMPLATE_TOKENS = 128  # that a chat template may add
+_ANY_LENGTH = 2**32
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +31,8 @@ class Request:
     tenant: str = ""
     weights: int = 0  # a stream that has begun may continue only on these
     avoid: Sequence[int] = ()  # the incarnations that have failed it
+    order: int = 0  # the lowest goes first in its flow
+    media_tokens: int = 0  # of `prompt_tokens`
     asked_at: float = 0.0
     arrived_at: float = 0.0  # earlier than `asked_at` for a retry
     retry: bool = False
@@ -49,6 +54,8 @@ class Request:
             ask.tenant[: MAX_TENANT_CHARS + 1],
             ask.weights,
             ask.avoid[:_MAX_AVOIDED] or (),
+            ask.order,
+            min(demand.media_tokens, demand.prompt_tokens),
         )
         request.asked_at = request.arrived_at = now
         if ask.waited_s > 0:
@@ -61,6 +68,14 @@ class Request:
     def usual_output_tokens(self) -> int:
         median = self.like_outputs[len(self.like_outputs) // 2]
         return min(median, self.max_output_tokens or median)
+
+    @property
+    def context_tokens(self) -> int:
+        """A context length that is sure to hold it. A token can be one byte, and media any size."""
+        if self.media_tokens:
+            return _ANY_LENGTH
+        output_tokens = self.max_output_tokens or self.like_outputs[-1]
+        return BYTES_PER_TOKEN * self.prompt_tokens + _TEMPLATE_TOKENS + output_tokens
 
     def fault(self, hashes: Sequence[int], ends: list[int]) -> str | None:
         """Says what is wrong with the request and its prefix hashes, if anything is."""
@@ -87,9 +102,12 @@ class QueueEntry:
     bearable_harm: float = math.inf
     review_at: float = 0.0  # when to score it again, if there is no news
     held_at: float = math.inf  # when a batch request first found no room
+    burden: float = 0.0  # its work over its TTFT limit, if its model sheds load
     serial: int = field(default_factory=count().__next__)
 
     def __lt__(self, other: "QueueEntry") -> bool:
+        if self.request.order != other.request.order:
+            return self.request.order < other.request.order
         return self.due_at < other.due_at or (self.due_at == other.due_at and self.serial < other.serial)
 
     def overdue(self, now: float) -> bool:
@@ -109,6 +127,6 @@ class LeasedRequest:
     found_tokens: int | None = None  # in the engine's cache, known at the first token
     first_token_at: float = 0.0
     first_token_step: int = 0
-    output_tokens: int = 0  # known at its end, and zero if it never began
+    output_tokens: int = 0  # of each sequence; known at its end, and zero if it never began
     ended_at: float = math.inf
     lost: bool = False  # with its replica

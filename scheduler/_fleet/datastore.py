@@ -54,7 +54,7 @@ class Datastore:
         """Takes the fields of `Slo` that operators have set, for every model that has any."""
         self._stated_slos = stated
         for model, pool in self.pools.items():
-            pool.stated_slo = stated.get(model, {})
+            pool.state_slo(stated.get(model, {}))
 
     def add(self, endpoint: Endpoint) -> None:
         self.endpoints[endpoint.id] = endpoint
@@ -100,7 +100,7 @@ class Datastore:
         for name in names:
             served = self._names[name]
             del served.endpoints[endpoint.id]
-            served.ready.pop(endpoint, None)
+            served.set_ready(endpoint, False)
             served.pools -= Counter([pool])
             served.pool = next(iter(served.pools), pool)
             if not served.endpoints:
@@ -113,8 +113,9 @@ class Datastore:
     def changed(self, endpoint: Endpoint) -> None:
         """Takes in a change of the replica's state or names."""
         pool = self.pools[endpoint.model]
-        for ready in (pool.ready, *(self._names[name].ready for name in endpoint.names)):
-            ready.setdefault(endpoint) if endpoint.ready else ready.pop(endpoint, None)
+        pool.ready.setdefault(endpoint) if endpoint.ready else pool.ready.pop(endpoint, None)
+        for name in endpoint.names:
+            self._names[name].set_ready(endpoint, endpoint.ready)
         pool.offer(endpoint, afresh=True)
 
     def offer(self, endpoint: Endpoint) -> None:

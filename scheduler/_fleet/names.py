@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container
+from functools import cached_property
 
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.pool import Pool
@@ -24,10 +25,23 @@ class ServedName:
         self._index = index
 
     def match(self, request: Request) -> Match:
-        return self._index.match(request.prompt, request.prompt_tokens, self.history.token_scale)
+        return self._index.match(request.prompt, request.prompt_tokens, self.history.token_scale(request))
 
     def cold_prefill_s(self, request: Request) -> float:
-        return self.pool.speed.prefill_s(0, request.prompt_tokens * self.history.token_scale)
+        return self.pool.speed.prefill_s(0, request.prompt_tokens * self.history.token_scale(request))
+
+    def ttft_limit_s(self, request: Request) -> float:
+        return self.pool.slo.ttft_limit_s(self.cold_prefill_s(request))
+
+    def set_ready(self, endpoint: Endpoint, ready: bool) -> None:
+        self.ready.setdefault(endpoint) if ready else self.ready.pop(endpoint, None)
+        self.__dict__.pop("context_range", None)
+
+    @cached_property
+    def context_range(self) -> tuple[int, int]:
+        """The shortest and the longest `max_model_len` among its ready replicas."""
+        lengths = [endpoint.load.max_model_len for endpoint in self.ready]
+        return min(lengths, default=0), max(lengths, default=0)
 
     def next_open(self, count: int, but: Container[Endpoint]) -> list[Endpoint]:
         return [endpoint for pool in self.pools for endpoint in pool.next_open(count, self.ready, but)]

@@ -2,12 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Mapping
+from statistics import fmean
 
-from dpmesh._slo import Slo
+from dpmesh._slo import Slo, Verdict
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
 from dpmesh.scheduler._latency.slo import ErrorBudget, scaled_slo
 from dpmesh.scheduler._latency.speed import Speed
+from dpmesh.scheduler._request import LeasedRequest
 
 ALIKE = 1.25  # speeds or scores within this ratio may differ only by noise
 _SECOND_CHANCE_S = 10.0  # of idleness, after which a slow replica is measured afresh
@@ -21,14 +23,27 @@ class Pool:
         self.ready: dict[Endpoint, None] = {}
         self.speed = speed  # of its faster replicas
         self.stated_slo = stated_slo or {}  # the fields of `Slo` that the operator has set
-        self.budget = ErrorBudget()
+        self._slo, self._slo_step_s = scaled_slo(speed.base_s, **self.stated_slo), speed.base_s
+        self.budget = ErrorBudget(self._slo.share)
+        self.overloaded_until = 0.0  # it admits only what can be in time, until then
         self.heartbeat_interval_s = 0.0
+        self.mean_speed = 1.0  # of its ready replicas, as a share of `speed`
         self._eager_reviews = 16
         self._open: OrderedDict[Endpoint, None] = OrderedDict()  # may have room; considered in turn
 
     @property
     def slo(self) -> Slo:
-        return scaled_slo(self.speed.base_s, **self.stated_slo)
+        if self._slo_step_s != (step_s := self.speed.base_s):
+            self._slo, self._slo_step_s = scaled_slo(step_s, **self.stated_slo), step_s
+        return self._slo
+
+    def state_slo(self, stated: Mapping[str, float]) -> None:
+        """Misses under an earlier SLO do not count against a new one."""
+        if stated != self.stated_slo:
+            self.stated_slo, self._slo = stated, scaled_slo(self._slo_step_s, **stated)
+            self.budget, self.overloaded_until = ErrorBudget(self._slo.share), 0.0
+            for endpoint in self.endpoints.values():
+                endpoint.predictor = None
 
     def offer(self, endpoint: Endpoint, *, afresh: bool = False) -> None:
         """Notes that the replica may have gained room. `afresh` is for one whose state has changed."""
@@ -68,11 +83,19 @@ class Pool:
                 slow = max(own.prefill_s(0, 1) / usual.prefill_s(0, 1), own.base_s / usual.base_s) > ALIKE
                 if not own.samples or (shunned and slow):
                     load.speed, endpoint.predictor = Speed(like=usual), None
+            self.mean_speed = fmean(usual.base_s / endpoint.load.speed.base_s for endpoint in self.ready)
 
     def note_first_token(self, now: float) -> None:
         if self._eager_reviews:  # so that replicas yet to be tried do not look slower than the first
             self._eager_reviews -= 1
             self.review(now)
 
-    def note_end(self, endpoint: Endpoint, decode_s: float, output_tokens: int) -> None:
-        self.budget.note_end(self.slo, decode_s, output_tokens, len(endpoint.load.decoding) * len(self.ready))
+    def note_end(self, endpoint: Endpoint, leased: LeasedRequest) -> Verdict:
+        """Judges an interactive request that had some output."""
+        request, slo, decode_s = leased.request, self.slo, leased.ended_at - leased.first_token_at
+        self.budget.note_end(
+            slo, decode_s, leased.output_tokens, len(endpoint.load.decoding) * len(self.ready)
+        )
+        # A stream that is being continued had its first token on another replica.
+        ttft_s = 0.0 if request.weights else leased.first_token_at - request.arrived_at
+        return slo.judge(ttft_s, self.speed.prefill_s(0, leased.tokens), decode_s, leased.output_tokens)

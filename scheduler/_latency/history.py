@@ -4,25 +4,48 @@ from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Sequence
 
+from dpmesh.scheduler._request import Request
+
 _REMEMBERED_OUTPUTS = 256  # for each size of prompt
 _FIRST_GUESS = [round(2 ** (half / 2)) for half in range(8, 24)]  # from 16 to 2,900 tokens
 _SIZE_MEMORY = 0.95
 
 
-class History:
-    """One served name's ratio of true to estimated tokens, and its output lengths by size of prompt."""
+class _Scale:
+    """The engine's tokens for each estimated one, lately. A prompt counts as at most `most` times itself."""
 
-    def __init__(self) -> None:
-        self.token_scale = 1.0  # the engine's tokens for each estimated one
+    def __init__(self, most: float) -> None:
+        self.value, self._most = 1.0, most
         self._true = self._estimated = 100.0
-        self._outputs: dict[int, tuple[list[int], deque[int]]] = {}  # sorted, and oldest first
 
-    def note_prompt(self, estimated_tokens: int, true_tokens: int) -> None:
-        # Media and chat templates add tokens that say nothing of the next prompt's text.
-        self._true = _SIZE_MEMORY * self._true + min(true_tokens, 4 * estimated_tokens)
+    def note(self, estimated_tokens: float, true_tokens: float) -> None:
+        self._true = _SIZE_MEMORY * self._true + min(max(0, true_tokens), self._most * estimated_tokens)
         self._estimated = _SIZE_MEMORY * self._estimated + estimated_tokens
         if self._estimated > 1:
-            self.token_scale = max(0.25, self._true / self._estimated)
+            self.value = max(1 / self._most, self._true / self._estimated)
+
+
+class History:
+    """One served name's ratios of true to estimated tokens, and its output lengths by size of prompt."""
+
+    def __init__(self) -> None:
+        self._text = _Scale(4)  # a chat template's tokens say nothing of the next prompt's text
+        self._media = _Scale(64)  # models give an image from tens of tokens to many thousands
+        self._outputs: dict[int, tuple[list[int], deque[int]]] = {}  # sorted, and oldest first
+
+    def token_scale(self, request: Request) -> float:
+        """The engine's tokens for each that the caller has estimated."""
+        if not request.media_tokens:
+            return self._text.value
+        media_share = request.media_tokens / request.prompt_tokens
+        return media_share * self._media.value + (1 - media_share) * self._text.value
+
+    def note_prompt(self, request: Request, true_tokens: int) -> None:
+        text_tokens = request.prompt_tokens - request.media_tokens
+        if request.media_tokens:
+            self._media.note(request.media_tokens, true_tokens - text_tokens * self._text.value)
+        else:
+            self._text.note(text_tokens, true_tokens)
 
     def outputs(self, prompt_tokens: int) -> Sequence[int]:
         """Sorted lengths for prompts within a factor of four of this size. The list is kept up to date."""

@@ -1,5 +1,6 @@
 """Counts one replica's load: its last heartbeat, plus the leases that the heartbeat did not yet show."""
 
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from dpmesh.scheduler._latency.speed import Speed
@@ -8,6 +9,8 @@ from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.scheduler_pb2 import FirstToken, HeartbeatRequest
 
 _PACE_STEPS = 128
+_REMEMBERED_STEPS = 2000  # of ended requests, from which the tokens in a step are learned
+_SPECULATES_ABOVE = 1.1  # tokens in a step; less is the error of counting steps between heartbeats
 _UNREPORTED_ENDS = 64  # requests that may have left the engine while their answers are still being sent
 
 
@@ -30,13 +33,15 @@ class ReplicaLoad:
         self.step_tokens = 0  # prompt tokens that were there when the step in progress began
         self.coasted_s = 0.0  # since then, with no prompt to compute, as far as its leases show
         self.pace_s = 0.0  # its mean step lately
+        self.tokens_per_step = 1.0  # for each sequence; more under speculative decoding
+        self._ended_tokens = self._ended_steps = _REMEMBERED_STEPS / 20
 
         # Each request is in one of these, and each is in order of arrival.
         self.leased: dict[int, LeasedRequest] = {}  # not yet in a heartbeat
         self.prefilling: dict[int, LeasedRequest] = {}
         self.decoding: dict[int, LeasedRequest] = {}
         self._leased_tokens = self._leased_sequences = 0
-        self._context_at_step_zero = self._decoding_sequences = 0
+        self._decoding_prompt_tokens = self._decoding_sequences = self._first_token_steps = 0  # sums
 
     def resize(self, capacity: Capacity) -> None:
         """Copies the sizes, since a proto's fields are slow to read."""
@@ -64,7 +69,8 @@ class ReplicaLoad:
     @property
     def context_tokens(self) -> int:
         """What a decoding step reads. A shared prefix counts for each request, but takes room only once."""
-        known = self._context_at_step_zero + self._decoding_sequences * self.reported.steps
+        steps = self._decoding_sequences * self.reported.steps - self._first_token_steps
+        known = self._decoding_prompt_tokens + int(steps * self.tokens_per_step)
         if self.reported.running <= len(self.decoding) + len(self.prefilling):
             return known
         return max(known, self.kv_tokens - self.free_tokens)
@@ -120,8 +126,8 @@ class ReplicaLoad:
         self.reported = load
         for report in heartbeat.first_tokens[:]:
             self._begin(report, heard, now)
-        for key in ended:
-            self._end(key, heard, now)
+        for key, output_tokens in zip(ended, chain(heartbeat.output_tokens, repeat(0)), strict=False):
+            self._end(key, heard, now, output_tokens)
         sequences = load.running + load.waiting
         while len(self.decoding) + len(self.prefilling) > (sequences and sequences + _UNREPORTED_ENDS):
             self._end(next(iter(self.decoding or self.prefilling)), heard, now)
@@ -142,7 +148,7 @@ class ReplicaLoad:
             left -= chunk
         steps, busy_s = load.steps - before.steps, load.busy_s - before.busy_s
         if 1e-9 < busy_s < 1e9:
-            decoded = max(0, load.decoded_tokens - before.decoded_tokens)
+            decoded = max(0, load.decoded_tokens - before.decoded_tokens) / self.tokens_per_step
             self.speed.observe(busy_s, steps, tokens, pairs, decoded, steps * self.context_tokens)
             self.pace_s += min(1, steps / _PACE_STEPS) * (busy_s / steps - self.pace_s)
 
@@ -156,13 +162,25 @@ class ReplicaLoad:
             self._count_decode(leased, 1)
             heard.begun.append(leased)
 
-    def _end(self, key: int, heard: Heard, now: float) -> None:
+    def _end(self, key: int, heard: Heard, now: float, output_tokens: int = 0) -> None:
+        """Without the replica's count of the output, the steps that the request took tell its length."""
         if leased := self.decoding.pop(key, None):
             self._count_decode(leased, -1)
-            leased.output_tokens = max(1, self.reported.steps - leased.first_token_step + 1)
+            steps = max(1, self.reported.steps - leased.first_token_step + 1)
+            each_tokens = round(output_tokens / max(1, leased.request.sequences))
+            leased.output_tokens = each_tokens or round(steps * self.tokens_per_step)
+            if output_tokens and steps > 1 and leased.request.sequences == 1:
+                self._learn_tokens_per_step(output_tokens, steps)
         if leased := leased or self.prefilling.pop(key, None):
             leased.ended_at = now
             heard.ended.append(leased)
+
+    def _learn_tokens_per_step(self, tokens: int, steps: int) -> None:
+        kept = _REMEMBERED_STEPS / (_REMEMBERED_STEPS + steps)
+        self._ended_tokens = kept * (self._ended_tokens + tokens)
+        self._ended_steps = kept * (self._ended_steps + steps)
+        ratio = self._ended_tokens / self._ended_steps
+        self.tokens_per_step = ratio if ratio > _SPECULATES_ABOVE else 1.0
 
     def _count_lease(self, leased: LeasedRequest, sign: int) -> None:
         self._leased_tokens += sign * (leased.tokens - leased.cached_tokens)
@@ -170,5 +188,6 @@ class ReplicaLoad:
 
     def _count_decode(self, leased: LeasedRequest, sign: int) -> None:
         sequences = leased.request.sequences
-        self._context_at_step_zero += sign * (leased.tokens - sequences * leased.first_token_step)
+        self._decoding_prompt_tokens += sign * leased.tokens
+        self._first_token_steps += sign * sequences * leased.first_token_step
         self._decoding_sequences += sign * sequences

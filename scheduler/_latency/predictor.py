@@ -10,11 +10,11 @@ from dpmesh.scheduler._latency.load import ReplicaLoad
 from dpmesh.scheduler._request import LeasedRequest
 
 _GROWTH_TOKENS = 32  # KV room kept for each sequence's next tokens
-_FUTURE_LOAD = 0.6  # later steps are expected to lie this far from a decode's time towards the TPOT objective
+_FUTURE_LOAD = 0.7  # later steps are expected to lie this far from a decode's time towards the TPOT objective
 _SAMPLED_REQUESTS = 16  # of each kind, decoding and prefilling, whatever the size of the batch
 
 # Seconds of stall that it can bear, seconds behind the pace, tokens done, its limit, like outputs, weight.
-_Exposed = tuple[float, float, int, int, Sequence[int], float]
+_Exposed = tuple[float, float, float, int, Sequence[int], float]
 
 
 class LatencyPredictor:
@@ -69,12 +69,14 @@ class LatencyPredictor:
             not speed.samples or speed.prefill_s(0, 1) * unplanned >= self._heartbeat_interval_s
         )
         self.open = not sequences or (self.headroom > 0 and not self.fed)
-        self._pace_s = min(0.95 * tpot_s, step_s + _FUTURE_LOAD * (tpot_s - step_s))
+        token_s = self.token_s = step_s / load.tokens_per_step
+        self._pace_s = min(0.95 * tpot_s, token_s + _FUTURE_LOAD * (tpot_s - token_s))  # for each later token
         self._exposed: list[_Exposed] | None = None
 
     def harm(self, prefill_s: float, tokens: int, now: float, enough: float) -> float:
         """How many more of its requests are expected to violate TPOT, if this prefill holds them up."""
-        stall_s = prefill_s - (1 + tokens // self._load.step_budget) * (self._pace_s - self.step_s)
+        decoded = (1 + tokens // self._load.step_budget) * self._load.tokens_per_step  # meanwhile, by each
+        stall_s = prefill_s - decoded * (self._pace_s - self.token_s)
         if stall_s <= 0:
             return 0.0
         if self._exposed is None:
@@ -89,7 +91,7 @@ class LatencyPredictor:
             harm += weight * (self._too_slow(behind_s + stall_s, done, limit, outputs) - self._lost[position])
         return max(0.0, harm)
 
-    def _too_slow(self, behind_s: float, done: int, limit: int, outputs: Sequence[int]) -> int:
+    def _too_slow(self, behind_s: float, done: float, limit: int, outputs: Sequence[int]) -> int:
         """How many of these lengths are too long to end within the grace, and too short to catch up."""
         shortest = (GRACE_TOKENS * self._tpot_s - behind_s) / self._pace_s
         if shortest < done:
@@ -109,8 +111,8 @@ class LatencyPredictor:
         stride = 1 + len(load.decoding) // _SAMPLED_REQUESTS
         for leased in islice(reversed(load.decoding.values()), stride // 2, None, stride):
             if not (request := leased.request).batch:
-                age, outputs = steps - leased.first_token_step, request.like_outputs
-                done = age + coming_steps
+                age, outputs = (steps - leased.first_token_step) * load.tokens_per_step, request.like_outputs
+                done = age + coming_steps * load.tokens_per_step
                 behind_s = free_at - leased.first_token_at - done * self._pace_s
                 bearable_s = max(done, GRACE_TOKENS) * gain_s - behind_s
                 weight = stride / (len(outputs) + 1 - bisect_left(outputs, age))

@@ -39,7 +39,7 @@ class Speed:
         return self._decode_s * sequences + self._context_s * context_tokens
 
     def observe(
-        self, busy_s: float, steps: int, tokens: int, pairs: float, decoded: int, context: float
+        self, busy_s: float, steps: int, tokens: int, pairs: float, decoded: float, context: float
     ) -> None:
         work = self._work
         self._busy_s += busy_s

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from hashlib import blake2s
 
 from dpmesh.scheduler._request import LeasedRequest, Request
-from dpmesh.v1.fleet_pb2 import ReplicaInfo
-from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 
 
 class TraceLines:
@@ -28,23 +26,19 @@ class TraceLines:
     def left(self, request: Request) -> None:
         self._prefixes.pop(request.id, None)
 
-    def answered(
-        self, ended: Sequence[LeasedRequest], heartbeat: HeartbeatRequest, info: ReplicaInfo
-    ) -> None:
-        counted = dict(zip(heartbeat.ended, heartbeat.output_tokens, strict=False))
+    def answered(self, ended: Sequence[LeasedRequest], model: str) -> None:
         for leased in ended:
             if leased.request.id in self._prefixes and leased.found_tokens is not None:
-                self._add(leased, next(iter(info.models), ""), counted.get(leased.request.id, 0))
+                self._add(leased, model)
 
-    def _add(self, leased: LeasedRequest, model: str, output_tokens: int) -> None:
-        """Without a count from the replica, the steps that the request took stand for its output."""
+    def _add(self, leased: LeasedRequest, model: str) -> None:
         request = leased.request
         hashes, ends = self._prefixes[request.id]
         row: dict[str, object] = {
             "timestamp": round(1000 * (self._epoch_s + request.arrived_at), 1),
             "model": model,
             "input_length": leased.tokens,
-            "output_length": round(output_tokens / request.sequences) or leased.output_tokens,
+            "output_length": leased.output_tokens,
         }
         if request.sequences > 1:
             row["sequences"] = request.sequences

@@ -35,14 +35,16 @@ class Hit:
 class Match:
     """What the fleet has of one prompt. It holds until the index changes, and looks up replicas on demand."""
 
-    __slots__ = ("_caches", "_home", "common_tokens", "longest_tokens", "tokens")
+    __slots__ = ("_caches", "_home", "common_tokens", "is_copy", "longest_tokens", "tokens")
 
     def __init__(self, caches: Mapping[str, Cache], node: Node | None, estimate: int, scale: float) -> None:
         home, self.common_tokens = None, 0  # the part that belongs to everyone, as a system prompt does
+        # A copy of a prompt that is running, as in sampling, is no conversation's next turn.
+        self.is_copy = bool(node and node.holders and max(node.holders.values()) >= IN_USE)
         while node and node.parent:
             if node.holders:
                 home = home or node
-                if node.forks >= _COMMON_FORKS:
+                if self.is_copy or node.forks >= _COMMON_FORKS:
                     self.common_tokens = node.end
                     break
             node = node.parent

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from dpmesh._slo import TAIL_FACTOR
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.names import ServedName
 from dpmesh.scheduler._queueing.queue import FRONT, ModelQueue
@@ -10,18 +11,20 @@ from dpmesh.scheduler._request import QueueEntry
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.scheduler._routing.policy import Policy, could_take
 
-_RANK_PREFILLS = 3  # a request ranks as if it had arrived this many cold prefills later
-_YIELD_SPANS = 30  # times the TTFT objective: how long a late request lets others go first
+_RANK_PREFILLS = 4  # a request ranks as if it had arrived this many cold prefills later
+_YIELD_SHARE = 0.85  # of the bound on its TTFT, for which a late request lets others go first
+_BATCH_YIELD_SPANS = 30  # times the TTFT objective, for which a batch request that does not fit is passed
 _YIELD_LIMIT_S = 120.0
 _REVIEW_SHARE = 0.1  # of its wait so far: how soon a waiting request is scored again without news
 
 
 def rank(entry: QueueEntry, served: ServedName) -> None:
     """Sets the entry's place in its flow. Call it only while the entry is outside the queue."""
-    later_s = _RANK_PREFILLS * served.cold_prefill_s(entry.request)
-    if entry.late:
-        later_s += _YIELD_SPANS * served.pool.slo.ttft_s
-    entry.due_at = entry.request.arrived_at + (0 if entry.request.batch else min(later_s, _YIELD_LIMIT_S))
+    request, cold_s = entry.request, served.cold_prefill_s(entry.request)
+    later_s = _RANK_PREFILLS * cold_s
+    if entry.late:  # it then needs time for its own prefill, and for one like it that is under way
+        later_s = _YIELD_SHARE * TAIL_FACTOR * served.pool.slo.ttft_limit_s(cold_s) - 2 * cold_s
+    entry.due_at = request.arrived_at + (0 if request.batch else min(later_s, _YIELD_LIMIT_S))
 
 
 def next_placement(
@@ -58,10 +61,10 @@ def next_placement(
     return None
 
 
-def _urgency(queue: ModelQueue) -> tuple[bool, QueueEntry]:
+def _urgency(queue: ModelQueue) -> tuple[bool, float, int]:
     """Orders the queues of one model's names, such as its adapters, by their first requests."""
     first = queue.front()[0]
-    return first.request.batch and not first.late, first
+    return first.request.batch and not first.late, first.due_at, first.serial
 
 
 def _mark_late(entry: QueueEntry, queue: ModelQueue, served: ServedName) -> None:
@@ -83,4 +86,4 @@ def hold(context: RoutingContext, best: Candidate) -> None:
     entry.review_at = now + 2 * context.pool.speed.base_s + _REVIEW_SHARE * waited_s
     if entry.request.batch and not best.fits:  # or smaller rows would pass it for ever
         entry.held_at = min(entry.held_at, now)
-        entry.late |= now - entry.held_at > min(_YIELD_SPANS * ttft_s, _YIELD_LIMIT_S)
+        entry.late |= now - entry.held_at > min(_BATCH_YIELD_SPANS * ttft_s, _YIELD_LIMIT_S)

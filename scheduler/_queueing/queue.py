@@ -4,7 +4,8 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, takewhile
+from operator import attrgetter
 
 from dpmesh.scheduler._request import QueueEntry
 
@@ -32,6 +33,11 @@ class _Flow:
     serial: int
     entries: list[QueueEntry] = field(default_factory=list, compare=False)  # the soonest due first
     prompt_tokens: int = field(default=0, compare=False)
+    burden: float = field(default=0.0, compare=False)
+
+
+def _newest(flow: _Flow) -> QueueEntry:
+    return max(flow.entries, key=attrgetter("serial"))
 
 
 class _Priority:
@@ -77,12 +83,14 @@ class _Priority:
         self.requests += sign
         self.prompt_tokens += sign * entry.request.prompt_tokens
         flow.prompt_tokens += sign * entry.request.prompt_tokens
+        flow.burden += sign * entry.burden
 
 
 class ModelQueue:
     """The queue of one served name. Interactive requests go first, but batch requests keep a share."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
+        self.moved_at = now  # when a request that it waits behind last got a replica
         self._priorities = self._interactive, self._batch = _Priority(), _Priority()
         self._owed_tokens = 0.0  # to batch requests
         self.review_at = 0.0  # when to look at the front again, if there is no news
@@ -116,10 +124,19 @@ class ModelQueue:
     def remove(self, entry: QueueEntry, *, served: bool = False) -> None:
         self._priorities[entry.request.batch].remove(entry, _charge(entry) if served else 0)
 
-    def note_served(self, entry: QueueEntry) -> None:
+    def note_served(self, entry: QueueEntry, now: float) -> None:
         """Notes a request that took room which this queue could have used, under any of the model's names."""
+        self.moved_at = now
         owed = _charge(entry) * (-1 if entry.request.batch else BATCH_SHARE / (1 - BATCH_SHARE))
         self._owed_tokens = max(0, self._owed_tokens + owed) if self._batch.requests else 0
+
+    def burden_ahead(self, newest: QueueEntry) -> float:
+        """Of the interactive requests that wait with this one: its own flow, and others in their turns."""
+        flows = self._interactive.flows
+        own = flows[_key(newest)]
+        passed = takewhile(lambda each: each.request.order > newest.request.order, reversed(own.entries))
+        own_burden = own.burden - sum(each.burden for each in passed)
+        return sum(min(flow.burden, own_burden) for flow in flows.values()) - newest.burden
 
     def overflow(self, newest: QueueEntry, max_requests: int, max_tokens: int) -> QueueEntry | None:
         """Whom to refuse if its priority is over a limit: itself, unless another tenant has more waiting."""
@@ -127,8 +144,8 @@ class ModelQueue:
         own = waiting.flows[_key(newest)]
         if waiting.requests > max_requests:
             longest = max(waiting.flows.values(), key=lambda flow: len(flow.entries))
-            return longest.entries[-1] if len(longest.entries) > len(own.entries) else newest
+            return _newest(longest) if len(longest.entries) > len(own.entries) else newest
         if waiting.prompt_tokens > max_tokens and waiting.requests > 1:
             longest = max(waiting.flows.values(), key=lambda flow: flow.prompt_tokens)
-            return longest.entries[-1] if longest.prompt_tokens > own.prompt_tokens else newest
+            return _newest(longest) if longest.prompt_tokens > own.prompt_tokens else newest
         return None

@@ -8,7 +8,7 @@ from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.names import ServedName
 from dpmesh.scheduler._fleet.pool import Pool
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
-from dpmesh.scheduler._request import QueueEntry, Request
+from dpmesh.scheduler._request import QueueEntry
 from dpmesh.v1.explain_pb2 import CHOICE_LOWEST_SCORE, Choice
 
 _SAMPLED_RANKS = 4
@@ -70,6 +70,14 @@ class RoutingContext:
         self.weight = 1.0  # of delay and affinity, as `score` set it
         self.scored: Sequence[Candidate] = ()  # the policy leaves here what it compared, the best first
 
+    @property
+    def context_tokens(self) -> int:
+        """The `max_model_len` that a replica must have for the request, or zero if any will do."""
+        shortest, longest = self.served.context_range
+        if shortest == longest or (needed := self.request.context_tokens) <= shortest:
+            return 0
+        return min(needed, longest)
+
     def assess(self, endpoint: Endpoint) -> Candidate:
         request, load, now = self.request, endpoint.load, self.now
         ahead = endpoint.predictor or self.pool.predictor(endpoint)
@@ -81,22 +89,24 @@ class RoutingContext:
             unheld -= min(cached, hit.in_use_tokens)
         if ahead.sequences and request.sequences:
             if request.sequences > ahead.headroom or unheld > ahead.free_tokens or endpoint.adapters:
-                full_s = _wait_for_room_s(request, endpoint, ahead, unheld)
+                full_s = _wait_for_room_s(self.entry, endpoint, ahead, unheld)
             fits = not (full_s or ahead.fed)
         prefill_s = load.speed.prefill_s(cached, tokens)
         wait_s = ahead.free_at - now if ahead.free_at > now else 0.0
         return Candidate(endpoint, ahead, tokens, cached, unheld, prefill_s, wait_s, full_s, fits)
 
 
-def _wait_for_room_s(request: Request, endpoint: Endpoint, ahead: LatencyPredictor, unheld: int) -> float:
+def _wait_for_room_s(entry: QueueEntry, endpoint: Endpoint, ahead: LatencyPredictor, unheld: int) -> float:
     """Guesses from the share of the replica's requests that must end first."""
-    load = endpoint.load
-    must_end = (min(request.sequences, load.max_sequences) - ahead.headroom) / ahead.sequences
+    request, load = entry.request, endpoint.load
+    # An engine starts a wide request's sequences as slots come free, so it need not wait for them all.
+    slots = 1 if entry.late else min(request.sequences, (load.max_sequences + 1) // 2)
+    must_end = (slots - ahead.headroom) / ahead.sequences
     if kv_tokens := load.kv_tokens:
         must_end = max(must_end, (min(unheld, kv_tokens // 2) - ahead.free_tokens) / kv_tokens)
     if endpoint.adapters and not endpoint.adapters.has_slot_for(request.model):
         must_end = 1
     if must_end <= 0:
         return 0.0
-    life_s = request.usual_output_tokens * max(ahead.step_s, load.pace_s)
+    life_s = request.usual_output_tokens / load.tokens_per_step * max(ahead.step_s, load.pace_s)
     return max(must_end, 1 / ahead.sequences) * life_s

@@ -13,24 +13,26 @@ _MAX_HOMES = 4
 _TOKENS_PER_HOME = 2048
 
 
-def has_limits(request: Request) -> bool:
+def has_limits(context: RoutingContext) -> bool:
     """Whether `allowed` could rule out any replica. Most requests skip it."""
-    return bool(request.avoid or request.weights)
+    return bool(context.request.avoid or context.request.weights or context.context_tokens)
 
 
-def _meets_limits(request: Request, endpoint: Endpoint) -> bool:
-    return request.weights in (0, endpoint.info.weights)
+def _meets_limits(request: Request, endpoint: Endpoint, context_tokens: int) -> bool:
+    return request.weights in (0, endpoint.info.weights) and endpoint.load.max_model_len >= context_tokens
 
 
 def allowed(context: RoutingContext, endpoints: Collection[Endpoint]) -> Collection[Endpoint]:
     """Keeps the replicas that meet the request's limits and have not failed it. It never returns none."""
-    request, ready = context.request, context.served.ready
-    if not has_limits(request):
+    if not has_limits(context):
         return endpoints
-    for avoid in (request.avoid, ()):
+    request, ready, needed = context.request, context.served.ready, context.context_tokens
+    for avoid, tokens in ((request.avoid, needed), ((), needed), ((), 0)):
         for choices in (endpoints, ready):
-            suitable = (e for e in choices if e.info.incarnation not in avoid and _meets_limits(request, e))
-            if found := list(islice(suitable, MAX_CANDIDATES)):
+            others = (each for each in choices if each.info.incarnation not in avoid)
+            if found := list(
+                islice((e for e in others if _meets_limits(request, e, tokens)), MAX_CANDIDATES)
+            ):
                 return found
     return endpoints or [next(iter(ready))]
 

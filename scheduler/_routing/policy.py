@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from dpmesh._slo import GRACE_TOKENS
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.names import ServedName
 from dpmesh.scheduler._fleet.pool import ALIKE
@@ -19,8 +20,9 @@ from dpmesh.v1.explain_pb2 import (
 
 # The harm that a request may do rather than wait.
 _SLIGHT_HARM = 0.02
-_URGENT_HARM = 0.25  # more, as its time runs out
-_SPARE_SHARE = 0.3  # of the error budget that the model has left
+_URGENT_HARM = 0.4  # more, as its time runs out
+_LATE_HARM = 1.5  # or as a late one nears its bound, for each prefill as long as the TPOT grace
+_SPARE_SHARE = 0.03  # of the error budget that the model has left
 
 # In a large pool, a request is first offered two replicas, and one more for each so many tokens to prefill.
 # A fleet can prefill only so many a second, so the choices that matter most are also the rarest.
@@ -33,7 +35,7 @@ def least_loaded(context: RoutingContext) -> Candidate:
     if len(served.ready) <= MAX_CANDIDATES:
         return _pick(context, list(map(context.assess, allowed(context, served.ready))))
     endpoints = homes(context)
-    if has_limits(context.request):
+    if has_limits(context):
         endpoints += served.next_open(MAX_CANDIDATES, endpoints)
         return _pick(context, list(map(context.assess, allowed(context, endpoints))))
 
@@ -71,7 +73,7 @@ def _pick(context: RoutingContext, candidates: list[Candidate]) -> Candidate:
         best = _longest_idle(best, candidates, common)
     best.go = best.fits
     if best.harm or not best.fits:
-        best.bearable_harm = _bearable_harm(context)
+        best.bearable_harm = _bearable_harm(context, best)
         best.go = best.fits and (best.harm or 0) <= best.bearable_harm
     if not best.go:
         held_s = max(best.wait_s + best.full_s, now - context.request.arrived_at)
@@ -95,14 +97,19 @@ def _longest_idle(best: Candidate, candidates: list[Candidate], common_tokens: i
     return longest
 
 
-def _bearable_harm(context: RoutingContext) -> float:
-    request, pool, now = context.request, context.pool, context.now
-    if context.entry.overdue(now):
+def _bearable_harm(context: RoutingContext, best: Candidate) -> float:
+    entry, request, pool = context.entry, context.request, context.pool
+    if entry.overdue(context.now):
         return math.inf
-    if context.entry.late or request.batch:
+    if request.batch:
         return _SLIGHT_HARM
-    waited = (now - request.arrived_at) / (pool.slo.ttft_s + context.served.cold_prefill_s(request))
-    return _SLIGHT_HARM + _URGENT_HARM * min(1.5, waited) ** 2 + _SPARE_SHARE * pool.budget.left
+    waited_s = context.now - request.arrived_at
+    if entry.late:
+        size = best.prefill_s / (GRACE_TOKENS * pool.slo.tpot_s)
+        return _SLIGHT_HARM + _LATE_HARM * size * (waited_s / (entry.due_at - request.arrived_at)) ** 2
+    may_wait_s = context.served.ttft_limit_s(request) - best.prefill_s - best.wait_s
+    urgency = waited_s / may_wait_s if waited_s < may_wait_s else 1
+    return _SLIGHT_HARM + _URGENT_HARM * urgency**2 + _SPARE_SHARE * pool.budget.left
 
 
 def round_robin(context: RoutingContext) -> Candidate:

@@ -10,6 +10,7 @@ _WAIT_COST = 0.6
 _PREFILL_COST = 1.2  # more than waiting, since the time is taken from every later request too
 _SHARING_COST = 6.0  # for prefill that would share its step, since both then wait for both
 _STALL_COST = 0.02  # for each sequence that it holds up
+_LATE_COST = 2.0  # for missing its own TTFT, which is surer than any harm
 # For moving a conversation from the replica that has it, which leaves a useless copy in that cache.
 _MOVING_COST = 0.9
 _CONVERSATION_SHARE = 0.25  # of the prompt after any common prefix; a smaller match counts in proportion
@@ -27,8 +28,9 @@ def score(context: RoutingContext, candidates: list[Candidate]) -> None:
     request, claims, common = context.request, context.claims, context.match.common_tokens
     slo, left_s = context.pool.slo, math.inf
     if not (context.entry.late or request.batch):
-        cold_s = context.served.cold_prefill_s(request)
-        left_s = request.arrived_at + slo.ttft_s + slo.prefill_factor * cold_s - context.now
+        left_s = request.arrived_at + context.served.ttft_limit_s(request) - context.now
+    # Copies of a prompt weigh their decoding too, or a short prefill would outweigh a far larger batch.
+    decoded_tokens = request.usual_output_tokens if context.match.is_copy else 0
     weight, most_cached = 1.0, 0
     for each in candidates:
         if each.cached_tokens > most_cached:
@@ -43,7 +45,7 @@ def score(context: RoutingContext, candidates: list[Candidate]) -> None:
         own_s = each.prefill_s
         if cached < common < each.tokens:  # computing a common prefix pays for itself later
             own_s = load.speed.prefill_s(common, each.tokens)
-        delay_s = _WAIT_COST * (wait_s + each.full_s)
+        delay_s = _WAIT_COST * (wait_s + each.full_s + decoded_tokens * ahead.token_s)
         delay_s += (_PREFILL_COST + _STALL_COST * ahead.sequences) * own_s
         if ahead.next_step_s:
             shared_s = min(ahead.next_step_s, each.wait_s)
@@ -51,11 +53,12 @@ def score(context: RoutingContext, candidates: list[Candidate]) -> None:
         affinity = moving_cost(context.match, most_cached, cached) if cached < most_cached else 0.0
         if endpoint.adapters and endpoint.adapters.must_load(request.model):
             affinity += _ADAPTER_COST
-        decode = (ahead.step_s + load.speed.decode_s(request.sequences, each.tokens)) / slo.tpot_s
+        step_limit_s = slo.tpot_s * load.tokens_per_step
+        decode = (ahead.step_s + load.speed.decode_s(request.sequences, each.tokens)) / step_limit_s
         pace = _DECODE_COST * decode * decode
-        if load.pace_s > _SAFE_PACE * slo.tpot_s and ahead.sequences:
-            pace += _PACE_COST * min(1, load.pace_s / slo.tpot_s - _SAFE_PACE)
-        each.cost = weight * (delay_s / slo.ttft_s + (not each.in_time) + affinity) + pace
+        if load.pace_s > _SAFE_PACE * step_limit_s and ahead.sequences:
+            pace += _PACE_COST * min(1, load.pace_s / step_limit_s - _SAFE_PACE)
+        each.cost = weight * (delay_s / slo.ttft_s + _LATE_COST * (not each.in_time) + affinity) + pace
         each.affinity_cost, each.pace_cost = weight * affinity, pace
     context.weight = weight
 

@@ -24,13 +24,24 @@ class Fleet:
             assert assignment.id not in self.answers, "a request was answered twice"
             self.answers[assignment.id] = assignment
 
-    def join(self, name, *, models=("m",), slots=256, blocks=10_000, max_loras=0, about=None, **load):
+    def join(
+        self,
+        name,
+        *,
+        models=("m",),
+        slots=256,
+        blocks=10_000,
+        max_loras=0,
+        context=32_768,
+        about=None,
+        **load,
+    ):
         capacity = pb.Capacity(
             max_num_seqs=slots,
             max_num_batched_tokens=8192,
             total_blocks=blocks,
             kv_tokens=16 * blocks,
-            max_model_len=32_768,
+            max_model_len=context,
             max_loras=max_loras,
         )
         self._infos[name] = pb.ReplicaInfo(
@@ -46,6 +57,7 @@ class Fleet:
         ack=(),
         first=(),
         ended=(),
+        outputs=(),
         state=pb.REPLICA_STATE_READY,
         sequence=None,
         info=None,
@@ -61,6 +73,7 @@ class Fleet:
             load=load,
             acknowledged=ack,
             ended=ended,
+            output_tokens=outputs,
         )
         for lease_id, tokens, cached in first:
             heartbeat.first_tokens.add(lease_id=lease_id, prompt_tokens=tokens, cached_tokens=cached)
@@ -69,9 +82,11 @@ class Fleet:
     def leave(self, name):
         self.note(self.core.replica_left(name, self.now))
 
-    def ask(self, model="m", *, tokens=10, sequences=1, prefix=None, max_tokens=0, **fields):
+    def ask(self, model="m", *, tokens=10, sequences=1, prefix=None, max_tokens=0, media=0, **fields):
         """Prompts with one `prefix` share all that the shorter has."""
-        demand = Demand(prompt_tokens=tokens, sequences=sequences, max_output_tokens=max_tokens)
+        demand = Demand(
+            prompt_tokens=tokens, sequences=sequences, max_output_tokens=max_tokens, media_tokens=media
+        )
         if prefix is not None:
             demand.prefix_ends[:] = range(128, tokens + 1, 128)
             demand.prefix_hashes[:] = [prefix << 32 | end for end in demand.prefix_ends]

@@ -18,7 +18,7 @@ def fleet():
 
 
 def holds_a_harmful_prefill(fleet):
-    fleet.streams("a", 5)
+    fleet.streams("a", 1)
     return fleet.where(fleet.ask(tokens=30_000)) is None
 
 
@@ -32,34 +32,34 @@ def test_slow_streams_spend_it_unless_they_are_batch_rows(fleet, priority):
 @EITHER_PRIORITY
 def test_requests_that_meet_the_slo_earn_it_back_unless_they_are_batch_rows(fleet, priority):
     fleet.spend_error_budget("a")
-    for _ in range(300):
+    for _ in range(600):
         fleet.complete("a", priority=priority)
     assert holds_a_harmful_prefill(fleet) == (priority == PRIORITY_BATCH)
 
 
 @pytest.mark.timeout(30)  # if a late request were still held to its TTFT, the core would loop for ever
 def test_a_few_late_starts_still_go_and_spend_it(fleet):
-    for _ in range(12):
+    for _ in range(15):
         fleet.complete("a", waited_s=5)
     assert holds_a_harmful_prefill(fleet)
 
 
 def test_tokenizer_calls_behind_a_long_prefill_do_not_spend_it(fleet):
     fleet.beat("a", running=1, queued_tokens=60_000)
-    for _ in range(12):
+    for _ in range(15):
         fleet.release(fleet.ask(tokens=0, sequences=0))
     fleet.beat("a")
     assert not holds_a_harmful_prefill(fleet)
 
 
 def test_harm_spends_it_in_advance_and_gives_it_back_if_the_streams_end_in_time(fleet):
-    streams = fleet.streams("a", 10)
-    for _ in range(100):
+    streams = fleet.streams("a", 2)
+    for _ in range(300):
         goes = fleet.where(long := fleet.ask(tokens=30_000))
         fleet.release(long)
     assert not goes
     fleet.beat("a", ended=streams)
-    fleet.streams("a", 10)
+    fleet.streams("a", 2)
     assert fleet.where(fleet.ask(tokens=30_000)) == "a"
 
 
@@ -70,8 +70,15 @@ def test_neither_a_quiet_night_nor_a_bad_hour_is_remembered_for_long():
             budget.note_end(Slo(), decode_s, 1, 0)
         return budget.left
 
-    budget = ErrorBudget()
+    budget = ErrorBudget(0.9)
     assert run(20_000, decode_s=0)
     assert not run(1000, decode_s=60)
     run(2000, decode_s=60)
     assert run(10_000, decode_s=0)
+
+
+def test_a_stricter_share_earns_less_and_a_new_slo_starts_afresh(fleet):
+    fleet.core.datastore.set_slos({"m": {"share": 0.99}})
+    assert holds_a_harmful_prefill(fleet)
+    fleet.core.datastore.set_slos({"m": {"share": 0.8}})
+    assert fleet.where(fleet.ask(tokens=30_000)) == "a"

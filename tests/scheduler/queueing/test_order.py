@@ -43,14 +43,14 @@ def test_even_the_longest_prompt_is_passed_for_only_two_minutes():
 
 
 @pytest.mark.parametrize(
-    ("budget_spent", "waited_s", "yields"),
-    [(True, 0, True), (True, 0.1, False), (False, 0, False)],
-    ids=["overload", "retry", "budget left"],
+    ("budget_spent", "waited_s", "later_s", "yields"),
+    [(True, 0, 2, True), (True, 0, 4, False), (True, 0.1, 2, False), (False, 0, 2, False)],
+    ids=["overload", "at its bound", "retry", "budget left"],
 )
-def test_under_overload_a_late_request_yields_to_one_that_can_be_in_time(budget_spent, waited_s, yields):
+def test_a_late_request_yields_to_one_that_can_be_in_time(budget_spent, waited_s, later_s, yields):
     fleet = one_busy_slot(budget_spent=budget_spent)
     late = fleet.ask(waited_s=waited_s)
-    fleet.now += 5
+    fleet.now += later_s
     fresh = fleet.ask()
     assert next_served(fleet) == (fresh if yields else late)
 
@@ -88,6 +88,22 @@ def test_a_tenant_is_charged_for_output_as_well_as_for_prompts():
     assert sum(next_served(fleet) in wordy for _ in range(40)) <= 5
 
 
+def test_the_lowest_order_goes_first():
+    fleet = one_busy_slot()
+    last, usual, first = (fleet.ask(order=order) for order in (9, 0, -9))
+    assert [next_served(fleet) for _ in range(3)] == [first, usual, last]
+
+
+@pytest.mark.parametrize("name", ["m", "alias"])
+def test_an_order_takes_no_other_tenants_turn_and_lifts_no_batch_row(name):
+    fleet = one_busy_slot()
+    fleet.ask(name, priority=PRIORITY_BATCH, order=-9)
+    modest = fleet.ask(tenant="modest")
+    for _ in range(20):
+        fleet.ask(name, tenant="pushy", order=-9)
+    assert next_served(fleet) == modest
+
+
 def test_a_new_tenant_has_earned_no_credit_by_its_absence():
     fleet = one_busy_slot()
     for _ in range(60):
@@ -107,7 +123,7 @@ def test_a_tenant_whose_request_does_not_fit_holds_up_no_other():
 
 def test_the_tenant_with_the_most_tokens_waiting_is_the_one_refused():
     fleet = one_busy_slot(max_queue_tokens=1000)
-    flood = [fleet.ask(tenant="flood", tokens=500) for _ in range(2)]
+    flood = [fleet.ask(tenant="flood", tokens=500, order=order) for order in (9, 0)]
     assert fleet.where(fleet.ask(tenant="other")) is None
     assert fleet.refusal(flood[-1]).reason == QUEUE_FULL
 

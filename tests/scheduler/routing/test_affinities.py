@@ -2,6 +2,7 @@
 
 import pytest
 
+from dpmesh.scheduler._request import Request
 from dpmesh.v1.error_pb2 import NO_REPLICA
 from tests.scheduler.fleet import Fleet
 
@@ -61,7 +62,7 @@ def test_a_new_adapter_costs_its_model_nothing_that_was_learned():
     fleet.serve(fleet.ask(tokens=1000), 2000)
     info.models.append("x")
     fleet.beat("a", info=info)
-    assert fleet.core.datastore.served("m").history.token_scale > 1.5
+    assert fleet.core.datastore.served("m").history.token_scale(Request()) > 1.5
     assert fleet.where(fleet.ask("x")) == "a"
 
 

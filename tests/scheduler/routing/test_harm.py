@@ -4,6 +4,7 @@ import pytest
 
 from dpmesh.replica._engines.sim.batcher import Hardware
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
+from dpmesh.scheduler._request import Request
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH
 from tests.scheduler.fleet import Fleet
 from tests.scheduler.scene import Scene
@@ -91,7 +92,7 @@ def test_nothing_is_held_for_streams_that_will_miss_their_tpot_anyway():
 def test_only_an_interactive_request_may_spend_error_budget_on_harm(terms, chosen):
     fleet = Fleet()
     fleet.join("a")
-    fleet.streams("a", 5)
+    fleet.streams("a", 1)
     assert fleet.where(fleet.ask(tokens=LONG, **terms)) == chosen
 
 
@@ -113,26 +114,36 @@ def test_a_remote_chance_of_harm_holds_nothing_back(terms):
     assert fleet.where(fleet.ask(tokens=LONG, **terms)) == "a"
 
 
-@pytest.mark.parametrize(("waited_s", "chosen"), [(0, None), (2.8, "a")])
+@pytest.mark.parametrize(("waited_s", "chosen"), [(0, None), (1.8, "a")])
 def test_a_request_may_do_more_harm_as_its_own_time_runs_out(waited_s, chosen):
     fleet = without_budget()
     fleet.streams("a", 1)
-    assert fleet.where(fleet.ask(tokens=LONG, waited_s=waited_s)) == chosen
+    assert fleet.where(fleet.ask(tokens=20_000, waited_s=waited_s)) == chosen
 
 
-def test_a_request_that_is_already_late_spares_even_one_stream_until_it_is_overdue():
+def test_a_late_request_spares_streams_but_goes_within_the_bound_on_its_ttft():
     fleet = Fleet()
     fleet.join("a")
     fleet.spend_error_budget("a", misses=100)
-    streams = fleet.streams("a", 5)
+    streams = fleet.streams("a", 50, order=-1)
     long, asked_at, steps = fleet.ask(tokens=LONG), fleet.now, 0
     for turn in range(1, 600):
         steps += 2000 if turn % 3 else 30  # so a third of the streams are too short to recover from a stall
-        streams = fleet.streams("a", 5 if turn < 50 else 1, replacing=streams, steps=steps)
+        streams = fleet.streams("a", 50, replacing=streams, steps=steps, order=-1)
         fleet.wait(0.1)
         if fleet.where(long):
             break
-    assert 20 < fleet.now - asked_at < 40
+    limit_s = fleet.core.datastore.served("m").ttft_limit_s(Request(prompt_tokens=LONG))
+    assert limit_s < fleet.now - asked_at < 4.5 * limit_s
+
+
+@pytest.mark.parametrize(("stated", "chosen"), [({}, None), ({"tpot_s": 0.2}, "a")])
+def test_streams_are_protected_only_as_far_as_the_stated_tpot_needs(stated, chosen):
+    fleet = Fleet()
+    fleet.core.datastore.set_slos({"m": stated})
+    fleet.join("a")
+    fleet.streams("a", 5)
+    assert fleet.where(fleet.ask(tokens=LONG)) == chosen
 
 
 @pytest.mark.parametrize(("queued_tokens", "goes"), [(0, False), (LONG, True)])
@@ -146,6 +157,7 @@ def test_a_prefill_does_no_more_harm_beside_one_that_already_stalls_the_group(qu
 
 def test_a_long_prefill_goes_to_the_group_with_fewer_ranks_to_stall():
     fleet = Fleet()
+    fleet.core.datastore.set_slos({"m": {"share": 0.5}})  # a budget that lets it go at once
     for group, size in (("a", 9), ("b", 5)):
         for index in range(size):
             fleet.join(f"{group}{index}", **rank(group, index, size))

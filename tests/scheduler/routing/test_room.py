@@ -120,3 +120,49 @@ def test_round_robin_skips_a_full_replica_and_lets_no_small_request_take_a_large
     fleet.now += 0.5
     small = fleet.ask()
     assert (fleet.where(large), fleet.where(small)) == (None, None)
+
+
+def with_short_replicas(count, policy="least-loaded"):
+    fleet = Fleet(policy=policy)
+    for name in range(count):
+        fleet.join(f"short{name}", context=512)
+    fleet.join("long", running=20)
+    return fleet
+
+
+@pytest.mark.parametrize("policy", ["least-loaded", "round-robin"])
+@pytest.mark.parametrize("count", [1, 100])
+@pytest.mark.parametrize(
+    "size",
+    [
+        {"tokens": 1500, "max_tokens": 8},
+        {"tokens": 400, "max_tokens": 8},
+        {"max_tokens": 600},
+        {},
+        {"max_tokens": 8, "media": 5},
+    ],
+    ids=["long prompt", "perhaps denser than estimated", "long output", "unlimited output", "media"],
+)
+def test_a_request_that_may_not_fit_a_replicas_context_never_goes_there(size, count, policy):
+    fleet = with_short_replicas(count, policy)
+    assert {fleet.where(fleet.ask(**size)) for _ in range(5)} == {"long"}
+
+
+def test_a_short_replica_takes_what_fits_it_and_everything_once_it_is_alone():
+    fleet = with_short_replicas(1)
+    fleet.beat("long", running=256)
+    long, short = fleet.ask(tokens=1500), fleet.ask(max_tokens=100)
+    assert (fleet.where(long), fleet.where(short)) == (None, "short0")
+    fleet.leave("long")
+    assert fleet.where(long) == "short0"  # which refuses it in vLLM's words
+
+
+@pytest.mark.parametrize(("running", "at_once"), [(1, True), (7, False)])
+def test_a_wide_request_waits_for_no_empty_replica_and_holds_up_no_small_one(running, at_once):
+    fleet = Fleet()
+    for name in "abcd":
+        fleet.join(name, slots=8, running=running)
+    wide, small = fleet.ask(sequences=8), fleet.ask()
+    assert (bool(fleet.where(wide)), bool(fleet.where(small))) == (at_once, True)
+    fleet.wait(1)
+    assert fleet.where(wide)

@@ -80,6 +80,20 @@ def test_sessions_spread_out_and_return_with_the_hashes_that_each_kind_of_prompt
     assert sum(returned) >= 0.9 * len(returned)
 
 
+@pytest.mark.parametrize(("prompt_tokens", "output_tokens"), [(300, 100), (300, 1000), (8000, 200)])
+@pytest.mark.parametrize("gap_s", [0, 0.002])
+def test_copies_of_one_prompt_end_about_as_soon_as_if_spread_evenly(prompt_tokens, output_tokens, gap_s):
+    def seconds(replicas):
+        scene, jobs = Scene(*[Hardware()] * replicas), []
+        for _ in range(64 * replicas):
+            jobs.append(scene.send(prompt_tokens, output_tokens, range(100)))
+            scene.run(gap_s * 4 / replicas)
+        scene.run()
+        return max(job.ended_at for job in jobs)
+
+    assert seconds(4) <= 1.15 * seconds(1)
+
+
 def test_a_new_replica_gets_nothing_until_warm_then_its_share_and_never_more_than_its_slots():
     hardware, rng = Hardware(max_num_seqs=16), random.Random(1)
     scene = Scene(*[hardware] * 3)
