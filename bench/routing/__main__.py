@@ -1,132 +1,90 @@
-"""Prints the tables in docs/benchmarks.md, a row at a time."""
+"""Prints the routing tables in docs/benchmarks.md, a row at a time."""
 
 import argparse
-import time
 from collections.abc import Sequence
-from dataclasses import replace
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from bench.routing import workloads
-from bench.routing.contest import Contest, best_rule_only, every_rule
+from bench.routing.ceiling import ceiling_rps
+from bench.routing.contest import contest
+from bench.routing.overload import FACTOR, QUICK_S, overload
+from bench.routing.workloads import Workload
 from dpmesh._errors import UsageError
-from dpmesh._simulator.peers import RULES
-from dpmesh._simulator.plot import draw
-from dpmesh._simulator.replay import replay
+
+SUITES = {
+    "traces": lambda traces: workloads.under_slos(traces, workloads.SLOS),
+    "generated": lambda _: workloads.made_up(),
+    "other-slos": lambda traces: workloads.under_slos(traces, workloads.OTHER_SLOS),
+    "other-fleets": workloads.on_other_fleets,
+}
+_CAPACITY = (
+    "Best peer",
+    "Its capacity",
+    "dpmesh",
+    "Lead",
+    "Peer's p99",
+    "dpmesh's",
+    "Ceiling",
+    "At its hits",
+)
+_OVERLOAD = ("Goodput", "Refused", f"Within {QUICK_S} s", "p99 of the rest")
 
 
 def row(*cells: object) -> None:
-    print(
-        "|",
-        " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells),
-        "|",
-        flush=True,
-    )
+    texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print("|", " | ".join(texts), "|", flush=True)
 
 
-def heading(title: str, *columns: str) -> None:
-    print(f"\n{title} (at {time.process_time():.0f} s of CPU)\n")
-    row(*columns)
-    print("|---" * len(columns) + "|", flush=True)
+def heading(title: str, columns: Sequence[str]) -> None:
+    print(f"\n{title}\n")
+    row("Traffic", "Setting", *columns)
+    print("|---" * (2 + len(columns)) + "|", flush=True)
 
 
-def mean_lead(contests: Sequence[Contest]) -> None:
-    if len(contests) == len(workloads.TRACES) and all(each.lead > 0 for each in contests):
-        print(f"\nGeometric mean over the four traces: {geometric_mean(each.lead for each in contests):.2f}x")
-
-
-def capacities(chosen: Sequence[workloads.Workload]) -> list[Contest]:
-    heading("Capacity in requests a second, on 8 sim replicas", "Traffic", *RULES, "dpmesh", "Lead")
-    contests = []
-    for workload in chosen:
-        contests.append(contest := every_rule(workload))
-        rates = [contest.peers[rule].rate_rps for rule in RULES]
-        row(workload.name, *rates, contest.ours.rate_rps, f"{contest.lead:.2f}x")
-    return contests
-
-
-def tails(contests: Sequence[Contest]) -> None:
-    columns = (
-        "Traffic",
-        "Best peer",
-        "Its p99",
-        "dpmesh's",
-        "Ratio",
-        "Finished",
-        "Within target",
-        "p99 at own capacity",
-    )
-    heading("Seconds to the first token at the best peer's capacity", *columns)
-    for contest in contests:
-        theirs_s, ours = contest.best.first_token_p99_s, contest.ours_at_peers_rate()
+def report(title: str, chosen: Sequence[Workload], pool: Executor) -> None:
+    heading(f"{title}: bounded capacity in requests a second, and p99 TTFT there in seconds", _CAPACITY)
+    passed, leads = [], []
+    for each, found in zip(chosen, pool.map(contest, chosen), strict=True):
+        sides = found.theirs, found.ours
+        cached_share = found.ours.cached_share if found.ours else 0
         row(
-            contest.workload.name,
-            contest.best_peer,
-            theirs_s,
-            ours.first_token_p99_s,
-            f"{ours.first_token_p99_s / theirs_s:.2f}x",
-            f"{ours.finished} of {ours.requests}",
-            f"{ours.within_target:.1%}",
-            contest.ours.first_token_p99_s,
+            *(each.name, each.setting, found.peer),
+            *(side.rate_rps if side else "" for side in sides),
+            f"{found.lead:.2f}x" if all(sides) else "",
+            *(side.first_token_p99_s if side else "" for side in sides),
+            *(ceiling_rps(each.traffic, each.setup, share) for share in (1, cached_share)),
         )
+        passed += [(each, found.ours)] if found.ours else []
+        leads += [found.lead] if all(sides) else []
+    if leads:
+        middle = f"median {median(leads):.2f}x, geometric mean {geometric_mean(leads):.2f}x"
+        print(f"\nLead in {len(leads)} rows: {middle}, from {min(leads):.2f}x to {max(leads):.2f}x")
 
-
-def variant(name: str, usual: Sequence[Contest]) -> None:
-    heading(name, "Traffic", "Best peer", "Its capacity", "dpmesh", "Lead", "p99 at own capacity")
-    contests = []
-    for each in usual:
-        contests.append(contest := best_rule_only(each, workloads.VARIANTS[name]))
-        rates = contest.best.rate_rps, contest.ours.rate_rps
-        peer, lead = (contest.best_peer, f"{contest.lead:.2f}x") if rates[0] else ("none passes", "")
-        row(
-            each.workload.name,
-            peer,
-            *rates,
-            lead,
-            contest.ours.first_token_p99_s,
-        )
-    mean_lead(contests)
-
-
-def plot(contests: Sequence[Contest], path: Path) -> None:
-    rows = {}
-    for contest in contests:
-        workload, low_rps, high_rps = contest.workload, contest.best.rate_rps, contest.ours.rate_rps
-        rates, peer = (
-            (0.8 * low_rps, low_rps, (low_rps + high_rps) / 2),
-            replace(workload.setup, policy=contest.best_peer),
-        )
-        rows[workload.name] = {
-            "dpmesh": [*(replay(workload.traffic, workload.setup, rate) for rate in rates), contest.ours],
-            peer.policy: [replay(workload.traffic, peer, rate) for rate in (*rates, high_rps)],
-        }
-    draw(rows, workloads.EIGHT.slo.share, path)
+    heading(f"{title}: a minute at {FACTOR} times that capacity", _OVERLOAD)
+    for each, job in [(each, pool.submit(overload, each, ours)) for each, ours in passed]:
+        found = job.result()
+        shares = f"{found.goodput:.2f}x", f"{found.refused:.0%}", f"{found.refused_quickly:.1%}"
+        row(each.name, each.setting, *shares, found.first_token_p99_s)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.routing", description=__doc__)
     parser.add_argument("traces", type=Path, help="the folder that holds the public traces")
-    parser.add_argument(
-        "--variants", nargs="*", choices=workloads.VARIANTS, help="also these, or all of them"
-    )
-    parser.add_argument("--plot", type=Path, metavar="FILE")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["traces", "generated"])
+    parser.add_argument("--jobs", type=int, help="processes; default: one for each core")
     args = parser.parse_args()
     try:
-        public = list(workloads.public(args.traces))
+        traces = workloads.public(args.traces)
     except UsageError as error:
         parser.error(str(error))
-    if len(public) < len(workloads.TRACES):
-        print(f"{args.traces} holds {len(public)} of the four public traces. {workloads.ORIGINS}")
+    if len(traces) < len(workloads.TRACES):
+        print(f"{args.traces} holds {len(traces)} of the four public traces. {workloads.ORIGINS}")
     print("Engine timing is modelled (sim), and the peers' rules are re-implemented.")
-
-    contests = capacities([*public, *workloads.made_up()])
-    mean_lead(on_traces := contests[: len(public)])
-    tails(contests)
-    for name in () if args.variants is None else args.variants or workloads.VARIANTS:
-        variant(name, on_traces)
-    if args.plot:
-        plot(on_traces or contests, args.plot)
-    print(f"\nDone in {time.process_time():.0f} s of CPU.")
+    with ProcessPoolExecutor(args.jobs) as pool:
+        for name in args.suites:
+            report(name, SUITES[name](traces), pool)
 
 
 if __name__ == "__main__":

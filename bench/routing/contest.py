@@ -1,76 +1,42 @@
-"""Measures dpmesh's policy against the peers' rules on one workload."""
+"""Measures dpmesh's bounded capacity against the best peer rule's, on one workload."""
 
 import math
 from dataclasses import dataclass, replace
 
+from bench.routing.ceiling import ceiling_rps
 from bench.routing.workloads import Workload
 from dpmesh._simulator.peers import RULES
-from dpmesh._simulator.replay import Result, Scenario, replay, trial
-from dpmesh._simulator.search import PRECISION, capacity, compute_bound_rps
-
-_NO_RATE = Result(0, 0.0, 0, False, 0.0, 0, *[math.nan] * 5)
+from dpmesh._simulator.replay import Result, trial
+from dpmesh._simulator.search import PRECISION, capacity
 
 
 @dataclass(frozen=True)
 class Contest:
-    workload: Workload
-    peers: dict[str, Result]  # each at its capacity
-    ours: Result
+    """Each side's replay at its own capacity, or None if it passed at no rate."""
 
-    @property
-    def best_peer(self) -> str:
-        """Between equal capacities, the one with more requests within target."""
-        return max(
-            self.peers, key=lambda rule: (round(self.peers[rule].rate_rps, 6), self.peers[rule].within_target)
-        )
-
-    @property
-    def best(self) -> Result:
-        return self.peers[self.best_peer]
+    peer: str
+    theirs: Result | None
+    ours: Result | None
 
     @property
     def lead(self) -> float:
-        return self.ours.rate_rps / self.best.rate_rps if self.best.rate_rps else math.nan
-
-    def ours_at_peers_rate(self) -> Result:
-        return replay(self.workload.traffic, self.workload.setup, self.best.rate_rps)
+        return self.ours.rate_rps / self.theirs.rate_rps if self.ours and self.theirs else math.nan
 
 
-def _capacity(
-    workload: Workload, setup: Scenario, guess_rps: float, stride: float, precision: float = PRECISION
-) -> Result:
-    return capacity(workload.traffic, setup, guess_rps, stride, precision) or _NO_RATE
-
-
-def every_rule(workload: Workload) -> Contest:
-    """Each search starts from the last one's answer, on one grid of rates."""
-    peers, rate_rps = {}, compute_bound_rps(workload.traffic, workload.setup)
+def contest(workload: Workload) -> Contest:
+    """A rule's capacity is searched for only if it passes above the best so far."""
+    traffic, setup = workload.traffic, workload.setup
+    peer, theirs, most_rps = "none passes", None, ceiling_rps(traffic, setup, cached_share=0)
     for rule in reversed(RULES):
-        peers[rule] = _capacity(workload, replace(workload.setup, policy=rule), rate_rps, PRECISION**2)
-        rate_rps = peers[rule].rate_rps
-    best_rps = max(result.rate_rps for result in peers.values())
-    return Contest(
-        workload, peers, _capacity(workload, workload.setup, best_rps * PRECISION**8, PRECISION**4)
-    )
-
-
-def best_rule_only(usual: Contest, setup: Scenario) -> Contest:
-    """On another fleet. A peer is searched only if it beats the best so far, and dpmesh to within 4%."""
-    workload = replace(usual.workload, setup=setup)
-    scale = compute_bound_rps(workload.traffic, setup) / compute_bound_rps(
-        workload.traffic, usual.workload.setup
-    )
-    peers, best_rps = dict[str, Result](), 0.0
-    for rule in sorted(usual.peers, key=lambda rule: -usual.peers[rule].rate_rps):
-        peer = replace(setup, policy=rule)
-        likely_rps = usual.best.rate_rps * scale
-        peers[rule] = _NO_RATE
-        if trial(workload.traffic, peer, best_rps * PRECISION or likely_rps / 8):
-            peers[rule] = _capacity(workload, peer, best_rps * PRECISION or likely_rps, PRECISION**2)
-            best_rps = max(best_rps, peers[rule].rate_rps)
-    # With the trace looped, what waits must also be caught up with, so the lead is likely to be smaller.
-    lead = usual.lead / (1.1 if setup.loop_s else 1)
-    guess_rps = (
-        best_rps * PRECISION ** (2 * round(math.log(lead, PRECISION**2))) or usual.ours.rate_rps * scale
-    )
-    return Contest(workload, peers, _capacity(workload, setup, guess_rps, PRECISION**2, PRECISION**2))
+        scenario = replace(setup, policy=rule)
+        if not theirs:
+            found = capacity(traffic, scenario, 0.85 * most_rps, PRECISION**4)
+        elif found := trial(traffic, scenario, theirs.rate_rps * PRECISION):
+            found = capacity(traffic, scenario, found.rate_rps * PRECISION, PRECISION) or found
+        if found and not (theirs and theirs.rate_rps >= found.rate_rps):
+            peer, theirs = rule, found
+    guess_rps = most_rps / 2
+    if theirs:  # half way to the ceiling, on the peer's own grid of rates
+        room = ceiling_rps(traffic, setup, theirs.cached_share) / theirs.rate_rps
+        guess_rps = theirs.rate_rps * PRECISION ** int(math.log(room, PRECISION) / 2)
+    return Contest(peer, theirs, capacity(traffic, setup, guess_rps, PRECISION**2))

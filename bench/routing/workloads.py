@@ -1,13 +1,15 @@
-"""The traffic and the fleets that every rule is measured on."""
+"""The traffic, the SLOs and the fleets that every rule is measured on."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from bench.routing import generated
 from dpmesh._simulator.replay import Scenario
 from dpmesh._simulator.trace import read_trace
 from dpmesh._simulator.traffic import Traffic
+from dpmesh._slo import Slo
 from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
 
 TRACES = {
@@ -20,38 +22,52 @@ ORIGINS = (
     "The Mooncake traces are in FAST25-release/traces of github.com/kvcache-ai/Mooncake, and the Azure ones "
     "in data/ of github.com/Azure/AzurePublicDataset. docs/benchmarks.md says how to prepare them."
 )
-EIGHT = Scenario([Hardware()] * 8)
-
-
-def _step_time(token_us: float, decode_us: float, context_us: float) -> Scenario:
-    cost = StepTime(prefill_token_us=token_us, decode_us=decode_us, decode_context_us=context_us)
-    return Scenario([Hardware(step_time=cost)] * 8)
-
-
-VARIANTS = {
-    "looped": replace(EIGHT, loop_s=600),
-    "2-replicas": Scenario([Hardware()] * 2),
-    "64-replicas": Scenario([Hardware()] * 64),
-    "fast-steps": _step_time(17, 5, 0.039),
-    "slow-steps": _step_time(31, 35, 0.076),
+SLOS = {
+    "default": Slo(),
+    "fast tokens": Slo(tpot_s=0.025),
+    "strict": Slo(share=0.99),
+    "relaxed": Slo(ttft_s=5, tpot_s=0.1),
 }
+OTHER_SLOS = {
+    "0.5 s, 35 ms, 95%": Slo(ttft_s=0.5, tpot_s=0.035, share=0.95),
+    "3 s, 20 ms, 80%": Slo(ttft_s=3, tpot_s=0.02, share=0.8),
+}
+_SLOW_STEPS = StepTime(prefill_token_us=31, decode_us=35, decode_context_us=0.076)
+OTHER_FLEETS = {
+    "2 replicas": [Hardware()] * 2,
+    "slow steps": [Hardware(step_time=_SLOW_STEPS)] * 8,
+}
+EIGHT = Scenario([Hardware()] * 8, loop_s=600, bounded=True)
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
+    setting: str  # the SLO or the fleet
     traffic: Traffic
     setup: Scenario = EIGHT
 
 
-def public(folder: Path) -> Iterator[Workload]:
-    for name, file in TRACES.items():
-        if (folder / file).exists():
-            yield Workload(name, read_trace(folder / file, Hardware.kv_tokens))
+def public(folder: Path) -> dict[str, Traffic]:
+    found = {name: folder / file for name, file in TRACES.items() if (folder / file).exists()}
+    return {name: read_trace(path, Hardware.kv_tokens) for name, path in found.items()}
 
 
-def made_up() -> Iterator[Workload]:
-    yield Workload("agents", generated.agents())
-    yield Workload("reasoning", generated.reasoning())
-    yield Workload("half slow", generated.chat(), Scenario([Hardware()] * 4 + [Hardware(speed=1 / 2.5)] * 4))
-    yield Workload("16 slots", generated.chat(), Scenario([Hardware(max_num_seqs=16)] * 8))
+def under_slos(traces: Mapping[str, Traffic], slos: Mapping[str, Slo]) -> list[Workload]:
+    pairs = product(traces, slos)
+    return [Workload(name, slo, traces[name], replace(EIGHT, slo=slos[slo])) for name, slo in pairs]
+
+
+def on_other_fleets(traces: Mapping[str, Traffic]) -> list[Workload]:
+    pairs = product(traces, OTHER_FLEETS)
+    return [Workload(name, key, traces[name], replace(EIGHT, fleet=OTHER_FLEETS[key])) for name, key in pairs]
+
+
+def made_up() -> list[Workload]:
+    half_slow = [Hardware()] * 4 + [Hardware(speed=1 / 2.5)] * 4
+    return [
+        Workload("agents", "default", generated.agents()),
+        Workload("reasoning", "default", generated.reasoning()),
+        Workload("chat", "half slow", generated.chat(), replace(EIGHT, fleet=half_slow)),
+        Workload("chat", "16 slots", generated.chat(), replace(EIGHT, fleet=[Hardware(max_num_seqs=16)] * 8)),
+    ]

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from dpmesh._simulator import search
 from dpmesh._simulator.peers import RULES, View
 from dpmesh._simulator.replay import Scenario, replay
 from dpmesh._simulator.trace import read_trace
@@ -81,8 +82,8 @@ def test_slower_engines_with_a_target_to_match_give_the_same_result(trace):
 
 def test_a_loop_shares_no_prefix_between_laps_and_fails_when_the_queue_grows(trace):
     traffic, anything = read_trace(trace, 10**6), Slo(ttft_s=1e6, tpot_s=1e6)
-    once = replay(traffic, Scenario([Hardware()], "round-robin", anything), 30)
-    looped = replay(traffic, Scenario([Hardware()], "round-robin", anything, loop_s=20), 30)
+    once = replay(traffic, Scenario([Hardware()], "in-turn", anything), 30)
+    looped = replay(traffic, Scenario([Hardware()], "in-turn", anything, loop_s=20), 30)
     assert (looped.requests, looped.cached_share) == (600, pytest.approx(once.cached_share, abs=0.01))
     assert (once.passed, looped.within_target, looped.passed) == (True, 1, False)
 
@@ -95,7 +96,7 @@ def test_each_peer_follows_its_published_rule():
         requests=4, waiting=0, kv_use=0.5, held_tokens=5000, queued_tokens=0, new_tokens=1000, match=0
     )
     assert {name: rule([cached, cold]) for name, rule in RULES.items()} == {
-        "round-robin": [0, 0],
+        "in-turn": [0, 0],
         "vllm-dp": [13, 4],
         "smg-least-load": pytest.approx([0.95, 0.15]),
         "cache-aware": [10, float("inf")],
@@ -104,3 +105,33 @@ def test_each_peer_follows_its_published_rule():
         "lmetric": [13_200, 5000],
     }
     assert RULES["cache-aware"]([cached._replace(requests=100), cold]) == [100, 4]
+
+
+def test_round_robin_is_the_schedulers_own_and_so_skips_a_full_replica(trace):
+    traffic, fleet = read_trace(trace, 10**6), [Hardware(max_num_seqs=1, speed=0.1), Hardware()]
+    own, blind = (replay(traffic, Scenario(fleet, policy), 2) for policy in ("round-robin", "in-turn"))
+    assert own.first_token_p99_s < blind.first_token_p99_s / 5
+
+
+def test_the_simulated_scheduler_is_told_the_slo(trace):
+    traffic = read_trace(trace, 10**6)
+    tight, loose = (replay(traffic, Scenario([Hardware()], slo=Slo(ttft_s=each)), 50) for each in (1, 100))
+    assert tight.finished < loose.finished == 150
+
+
+def test_bounded_capacity_is_lower_for_a_rule_that_leaves_a_long_tail(trace):
+    traffic = read_trace(trace, 10**6)
+    scenario = Scenario([Hardware()], "in-turn", Slo(ttft_s=0.2, prefill_factor=0, tpot_s=10, share=0.05))
+    plain = search.capacity(traffic, scenario)
+    bounded = search.bounded_capacity(traffic, scenario, plain)
+    assert plain.within_bound < 0.99 <= bounded.within_bound
+    assert bounded.rate_rps < plain.rate_rps
+
+
+@pytest.mark.slow
+def test_the_slos_flags_have_two_spellings_and_may_be_zero(trace):
+    ours = answer(trace, "--replicas", 1, "--ttft", 2, "--tpot", 0.03, "--slo-share", 0.95)
+    assert ours == answer(trace, "--replicas", 1, "--first-token-s", 2, "--token-s", 0.03, "--share", 0.95)
+    assert 0 < ours["bounded_capacity_rps"] <= ours["capacity_rps"]
+    zero = answer(trace, "--rate", 50, "--ttft", 0, "--tpot", 0, "--prefill-factor", 0, "--slo-share", 1)
+    assert zero["within_target"] == 0

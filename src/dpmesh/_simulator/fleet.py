@@ -34,19 +34,23 @@ class Clock:
 
 @dataclass(eq=False, slots=True)
 class SimRequest(Sequence):
-    """One simulated request and the times in its life. A refused one never gets them."""
+    """One simulated request and the times in its life."""
 
     id: int = 0
     arrived_at: float = 0.0
     first_token_at: float = NEVER
     ended_at: float = NEVER
-    refused: bool = False
+    refused_at: float = NEVER
     lease: Lease | None = None
 
     @classmethod
     def of(cls, arrival: Arrival, request_id: int) -> "SimRequest":
         sizes = arrival.prompt_tokens, arrival.output_tokens
         return cls(*sizes, arrival.pieces, id=request_id, arrived_at=arrival.at_s)
+
+    @property
+    def refused(self) -> bool:
+        return self.refused_at < NEVER
 
     @property
     def settled(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from itertools import accumulate
 
+from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._lifecycle import READY
 from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
 from dpmesh._slo import Slo
@@ -20,9 +21,15 @@ _MODEL = "model"
 class SimMesh:
     """Plays the clients and the scheduler's service, around a real core."""
 
-    def __init__(self, clock: Clock, engines: Sequence[ClockedEngine], slo: Slo | None = None) -> None:
+    def __init__(
+        self,
+        clock: Clock,
+        engines: Sequence[ClockedEngine],
+        slo: Slo | None = None,
+        policy: str = SchedulerSettings.policy,
+    ) -> None:
         self.clock = clock
-        self.core = Core()
+        self.core = Core(SchedulerSettings(policy))
         self.core.datastore.set_slos({_MODEL: asdict(slo)} if slo else {})
         self._requests: dict[int, SimRequest] = {}
         self._alarm_at = NEVER
@@ -67,7 +74,7 @@ class SimMesh:
                 request.lease = assignment.lease
                 self.clock.after(2 * HOP_S, self._replicas[assignment.lease.replica_id].admit, request)
             else:
-                request.refused = True
+                request.refused_at = self.clock.now + HOP_S
         if (wake_at := self.core.wake_at) < self._alarm_at:
             self._alarm_at = wake_at
             self.clock.after(max(0, wake_at - self.clock.now), self._wake, wake_at)
@@ -125,6 +132,7 @@ class SimReplica:
             )
         for request in ended:
             self._next.draft.ended.append(request.id)
+            self._next.draft.output_tokens.append(request.max_tokens)
         if self._next.step_is_news(self._clock.now) or begun or ended:
             self._changed()
 

@@ -42,7 +42,7 @@ def _each(score: Callable[[View], float]) -> Callable[[Sequence[View]], list[flo
 
 # The lowest score wins, and ties rotate.
 RULES = {
-    "round-robin": _each(lambda v: 0),
+    "in-turn": _each(lambda v: 0),
     "vllm-dp": _each(lambda v: v.requests + 6 * v.waiting * max(0, v.kv_use - 0.5)),
     "smg-least-load": _each(lambda v: v.queued_tokens / 2000 + 0.15 * v.kv_use / max(1e-3, 1 - v.kv_use)),
     "cache-aware": _cache_aware,

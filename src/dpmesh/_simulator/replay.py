@@ -11,10 +11,11 @@ from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, FrontTime, SimR
 from dpmesh._simulator.mesh import SimMesh
 from dpmesh._simulator.peers import RULES, Peer
 from dpmesh._simulator.traffic import Traffic
-from dpmesh._slo import GRACE_TOKENS, Slo
+from dpmesh._slo import GRACE_TOKENS, TAIL_FACTOR, TAIL_SHARE, Slo
 from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.scheduler._routing.policy import POLICIES
 
-POLICY_NAMES = (SchedulerSettings.policy, *RULES)
+POLICY_NAMES = (*POLICIES, *RULES)
 GROWTH_LIMIT = 0.01  # of the prompt tokens that arrive meanwhile; a queue that gains more is growing
 _LEAST_LAPS = 2
 
@@ -29,14 +30,17 @@ class Scenario:
     plans_ahead: bool = False
     loop_s: float = 0  # repeat the traffic for at least this long, and fail if the queue grows
     front: FrontTime = field(default_factory=FrontTime)
+    bounded: bool = False  # a rate passes only if the tail is within its bound too
 
     def ttft_limit_s(self, request: SimRequest) -> float:
-        cold_s = self.fleet[0].cold_prefill_s(request.prompt_tokens)
-        return self.slo.ttft_s + self.slo.prefill_factor * cold_s
+        return self.slo.ttft_limit_s(self.fleet[0].cold_prefill_s(request.prompt_tokens))
 
     def met(self, request: SimRequest) -> bool:
         first_in_time = request.first_token_at - request.arrived_at <= self.ttft_limit_s(request)
         return first_in_time and _tpot_s(request) <= self.slo.tpot_s
+
+    def within_bound(self, request: SimRequest) -> bool:
+        return request.first_token_at - request.arrived_at <= TAIL_FACTOR * self.ttft_limit_s(request)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Result:
     token_p50_s: float
     token_p99_s: float
     cached_share: float
+    within_bound: float  # the share of all requests whose TTFT is at most TAIL_FACTOR times their limit
 
 
 def replay(traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result:
@@ -79,7 +84,8 @@ def play(traffic: Traffic, scenario: Scenario, rate_rps: float, *, give_up: bool
     engines = [
         ClockedEngine(clock, hardware, scenario.plans_ahead, scenario.front) for hardware in scenario.fleet
     ]
-    router = Peer(scenario.policy, engines) if scenario.policy in RULES else SimMesh(clock, engines)
+    policy = scenario.policy
+    router = Peer(policy, engines) if policy in RULES else SimMesh(clock, engines, scenario.slo, policy)
     requests: list[SimRequest] = []
     unsettled: list[SimRequest] = []
     misses_left = (1 - scenario.slo.share) * laps * size + 1e-9
@@ -102,11 +108,13 @@ def _measure(requests: Sequence[SimRequest], traffic: Traffic, scenario: Scenari
     first_token_s = sorted(request.first_token_at - request.arrived_at for request in done)
     token_s = sorted(map(_tpot_s, done))
     within_target = sum(map(scenario.met, done)) / len(requests)
+    within_bound = sum(map(scenario.within_bound, done)) / len(requests)
+    in_time = within_target >= scenario.slo.share and (within_bound >= TAIL_SHARE or not scenario.bounded)
     return Result(
         replicas=len(scenario.fleet),
         rate_rps=rate_rps,
         requests=len(requests),
-        passed=within_target >= scenario.slo.share and not _queue_grows(requests, len(traffic.requests)),
+        passed=in_time and not _queue_grows(requests, len(traffic.requests)),
         within_target=within_target,
         finished=len(done),
         first_token_p50_s=_percentile(first_token_s, 0.5),
@@ -115,11 +123,12 @@ def _measure(requests: Sequence[SimRequest], traffic: Traffic, scenario: Scenari
         token_p99_s=_percentile(token_s, 0.99),
         cached_share=sum(request.cached_tokens or 0 for request in done)
         / sum(request.prompt_tokens for request in done),
+        within_bound=within_bound,
     )
 
 
 def _queue_grows(requests: Sequence[SimRequest], lap: int) -> bool:
-    """Compares the prompts that await a first token after the middle lap and after the last."""
+    """Compares the prompts with no first token, refused ones too, after the middle lap and after the last."""
     middle = len(requests) // lap // 2 * lap
     if not middle:
         return False

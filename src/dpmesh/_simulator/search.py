@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import fmean
 
 from dpmesh._simulator.replay import Result, Scenario, trial
 from dpmesh._simulator.traffic import Traffic
+from dpmesh._slo import TAIL_SHARE
 
 PRECISION = 1.02  # the capacity passed, and a rate at most this many times higher failed
 _SHORTEST_REPLAY_S = 0.01
@@ -39,13 +41,12 @@ def capacity(
     scenario: Scenario,
     guess_rps: float = 0,
     stride: float = 1.2,
-    precision: float = PRECISION,
+    failed_rps: float = math.inf,
 ) -> Result | None:
     """The replay at the highest rate found to pass, if any. Strides grow until it is bracketed."""
     rate_rps = min(guess_rps or compute_bound_rps(traffic, scenario), highest_rps(traffic))
     lowest_rps = rate_rps * _LOWEST_SHARE_OF_GUESS
     passed: Result | None = None
-    failed_rps = math.inf
     while True:
         if result := trial(traffic, scenario, rate_rps):
             passed = result
@@ -56,7 +57,7 @@ def capacity(
                 break
             rate_rps = max(rate_rps / stride, lowest_rps)
         elif (
-            failed_rps <= passed.rate_rps * precision * (1 + 1e-9)
+            failed_rps <= passed.rate_rps * PRECISION * (1 + 1e-9)
             or rate_rps >= highest_rps(traffic) < failed_rps
         ):
             break
@@ -66,6 +67,14 @@ def capacity(
             rate_rps = math.sqrt(passed.rate_rps * failed_rps)
         stride *= stride
     return passed
+
+
+def bounded_capacity(traffic: Traffic, scenario: Scenario, at_capacity: Result) -> Result | None:
+    """The same with the tail held to its bound, which can only lower the rate."""
+    if at_capacity.within_bound >= TAIL_SHARE:
+        return at_capacity
+    failed_rps, bounded = at_capacity.rate_rps, replace(scenario, bounded=True)
+    return capacity(traffic, bounded, failed_rps / PRECISION**2, PRECISION**2, failed_rps)
 
 
 def fewest_replicas(passes: Callable[[int], bool], guess: int, most: int) -> int | None:

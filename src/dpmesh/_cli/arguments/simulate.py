@@ -114,15 +114,15 @@ def add(commands: Commands) -> None:
         "--prefix-caching", action=BooleanOptionalAction, default=True, help="reuse shared prefixes"
     )
 
-    slo = parser.add_argument_group("SLO")
-    for flag, name, most, meaning in (
-        ("--first-token-s", "ttft_s", 1e6, "TTFT: seconds allowed to the first token"),
+    slo = parser.add_argument_group("SLO", "The scheduler is told it, and each replay is graded by it.")
+    for flags, name, most, meaning in (
+        ("--ttft --first-token-s", "ttft_s", 1e6, "seconds allowed to the first token"),
         ("--prefill-factor", "prefill_factor", 1e6, "plus this many times the request's cold prefill"),
-        ("--token-s", "tpot_s", 1e6, "TPOT: mean seconds allowed for each later token"),
-        ("--share", "share", 1, "of the requests that must meet both"),
+        ("--tpot --token-s", "tpot_s", 1e6, "mean seconds allowed for each later token"),
+        ("--slo-share --share", "share", 1, "of the requests that must meet both"),
     ):
         slo.add_argument(
-            flag,
+            *flags.split(),
             dest=name,
             type=number(float, 0, most),
             default=getattr(Slo, name),

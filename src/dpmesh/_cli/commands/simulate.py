@@ -20,7 +20,7 @@ from dpmesh._simulator.fleet import FrontTime
 from dpmesh._simulator.replay import POLICY_NAMES, Result, Scenario, replay
 from dpmesh._simulator.trace import read_trace
 from dpmesh._simulator.traffic import Traffic
-from dpmesh._slo import Slo
+from dpmesh._slo import TAIL_FACTOR, TAIL_SHARE, Slo
 from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
 
 _PLOTTED_SHARES = (0.25, 0.5, 0.7, 0.85, 1, 1.1)  # of the rate in the answer
@@ -98,22 +98,23 @@ def _at_rate(traffic: Traffic, args: Namespace) -> Answer:
 
 
 def _capacity(traffic: Traffic, args: Namespace) -> Answer:
-    result = search.capacity(traffic, _scenario(args, args.replicas))
+    result = search.capacity(traffic, scenario := _scenario(args, args.replicas))
     if result is None:
-        sentence = "No rate meets the SLO: loosen it with --first-token-s and --token-s."
-        return (
-            sentence,
-            {"capacity_rps": 0.0, "saturated": True, "replicas": args.replicas, "rate_rps": 0.0},
-            [],
-        )
+        nothing = dict.fromkeys(("capacity_rps", "bounded_capacity_rps", "rate_rps"), 0.0)
+        sentence = "No rate meets the SLO: loosen it with --ttft and --tpot."
+        return sentence, {**nothing, "saturated": True, "replicas": args.replicas}, []
+    bounded = search.bounded_capacity(traffic, scenario, result)
+    bounded_rps = bounded.rate_rps if bounded else 0.0
     saturated = result.rate_rps < search.highest_rps(traffic)
     sentence = (
         f"Capacity is {result.rate_rps:.4g} requests a second, "
-        f"{result.rate_rps / traffic.rate_rps:.3g} times the trace's own rate."
+        f"{result.rate_rps / traffic.rate_rps:.3g} times the trace's own rate. With {TAIL_SHARE:.0%} of "
+        f"first tokens within {TAIL_FACTOR} times their limit, it is {bounded_rps:.4g}."
         if saturated
         else "The trace meets the SLO even as one burst: lengthen it with --loop to find the capacity."
     )
-    return sentence, {"capacity_rps": result.rate_rps, "saturated": saturated, **asdict(result)}, [result]
+    answer = {"capacity_rps": result.rate_rps, "bounded_capacity_rps": bounded_rps, "saturated": saturated}
+    return sentence, answer | asdict(result), [result]
 
 
 def _size(traffic: Traffic, args: Namespace) -> Answer:
