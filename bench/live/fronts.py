@@ -1,4 +1,4 @@
-"""The same timed vLLM engines behind each balancer. Each yields a name and a URL while it serves."""
+"""The same timed vLLM engines behind each balancer. Each yields while it serves."""
 
 import json
 import re
@@ -7,9 +7,10 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
+from dpmesh._slo import Slo
 from tests.support.attached import attached_mesh
 from tests.support.engines import BOOT_LIMIT_S, MODEL, TIMED_ENV, TIMED_FLAGS, timed_bin
-from tests.support.processes import ROOT, running, starting_up
+from tests.support.processes import ROOT, dpctl, running, starting_up
 from tests.support.waiting import wait_until
 
 # The policies that keep a session with its cache. cache_aware is its default.
@@ -21,7 +22,8 @@ _FLAGS = [
     *("--max-model-len", 65_536, *_LIMITS),
     *("--block-size", _BLOCK_TOKENS, "--enable-prompt-tokens-details"),
 ]
-Fronts = Iterator[tuple[str, str]]
+# A name, a URL, and the SLO that it has been told. One that has been told none is graded by each.
+Fronts = Iterator[tuple[str, str, Slo | None]]
 
 
 def _env(speed: float) -> dict[str, str]:
@@ -50,20 +52,28 @@ def _serve(stack: ExitStack, speed: float, *flags: object):
     return f"http://127.0.0.1:{port}", process
 
 
-def dpmesh(speed: float, engines: int) -> Fronts:
+def _each_slo(name: str, url: str, scheduler: str, slos: Sequence[Slo]) -> Fronts:
+    for slo in slos:
+        flags = "--ttft", slo.ttft_s, "--tpot", slo.tpot_s, "--slo-share", slo.share
+        told = dpctl("slo", "m", *flags, "--scheduler", scheduler)
+        assert told.returncode == 0, told.stderr
+        yield name, url, slo
+
+
+def dpmesh(speed: float, engines: int, slos: Sequence[Slo]) -> Fronts:
     with starting_up(
         MODEL, "--name", "m", "--replicas", engines, *_FLAGS, bin=timed_bin(), env=_env(speed)
     ) as up:
-        yield "dpmesh", up.wait_ready(BOOT_LIMIT_S).url
+        yield from _each_slo("dpmesh", up.wait_ready(BOOT_LIMIT_S).url, up.scheduler, slos)
 
 
-def attached(speed: float, engines: int) -> Fronts:
+def attached(speed: float, engines: int, slos: Sequence[Slo]) -> Fronts:
     with ExitStack() as stack:
         workers = [_serve(stack, speed) for _ in range(engines)]
         for url, process in workers:
             wait_healthy(url, process)
         with attached_mesh([url for url, _ in workers], *_LIMITS) as mesh:
-            yield "dpmesh attached to plain vllm serve", mesh.url
+            yield from _each_slo("dpmesh attached to plain vllm serve", mesh.url, mesh.scheduler, slos)
 
 
 def vllm_data_parallel(speed: float, engines: int) -> Fronts:
@@ -71,7 +81,7 @@ def vllm_data_parallel(speed: float, engines: int) -> Fronts:
         # With one front end, its balancer knows of every request in flight.
         url, process = _serve(stack, speed, "--data-parallel-size", engines, "--api-server-count", 1)
         wait_healthy(url, process)
-        yield "vllm serve --data-parallel-size", url
+        yield "vllm serve --data-parallel-size", url, None
 
 
 def vllm_router(speed: float, engines: int, policies: Sequence[str] = ROUTER_POLICIES) -> Fronts:
@@ -101,5 +111,5 @@ def vllm_router(speed: float, engines: int, policies: Sequence[str] = ROUTER_POL
                 command += [f"--kv-event-source={url}={endpoint}" for url, endpoint in workers.items()]
             with running(*command) as router:
                 wait_healthy(f"http://127.0.0.1:{port}", router)
-                yield f"vllm-router {policy}", f"http://127.0.0.1:{port}"
+                yield f"vllm-router {policy}", f"http://127.0.0.1:{port}", None
                 router.popen.terminate()
