@@ -19,7 +19,8 @@ DEMO_ENV = $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo vllm || echo 
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-with-vllm test-without-vllm test-extra test-gpu quick chaos chaos-virtual lint docs stubs pins record-release clean
-.PHONY: bench-routing bench-batch bench-live bench-prediction bench-failover bench-standby bench-overhead bench-scale bench-start soak interop
+.PHONY: bench-routing bench-batch bench-live bench-prediction bench-failover bench-standby bench-overhead bench-scale bench-start
+.PHONY: bench-wide bench-autoscale soak interop
 .SECONDARY:
 
 demo: .venv/$(DEMO_ENV)/installed
@@ -49,6 +50,12 @@ quick: lint
 
 bench-routing: .venv/dev/installed
 	$(DEV)/python -m bench.routing $(TRACES)
+
+bench-wide: .venv/dev/installed
+	$(DEV)/python -m bench.wide
+
+bench-autoscale: .venv/dev/installed
+	$(DEV)/python -m bench.autoscale
 
 bench-batch: .venv/dev/installed
 	$(DEV)/python -m bench.batch $(TRACES)
