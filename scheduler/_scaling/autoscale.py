@@ -59,7 +59,7 @@ class Autoscaler:
         if reading.ready > ready or count - useless <= reading.ready:
             self._asked_at = None
         smoothing_s = max(_SHORTEST_SMOOTHING_S, _SMOOTHING * self._start_s)
-        headroom.learn(reading, now - then)
+        headroom.learn(reading, load.mean, now - then)
         load.add(headroom.offered, now - then, smoothing_s)
         self._late_since = min(self._late_since, now) if reading.late and reading.ready == ready else math.inf
         late = now - self._late_since >= _PATIENCE * self._start_s

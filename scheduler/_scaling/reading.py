@@ -15,7 +15,6 @@ from dpmesh.v1.operations_pb2 import Unit
 
 SHORTEST_LATE_S = 1.0  # a shorter wait shows in the verdicts, if the SLO minds it
 _SMOOTHING_S = 3.0
-_USABLE_ROOM = 0.97  # of the slots and the KV cache, since running out delays first tokens at once
 _LEAST_WORK_SHARE = 0.2  # of a step, so that a TPOT just over an empty step does not ask for every GPU
 
 
@@ -70,8 +69,7 @@ class LoadReader:
             slo = scaled_slo(pool.speed.base_s, **stated)
             held = sum(_fullest(endpoint) for endpoint in pool.ready) * ready / len(pool.ready)
             paced = self._work / max(_LEAST_WORK_SHARE, 1 - pool.speed.base_s / slo.tpot_s)
-            roomed = (self._work + held * max(0, 1 - self._work / ready)) / _USABLE_ROOM
-            busy, share = max(paced, roomed), slo.share
+            busy, share = max(paced, self._work + held * max(0, 1 - self._work / ready)), slo.share
             slots = sum(endpoint.load.max_sequences for endpoint in pool.ready)
             queued = sum(map(len, queues)) * ready / max(1, slots)
             late = any(
