@@ -37,7 +37,7 @@ class Problem(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Diagnosis:
     """A fleet's problems, the worst first."""
 
     problems: Sequence[Problem]
@@ -51,12 +51,12 @@ class Verdict:
     def summary(self) -> str:
         return one_line(". ".join(each.text for each in self.problems) or "Healthy, with room to spare")
 
-    def of(self, model: str) -> "Verdict":
+    def of(self, model: str) -> "Diagnosis":
         own = [each for each in self.problems if not each.about or model in dict(each.about)]
-        return Verdict(own, self.serves)
+        return Diagnosis(own, self.serves)
 
 
-def judge(sight: Sight) -> Verdict:
+def judge(sight: Sight) -> Diagnosis:
     """An overview that is out of date proves nothing, good or bad."""
     overview, problems = sight.overview, []
     ready = wakeable = False
@@ -77,7 +77,7 @@ def judge(sight: Sight) -> Verdict:
         problems.append(Problem("shim_draining", "draining", "This shim is draining"))
     reaches = ready if sight.reaches_replica is None else sight.reaches_replica
     problems.sort(key=lambda each: HEALTHS.index(each.health))
-    return Verdict(problems, (reaches or wakeable) and not sight.draining)
+    return Diagnosis(problems, (reaches or wakeable) and not sight.draining)
 
 
 def is_broken(replica: ReplicaStatus) -> bool:

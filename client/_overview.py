@@ -4,7 +4,7 @@ from typing import Any
 
 from dpmesh._errors import one_line
 from dpmesh._lifecycle import FAULTY
-from dpmesh.client._health import Sight, Verdict, is_broken, is_missed, is_recovering, judge
+from dpmesh.client._health import Diagnosis, Sight, is_broken, is_missed, is_recovering, judge
 from dpmesh.client._health import state_name as state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import monitor_pb2 as pb
@@ -47,7 +47,7 @@ def describe(sight: Sight, *, with_errors: bool = True) -> Row:
     }
 
 
-def health_row(verdict: Verdict) -> Row:
+def health_row(verdict: Diagnosis) -> Row:
     return {
         "health": verdict.health,
         "reasons": list(dict.fromkeys(each.reason for each in verdict.problems)),

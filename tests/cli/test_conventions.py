@@ -19,7 +19,7 @@ from rich.cells import cell_len
 from dpmesh._cli import tables
 from dpmesh._cli.arguments import build, parse
 from dpmesh._errors import UsageError
-from dpmesh.client._health import Verdict
+from dpmesh.client._health import Diagnosis
 from dpmesh.v1.fleet_pb2 import ModelStatus, ReplicaStatus
 from tests.cli.commands import calls, check, parsers, run
 from tests.support.local import FAST
@@ -115,7 +115,7 @@ async def test_actions_print_one_json_document(mesh, capsys):
 
 def test_values_from_a_newer_scheduler_show_as_numbers(capsys):
     tables.show_replicas([ReplicaStatus(info={"models": ["m"]}, state=98)], "table")
-    tables.show_status([ModelStatus(limiting_resource=99)], Verdict([], True), "table")
+    tables.show_status([ModelStatus(limiting_resource=99)], Diagnosis([], True), "table")
     assert {"98", "99"} <= set(capsys.readouterr().out.split())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from dpmesh._errors import one_line, printable
-from dpmesh.client._health import Verdict
+from dpmesh.client._health import Diagnosis
 from dpmesh.client._overview import health_row, model_row, slo_row, state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 
@@ -42,7 +42,7 @@ def show_replicas(replicas: Sequence[fleet.ReplicaStatus], output: str, *, watch
 
 
 def show_status(
-    models: Sequence[fleet.ModelStatus], verdict: Verdict, output: str, *, watching: bool = False
+    models: Sequence[fleet.ModelStatus], verdict: Diagnosis, output: str, *, watching: bool = False
 ) -> None:
     """What is wrong is also put in words, on standard error."""
     columns = {

@@ -94,6 +94,7 @@ async def test_it_plots_live_traffic_and_says_when_the_scheduler_is_away(browser
         async with background(traffic()):
             await expect(page.locator("#throughput b").first).not_to_have_text("0")
             await expect(page.locator("#first-token b").first).to_contain_text("s")
+            await expect(page.locator('td[data-label="SLO met"]')).to_contain_text("% (goal 90%)")
         for plot in ("#throughput", "#first-token"):
             points = (
                 (await page.locator(f"{plot} .line").last.get_attribute("d")).replace("M", "L").split("L")
