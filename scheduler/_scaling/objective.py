@@ -73,7 +73,7 @@ class Objective:
 
 
 def _why(what: str, needed_s: float, tokens: int, limit: str, limit_s: float) -> str:
-    after = f" after a prompt of {tokens:,} tokens" if tokens else ""
+    after = f" after a prompt of {tokens:,} tokens" if tokens > 1 else ""
     return f"{what} takes {_time(needed_s)}{after}, where {limit} allows {_time(limit_s)}"
 
 

@@ -218,7 +218,7 @@ async def test_on_a_phone_and_with_two_models_nothing_is_cut_off(browser, mesh):
             await expect(page.locator("#models td").last).to_be_in_viewport(ratio=1)
             await expect(page.locator("#chosen td").last).to_be_in_viewport(ratio=1)
         label = "node => getComputedStyle(node, '::before').content"
-        assert await page.locator("#models td").last.evaluate(label) == '"Queued tokens"'
+        assert await page.locator("#models td").last.evaluate(label) == '"SLO met"'
 
 
 @pytest.mark.parametrize("path", ["/", "/dashboard/"])
