@@ -4,11 +4,11 @@ The scheduler's core and its autoscaler are the production ones, with their defa
 counts from its launch, 90 s before it serves, until it has drained. A day is good if the SLO's share of its
 requests meet the SLO, and the tail keeps its bound. A refused request misses both.
 
-The schedule knows the day's true rate. It gives each moment the fewest replicas that keep the rate for each
-under some limit, launches each exactly 90 s early, and keeps one through a gap that is shorter than a start.
-The limit is bisected by replaying the same requests. The autoscaler is then compared with the dearest
-schedule that failed, so a coarse search counts against it. The floor is what the requests need of compute
-and KV cache alone, with fractions of replicas that start at once and with no queueing.
+The schedule knows the day's true rate, and keeps replicas in proportion to it. It launches each exactly 90 s
+before it is needed, which is later for long requests, whose load lags their rate. It may drop one at any
+second. The proportion is bisected by replaying the same requests, and the autoscaler is compared with the
+dearest schedule that failed, so a coarse search counts against it. The floor is what serving every request
+takes of compute and KV cache alone, with fractions of replicas that start at once and with no queueing.
 """
 
 import argparse
@@ -55,6 +55,7 @@ class Kind:
     prompt: tuple[int, float, int]
     output: tuple[int, float, int]
     hardware: Hardware
+    lag_s: float = 0  # by which its load follows a rise in its rate: about half of a request's life
 
     def draw(self, rng: random.Random, at_s: float) -> Arrival:
         sizes = (
@@ -74,9 +75,13 @@ class Kind:
 
 
 KINDS = {
-    "chat": Kind((2500, 0.9, 30_000), (250, 0.7, 2000), Hardware(speed=SPEED)),
-    "reasoning": Kind((600, 0.8, 8000), (1200, 0.6, 6000), Hardware(speed=SPEED, kv_tokens=120_000)),
+    "chat": Kind((2500, 0.9, 30_000), (250, 0.7, 2000), Hardware(speed=SPEED), 40),
+    "reasoning": Kind((600, 0.8, 8000), (1200, 0.6, 6000), Hardware(speed=SPEED, kv_tokens=120_000), 120),
 }
+
+
+# The part of a replica that a schedule goes without. Each is the cheapest of those tried, from 0 to 0.8.
+SLACKS = {("chat", "default"): 0.4}
 
 
 def shape(at_s: float) -> float:
@@ -126,7 +131,7 @@ class ElasticMesh(SimMesh):
             heartbeat.state = DRAINING
             super().hear(replica_id, heartbeat)
             if not (endpoint := self.core.datastore.endpoints[replica_id]).load.sequences:
-                endpoint.state = DRAINED
+                endpoint.state = DRAINED  # or it would be missed
                 self.units.remove(unit)
                 self._deliver(self.core.replica_left(replica_id, self.clock.now))
 
@@ -155,12 +160,12 @@ def autoscaled(mesh: ElasticMesh, slo: Slo) -> Count:
 
 @dataclass
 class Day:
-    """One replay. It is cut short once its tail has failed for certain."""
+    """One replay. It is cut short once a schedule has failed for certain."""
 
     replica_hours: float = 0.0
     met: float = 0.0
     in_tail: float = 0.0
-    counts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)  # in each second
 
     def is_good(self, slo: Slo) -> bool:
         return self.met >= slo.share and self.in_tail >= TAIL_SHARE
@@ -205,23 +210,24 @@ def replay(traffic: list[Arrival], kind: Kind, slo: Slo, first: int, schedule: l
     return day
 
 
-def scheduled(peak_replicas: float, kind: Kind) -> list[int]:
+def scheduled(peak_replicas: float, kind: Kind, slack: float) -> list[int]:
     """The count to have launched in each second."""
-    needed = [math.ceil(peak_replicas * shape(second)) for second in range(DAY_S + START_S)]
+    rates = (min(shape(second), shape(second - kind.lag_s)) for second in range(DAY_S + START_S))
+    needed = [max(1, math.ceil(peak_replicas * rate - slack)) for rate in rates]
     return [max(needed[second : second + START_S + 1]) for second in range(DAY_S)]
 
 
-def hindsight(traffic: list[Arrival], kind: Kind, slo: Slo) -> tuple[float, float]:
+def hindsight(traffic: list[Arrival], kind: Kind, slo: Slo, slack: float) -> tuple[float, float]:
     """The replica-hours of the dearest schedule that failed, and of the cheapest that was good."""
     low, high, peak, good_hours, drain_hours = -math.inf, math.inf, float(PEAK_REPLICAS), math.inf, 0.0
     while high - low > 0.3 * SEARCH_STEP:
-        schedule = scheduled(peak, kind)
+        schedule = scheduled(peak, kind, slack)
         if (day := replay(traffic, kind, slo, schedule[0], schedule)).is_good(slo):
             high, good_hours, drain_hours = peak, day.replica_hours, day.replica_hours - sum(schedule) / 3600
         else:
             low = peak
         peak = min(low + SEARCH_STEP, (low + high) / 2) if low > 0 else high - SEARCH_STEP
-    return sum(scheduled(low, kind)) / 3600 + drain_hours, good_hours
+    return sum(scheduled(low, kind, slack)) / 3600 + drain_hours, good_hours
 
 
 def main() -> None:
@@ -234,7 +240,7 @@ def main() -> None:
         for slo_name, slo in SLOS.items():
             traffic = list(arrivals(kind, PEAK_REPLICAS * kind.most_rps(slo), seed))
             day = replay(traffic, kind, slo, math.ceil(PEAK_REPLICAS * SHAPE[0]) + 1, None)
-            failed, good = hindsight(traffic, kind, slo)
+            failed, good = hindsight(traffic, kind, slo, SLACKS.get((kind_name, slo_name), 0))
             floor = len(traffic) / kind.most_rps(slo) / 3600
             print(
                 f"| {kind_name} | {slo_name} | {day.met:.1%} of {slo.share:.0%} | {day.in_tail:.1%} "
