@@ -24,6 +24,7 @@ from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 LEASE_LIFETIME_S = 10.0
+_DEADLINE_LAG_S = 0.1  # by which a caller's own timer may come before the scheduler's
 
 
 class Core:
@@ -60,6 +61,7 @@ class Core:
         served = self.datastore.served(request.model)
         request.prompt = self.datastore.index.add(hashes, ends, request.prompt_tokens)
         request.like_outputs = served.history.outputs(request.prompt_tokens)
+        request.context_tokens = served.context_tokens(request, ends[-1] if ends else 0)
         if self.trace:
             self.trace.arrived(request, hashes, ends)
 
@@ -75,7 +77,7 @@ class Core:
         if sheds := may_shed(request, served):
             entry.burden = burden(request, served)
         self._waiting[request.id] = record
-        queue = self.queues[request.model] = self.queues.get(request.model) or ModelQueue(now)
+        queue = self.queues[request.model] = self.queues.get(request.model) or ModelQueue()
         queue.push(entry)
         if request.deadline < math.inf:
             insort(self._deadlines, (request.deadline, request.id))
@@ -226,9 +228,14 @@ class Core:
         self.datastore.index.release(request.prompt)
         if self.trace:
             self.trace.left(request)
-        endpoints = self.datastore.served(request.model).endpoints
-        if error.reason in (QUEUE_FULL, TIMED_OUT) and endpoints and not request.batch:
-            self.verdicts[next(iter(endpoints.values())).model, Verdict.REFUSED] += 1
+        served = self.datastore.served(request.model)
+        if served.endpoints and not request.batch:
+            gave_up = not error.reason and (
+                now
+                > min(request.arrived_at + served.ttft_limit_s(request), request.deadline - _DEADLINE_LAG_S)
+            )
+            if gave_up or error.reason in (QUEUE_FULL, TIMED_OUT):
+                self.verdicts[next(iter(served.endpoints.values())).model, Verdict.REFUSED] += 1
         return Assignment(id=request.id, error=error)
 
     def _cancel(self, lease_id: int, now: float) -> Endpoint:

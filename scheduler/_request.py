@@ -6,15 +6,12 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from dpmesh._limits import MAX_MODEL_NAME_CHARS, MAX_PREFIX_HASHES, MAX_SEQUENCES
-from dpmesh._requests import BYTES_PER_TOKEN
 from dpmesh.scheduler._prefix.cache import IndexedPrompt
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
 MAX_TENANT_CHARS = 256
 MAX_REQUEST_ID_CHARS = 256
 _MAX_AVOIDED = 256
-_TEMPLATE_TOKENS = 128  # that a chat template may add
-_ANY_LENGTH = 2**32
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +30,8 @@ class Request:
     avoid: Sequence[int] = ()  # the incarnations that have failed it
     order: int = 0  # the lowest goes first in its flow
     media_tokens: int = 0  # of `prompt_tokens`
+    later_slice: bool = False
+    context_tokens: int = 0  # the `max_model_len` that it is likely to need, or zero if every replica has it
     asked_at: float = 0.0
     arrived_at: float = 0.0  # earlier than `asked_at` for a retry
     retry: bool = False
@@ -56,6 +55,7 @@ class Request:
             ask.avoid[:_MAX_AVOIDED] or (),
             ask.order,
             min(demand.media_tokens, demand.prompt_tokens),
+            ask.later_slice,
         )
         request.asked_at = request.arrived_at = now
         if ask.waited_s > 0:
@@ -68,14 +68,6 @@ class Request:
     def usual_output_tokens(self) -> int:
         median = self.like_outputs[len(self.like_outputs) // 2]
         return min(median, self.max_output_tokens or median)
-
-    @property
-    def context_tokens(self) -> int:
-        """A context length that is sure to hold it. A token can be one byte, and media any size."""
-        if self.media_tokens:
-            return _ANY_LENGTH
-        output_tokens = self.max_output_tokens or self.like_outputs[-1]
-        return BYTES_PER_TOKEN * self.prompt_tokens + _TEMPLATE_TOKENS + output_tokens
 
     def fault(self, hashes: Sequence[int], ends: list[int]) -> str | None:
         """Says what is wrong with the request and its prefix hashes, if anything is."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from copy import copy
 from hashlib import sha256
+from http import HTTPStatus
 from typing import Self
 
 from dpmesh._errors import FullError, MeshError, invalid
@@ -92,10 +93,11 @@ class Call:
         self._asked_at -= by_s
         self._deadline = self._deadline and self._deadline - by_s
 
-    def sliced(self, start: Start) -> "Call":
+    def sliced(self, start: Start, *, first: bool) -> "Call":
         """A call for a slice of this request, with its terms, its time limit and its quarantine."""
         ask = copy(self._ask)
         ask.demand.CopyFrom(start.demand)
+        ask.later_slice = not first
         call = Call(self._router, start, ask, self._timeout_s, None)
         call._whole, call._asked_at, call._deadline = self._start, self._asked_at, self._deadline
         call._suspects_turn = self._suspects_turn = self._suspects_turn or asyncio.Lock()
@@ -179,7 +181,9 @@ class Call:
                     await self._router.open()
                     self._refuse_if_quarantined()
                     waited_s = time.monotonic() - self._asked_at
-                    self._ask.waited_s = waited_s if error else 0  # the scheduler hurries a retry
+                    self._ask.waited_s = (
+                        waited_s if error or self._ask.avoid else 0
+                    )  # the scheduler hurries a retry
                     if self._timeout_s is not None:
                         self._ask.timeout_s = max(0, self._timeout_s - waited_s)
                     try:
@@ -191,8 +195,12 @@ class Call:
                             self._whole.lease.CopyFrom(self._start.lease)
                         await self._attempt.wait()
                     except MeshError as failure:
-                        error = failure
+                        too_long = failure.reason == reasons.INVALID_REQUEST and self._leave_short_replica()
+                        error = None if too_long else failure
                     else:
+                        if self._attempt.status == HTTPStatus.BAD_REQUEST and self._leave_short_replica():
+                            error = None
+                            continue
                         self._retries.progressed()
                         self._lost = ()
                         self._router.directory.vouch(self._start.lease)
@@ -203,6 +211,18 @@ class Call:
             error = None  # its traceback holds this frame, and the cycle would hold the body
             if turn:
                 turn.release()
+
+    def _leave_short_replica(self) -> bool:
+        """Prepares another attempt, if the replica that refused it has a shorter context than some other."""
+        routes = self._router.directory.routes(self._ask.model)
+        longest = max((route.max_model_len for route in routes), default=0)
+        shorter = {route.incarnation for route in routes if route.max_model_len < longest}
+        untried = shorter.difference(self._ask.avoid)
+        if not self._attempt or self._only or self._start.lease.incarnation not in untried:
+            return False
+        self.close()
+        self._ask.avoid.extend(untried)
+        return True
 
     async def _recover(self, error: MeshError) -> None:
         """Prepares the next attempt, or raises: a copy of `error`, since the original would make a cycle."""

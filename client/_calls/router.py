@@ -187,6 +187,7 @@ class Router:
         if routes := self.directory.routes():
             firsts = {route.models[0] for route in routes}
             self._first_names = {"": min(firsts)} if len(firsts) == 1 else {}
+            self._first_names |= {alias: route.models[0] for route in routes for alias in route.aliases}
         self._on_directory(directory)
 
     def link(self, address: str, *, bulk: bool = False) -> Link:

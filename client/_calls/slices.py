@@ -147,7 +147,7 @@ def _cut_http(route: HttpRoute, start: Start, most: int, slots: int, naming: Nam
 def _width(route: HttpRoute, start: Start, fields: dict[str, Any], prompts: Sequence[Any]) -> Width | None:
     """None for a request whose slices would not add up to the same reply, or to the same refusal."""
     n = 1 if fields.get("n") is None else fields["n"]
-    if type(n) is not int or n < 1 or any(map(fields.get, _WHOLE_ONLY)):
+    if not prompts or type(n) is not int or n < 1 or any(map(fields.get, _WHOLE_ONLY)):
         return None
     if route.generates and len(prompts) > MAX_PROMPTS:
         return None

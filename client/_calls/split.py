@@ -33,7 +33,8 @@ def spread(router: Router, model: str, start: Start, call: Call) -> "Call | Spli
     if not (starts := cut(start, len(replicas), slots, router.first_name)):
         return call
     results = ROUTES[start.http.path].results if start.HasField("http") else ""
-    return SplitCall(router, {piece: call.sliced(own) for piece, own in starts.items()}, results)
+    calls = {piece: call.sliced(own, first=not index) for index, (piece, own) in enumerate(starts.items())}
+    return SplitCall(router, calls, results)
 
 
 class SplitCall:

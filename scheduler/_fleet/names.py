@@ -33,6 +33,16 @@ class ServedName:
     def ttft_limit_s(self, request: Request) -> float:
         return self.pool.slo.ttft_limit_s(self.cold_prefill_s(request))
 
+    def context_tokens(self, request: Request, first_prompt_tokens: int) -> int:
+        """See `Request.context_tokens`. A guess that is too low costs a retry on a longer replica."""
+        shortest, longest = self.context_range
+        if shortest == longest or not request.sequences:
+            return 0
+        prompt_tokens = max(first_prompt_tokens, request.prompt_tokens // request.sequences)
+        output_tokens = request.max_output_tokens or request.like_outputs[-1]
+        needed = round(prompt_tokens * self.history.token_scale(request)) + output_tokens
+        return needed if needed > shortest else 0
+
     def set_ready(self, endpoint: Endpoint, ready: bool) -> None:
         self.ready.setdefault(endpoint) if ready else self.ready.pop(endpoint, None)
         self.__dict__.pop("context_range", None)

@@ -11,6 +11,10 @@ _FIRST_GUESS = [round(2 ** (half / 2)) for half in range(8, 24)]  # from 16 to 2
 _SIZE_MEMORY = 0.95
 
 
+def _size_class(prompt_tokens: int) -> int:
+    return prompt_tokens.bit_length() // 2
+
+
 class _Scale:
     """The engine's tokens for each estimated one, lately. A prompt counts as at most `most` times itself."""
 
@@ -32,6 +36,7 @@ class History:
         self._text = _Scale(4)  # a chat template's tokens say nothing of the next prompt's text
         self._media = _Scale(64)  # models give an image from tens of tokens to many thousands
         self._outputs: dict[int, tuple[list[int], deque[int]]] = {}  # sorted, and oldest first
+        self._means: dict[int, tuple[float, int]] = {}  # and how many outputs each is of
 
     def token_scale(self, request: Request) -> float:
         """The engine's tokens for each that the caller has estimated."""
@@ -51,15 +56,21 @@ class History:
         """Sorted lengths for prompts within a factor of four of this size. The list is kept up to date."""
         return self._class_of(prompt_tokens)[0]
 
+    def mean_output(self, prompt_tokens: int) -> float:
+        """Unlike `outputs`, it makes no first guess, and is zero until such a request has ended."""
+        return self._means.get(_size_class(prompt_tokens), (0.0, 0))[0]
+
     def note_output(self, prompt_tokens: int, output_tokens: int) -> None:
         ordered, by_age = self._class_of(prompt_tokens)
+        mean, count = self._means.get(size := _size_class(prompt_tokens), (0.0, 0))
+        self._means[size] = mean + (output_tokens - mean) / (count + 1), min(count + 1, _REMEMBERED_OUTPUTS)
         insort(ordered, output_tokens)
         by_age.append(output_tokens)
         if len(by_age) > _REMEMBERED_OUTPUTS:
             del ordered[bisect_left(ordered, by_age.popleft())]
 
     def _class_of(self, prompt_tokens: int) -> tuple[list[int], deque[int]]:
-        size = prompt_tokens.bit_length() // 2
+        size = _size_class(prompt_tokens)
         if size not in self._outputs:
             self._outputs[size] = (list(_FIRST_GUESS), deque(_FIRST_GUESS))
         return self._outputs[size]

@@ -23,7 +23,7 @@ def rank(entry: QueueEntry, served: ServedName) -> None:
     request, cold_s = entry.request, served.cold_prefill_s(entry.request)
     later_s = _RANK_PREFILLS * cold_s
     if entry.late:  # it then needs time for its own prefill, and for one like it that is under way
-        later_s = _YIELD_SHARE * TAIL_FACTOR * served.pool.slo.ttft_limit_s(cold_s) - 2 * cold_s
+        later_s = max(0.0, _YIELD_SHARE * TAIL_FACTOR * served.pool.slo.ttft_limit_s(cold_s) - 2 * cold_s)
     entry.due_at = request.arrived_at + (0 if request.batch else min(later_s, _YIELD_LIMIT_S))
 
 

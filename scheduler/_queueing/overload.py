@@ -1,7 +1,5 @@
 """Refuses at arrival the interactive requests that an overloaded model would not serve in time."""
 
-from statistics import fmean
-
 from dpmesh._slo import TAIL_FACTOR
 from dpmesh.scheduler._fleet.names import ServedName
 from dpmesh.scheduler._queueing.queue import ModelQueue
@@ -25,7 +23,9 @@ def burden(request: Request, served: ServedName) -> float:
     """The time that the request would take of one replica with full batches, over its own TTFT limit."""
     speed, load, match = served.pool.speed, next(iter(served.ready)).load, served.match(request)
     tokens, sequences = min(match.tokens, load.max_model_len * request.sequences), max(1, request.sequences)
-    output_tokens = min(fmean(request.like_outputs), request.max_output_tokens or load.max_model_len)
+    output_tokens = min(
+        served.history.mean_output(request.prompt_tokens), request.max_output_tokens or load.max_model_len
+    )
     context = tokens / sequences + output_tokens / 2
     batch = max(1, min(load.max_sequences, (load.kv_tokens or float("inf")) / max(1, context)))
     step_s = speed.base_s / batch + speed.decode_s(1, context)
@@ -42,7 +42,9 @@ def shed(entry: QueueEntry, queue: ModelQueue, served: ServedName, now: float) -
     # A queue that has not moved lately is behind streams that last longer than the usual ones.
     limits = max(limits, (now - queue.moved_at) / limit_s)
     burst_limits = min(_BURST_LIMITS, 1 + _BURST_STEPS * pool.speed.base_s / pool.slo.ttft_s)
-    if limits <= (_OVERLOAD_LIMITS if now < pool.overloaded_until else burst_limits):
+    if entry.request.later_slice or limits <= (
+        _OVERLOAD_LIMITS if now < pool.overloaded_until else burst_limits
+    ):
         return None
     pool.overloaded_until = now + _CALM_LIMITS * pool.slo.ttft_s
     message = (

@@ -14,10 +14,12 @@ MAX_REMEMBERED_TENANTS = 1024  # that have been served and have nothing waiting
 FRONT = 8  # requests of one flow that may pass each other
 _OTHER_FLOWS = 3  # whose first request may pass the flow whose turn it is
 
+_Key = tuple[str, int, bool]
 
-def _key(entry: QueueEntry) -> tuple[str, int]:
-    """Streams that wait for certain weights have a flow of their own, and so hold up no others."""
-    return entry.request.tenant, entry.request.weights
+
+def _key(entry: QueueEntry) -> _Key:
+    """Requests that wait for certain weights or a long context have their own flow, and hold up no others."""
+    return entry.request.tenant, entry.request.weights, bool(entry.request.context_tokens)
 
 
 def _charge(entry: QueueEntry) -> int:
@@ -45,10 +47,10 @@ class _Priority:
 
     def __init__(self) -> None:
         self.requests = self.prompt_tokens = 0
-        self.flows: dict[tuple[str, int], _Flow] = {}
+        self.flows: dict[_Key, _Flow] = {}
         self._turns: list[_Flow] = []
         self._level = 0  # where a newcomer starts, so that absence earns no credit
-        self._departed: OrderedDict[tuple[str, int], int] = OrderedDict()
+        self._departed: OrderedDict[_Key, int] = OrderedDict()
 
     def front(self) -> list[QueueEntry]:
         if not self._turns:
@@ -89,8 +91,8 @@ class _Priority:
 class ModelQueue:
     """The queue of one served name. Interactive requests go first, but batch requests keep a share."""
 
-    def __init__(self, now: float) -> None:
-        self.moved_at = now  # when a request that it waits behind last got a replica
+    def __init__(self) -> None:
+        self.moved_at = 0.0  # when interactive requests began to wait, or since then some request was placed
         self._priorities = self._interactive, self._batch = _Priority(), _Priority()
         self._owed_tokens = 0.0  # to batch requests
         self.review_at = 0.0  # when to look at the front again, if there is no news
@@ -106,7 +108,7 @@ class ModelQueue:
         """Its requests, by the weights that they need. Zero is any."""
         found: dict[int, list[list[QueueEntry]]] = {}
         for each in self._priorities:
-            for (_, weights), flow in each.flows.items():
+            for (_, weights, _), flow in each.flows.items():
                 found.setdefault(weights, []).append(flow.entries)
         return {weights: chain.from_iterable(flows) for weights, flows in found.items()}
 
@@ -119,6 +121,8 @@ class ModelQueue:
         return self._interactive.front() + batch
 
     def push(self, entry: QueueEntry) -> None:
+        if not self._interactive.requests:
+            self.moved_at = max(self.moved_at, entry.request.asked_at)
         self._priorities[entry.request.batch].push(entry)
 
     def remove(self, entry: QueueEntry, *, served: bool = False) -> None:

@@ -70,14 +70,6 @@ class RoutingContext:
         self.weight = 1.0  # of delay and affinity, as `score` set it
         self.scored: Sequence[Candidate] = ()  # the policy leaves here what it compared, the best first
 
-    @property
-    def context_tokens(self) -> int:
-        """The `max_model_len` that a replica must have for the request, or zero if any will do."""
-        shortest, longest = self.served.context_range
-        if shortest == longest or (needed := self.request.context_tokens) <= shortest:
-            return 0
-        return min(needed, longest)
-
     def assess(self, endpoint: Endpoint) -> Candidate:
         request, load, now = self.request, endpoint.load, self.now
         ahead = endpoint.predictor or self.pool.predictor(endpoint)

@@ -13,9 +13,9 @@ _MAX_HOMES = 4
 _TOKENS_PER_HOME = 2048
 
 
-def has_limits(context: RoutingContext) -> bool:
+def has_limits(request: Request) -> bool:
     """Whether `allowed` could rule out any replica. Most requests skip it."""
-    return bool(context.request.avoid or context.request.weights or context.context_tokens)
+    return bool(request.avoid or request.weights or request.context_tokens)
 
 
 def _meets_limits(request: Request, endpoint: Endpoint, context_tokens: int) -> bool:
@@ -24,9 +24,10 @@ def _meets_limits(request: Request, endpoint: Endpoint, context_tokens: int) -> 
 
 def allowed(context: RoutingContext, endpoints: Collection[Endpoint]) -> Collection[Endpoint]:
     """Keeps the replicas that meet the request's limits and have not failed it. It never returns none."""
-    if not has_limits(context):
+    request, ready = context.request, context.served.ready
+    if not has_limits(request):
         return endpoints
-    request, ready, needed = context.request, context.served.ready, context.context_tokens
+    needed = min(request.context_tokens, context.served.context_range[1])
     for avoid, tokens in ((request.avoid, needed), ((), needed), ((), 0)):
         for choices in (endpoints, ready):
             others = (each for each in choices if each.info.incarnation not in avoid)

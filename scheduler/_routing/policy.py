@@ -35,7 +35,7 @@ def least_loaded(context: RoutingContext) -> Candidate:
     if len(served.ready) <= MAX_CANDIDATES:
         return _pick(context, list(map(context.assess, allowed(context, served.ready))))
     endpoints = homes(context)
-    if has_limits(context):
+    if has_limits(context.request):
         endpoints += served.next_open(MAX_CANDIDATES, endpoints)
         return _pick(context, list(map(context.assess, allowed(context, endpoints))))
 

@@ -205,10 +205,13 @@ class OperationsService:
 
 
 def _route(info: ReplicaInfo) -> pb.Route:
+    adapters = set(info.adapters)
     return pb.Route(
         replica_id=info.id,
         incarnation=info.incarnation,
         address=info.address,
         models=info.models,
+        aliases=[name for name in info.models[1:] if name not in adapters],
         max_num_seqs=info.capacity.max_num_seqs,
+        max_model_len=info.capacity.max_model_len,
     )

@@ -14,7 +14,7 @@ class Verdict(StrEnum):
     MET = auto()
     MISSED_TTFT = auto()
     MISSED_TPOT = auto()
-    REFUSED = auto()  # for overload or a full queue, or its deadline passed in the queue
+    REFUSED = auto()  # for overload or a full queue, or it timed out there, or its caller left it late
 
 
 @dataclass(frozen=True)

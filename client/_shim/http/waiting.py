@@ -63,7 +63,8 @@ class RequestWatch:
                 return
             with suppress(MeshError):  # the request itself will meet whatever is wrong
                 question = Start(request_id=start.request_id, check=start.http)
-                answer = await ask(self._router, random.choice(replicas), question, _CHECK_LIMIT_S)
+                longest = max(replicas, key=lambda each: (each.max_model_len, random.random()))
+                answer = await ask(self._router, longest, question, _CHECK_LIMIT_S)
                 if answer.status and watched.handler and not start.HasField("lease"):
                     watched.refusal = answer
                     watched.handler.cancel()

@@ -34,7 +34,9 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     TOO_LARGE: _ErrorReason.ValueType  # 4
     """RESOURCE_EXHAUSTED. The request or its reply is over the size limit. Do not retry."""
     QUEUE_FULL: _ErrorReason.ValueType  # 5
-    """RESOURCE_EXHAUSTED. The model's queue is at its limit. Retry after the delay."""
+    """RESOURCE_EXHAUSTED. The model's queue is at its limit, or too long for the TTFT that its operator has
+    stated. Retry after the delay.
+    """
     NO_REPLICA: _ErrorReason.ValueType  # 6
     """UNAVAILABLE. The model has no replica that is ready or on its way. Retry after the delay."""
     NO_SCHEDULER: _ErrorReason.ValueType  # 7
@@ -87,7 +89,9 @@ REPLICA_NOT_FOUND: ErrorReason.ValueType  # 3
 TOO_LARGE: ErrorReason.ValueType  # 4
 """RESOURCE_EXHAUSTED. The request or its reply is over the size limit. Do not retry."""
 QUEUE_FULL: ErrorReason.ValueType  # 5
-"""RESOURCE_EXHAUSTED. The model's queue is at its limit. Retry after the delay."""
+"""RESOURCE_EXHAUSTED. The model's queue is at its limit, or too long for the TTFT that its operator has
+stated. Retry after the delay.
+"""
 NO_REPLICA: ErrorReason.ValueType  # 6
 """UNAVAILABLE. The model has no replica that is ready or on its way. Retry after the delay."""
 NO_SCHEDULER: ErrorReason.ValueType  # 7

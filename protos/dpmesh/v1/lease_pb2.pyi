@@ -46,9 +46,9 @@ class Demand(_message.Message):
     """
     @_builtins.property
     def prefix_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The prompt cut into pieces of any size, with a hash of each that also covers all before it, the model
-        name and the cache salt. Requests that share a hash can share KV cache up to it. The scheduler reads
-        the first 2,048. Without any, the request is placed by load alone.
+        """The prompt cut into pieces of any size, with a hash of each that also covers all before it, the model's
+        first name or the adapter's, and the cache salt. Requests that share a hash can share KV cache up to
+        it. The scheduler reads the first 2,048. Without any, the request is placed by load alone.
         """
 
     @_builtins.property

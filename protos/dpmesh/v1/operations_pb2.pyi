@@ -157,6 +157,8 @@ class Route(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     replica_id: _builtins.str
     """ReplicaInfo.id."""
     incarnation: _builtins.int
@@ -165,9 +167,17 @@ class Route(_message.Message):
     """ReplicaInfo.address."""
     max_num_seqs: _builtins.int
     """Capacity.max_num_seqs. A client with no scheduler keeps at most this many requests open there."""
+    max_model_len: _builtins.int
+    """Capacity.max_model_len. A request that a shorter replica finds invalid is tried on a longest one."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """ReplicaInfo.models."""
+
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The model's other names: those of `models` that are neither the first nor an adapter's. A client hashes
+        a prompt under the first name, whichever of these a request uses.
+        """
 
     def __init__(
         self,
@@ -177,10 +187,12 @@ class Route(_message.Message):
         address: _builtins.str = ...,
         models: _abc.Iterable[_builtins.str] | None = ...,
         max_num_seqs: _builtins.int = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        max_model_len: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "incarnation", b"incarnation", "max_num_seqs", b"max_num_seqs", "models", b"models", "replica_id", b"replica_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "aliases", b"aliases", "incarnation", b"incarnation", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "models", b"models", "replica_id", b"replica_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

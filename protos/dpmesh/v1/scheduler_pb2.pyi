@@ -84,6 +84,7 @@ class AssignRequest(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
+    LATER_SLICE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served model name. It may be empty when only one model is served."""
     waited_s: _builtins.float
@@ -108,6 +109,8 @@ class AssignRequest(_message.Message):
     """The ids by which the assignment can be explained later, with a space between, in 256 characters."""
     order: _builtins.int
     """vLLM's "priority". Among one tenant's waiting requests of one class, the lowest goes first."""
+    later_slice: _builtins.bool
+    """It is a slice of a wide request, and not the first. Only the first may be refused for overload."""
     @_builtins.property
     def demand(self) -> _lease_pb2.Demand:
         """The size of the request."""
@@ -135,10 +138,11 @@ class AssignRequest(_message.Message):
         weights: _builtins.int = ...,
         request_id: _builtins.str = ...,
         order: _builtins.int = ...,
+        later_slice: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "demand", b"demand", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "model", b"model", "order", b"order", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "later_slice", b"later_slice", "model", b"model", "order", b"order", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
     _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015

@@ -165,7 +165,7 @@ async def test_a_models_names_share_hashes_and_an_adapter_has_its_own(mesh, asks
         assert asks[-1].demand.prefix_hashes == asks[-2].demand.prefix_hashes
         return asks[-1].demand.prefix_hashes
 
-    assert await hashes("m") == await hashes(None) != await hashes("sql")
+    assert await hashes("m") == await hashes("alias") == await hashes(None) != await hashes("sql")
 
 
 @pytest.mark.slow

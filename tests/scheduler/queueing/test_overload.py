@@ -13,11 +13,15 @@ from tests.scheduler.fleet import Fleet
 from tests.scheduler.scene import Scene
 
 
-def flooded(stated=None):
+def flooded(stated=None, *, known=True):
     """One busy slot, and requests that would each hold it for half a second."""
     fleet = Fleet()
     fleet.core.datastore.set_slos({"m": {"ttft_s": 1} if stated is None else stated})
-    fleet.join("a", slots=1, running=1)
+    fleet.join("a", slots=1)
+    if known:
+        fleet.complete("a", tokens=10, output_tokens=100, priority=PRIORITY_BATCH)
+    fleet.answers.clear()
+    fleet.beat("a", running=1)
     return fleet, [fleet.ask(max_tokens=100) for _ in range(20)]
 
 
@@ -35,11 +39,45 @@ def test_without_a_stated_ttft_every_request_waits(stated):
 
 
 @pytest.mark.parametrize(
-    "terms", [{"priority": PRIORITY_BATCH}, {"waited_s": 0.1}, {"tenant": "other"}, {"order": -1}], ids=str
+    "terms",
+    [
+        {"priority": PRIORITY_BATCH},
+        {"waited_s": 0.1},
+        {"tenant": "other"},
+        {"order": -1},
+        {"later_slice": True},
+    ],
+    ids=str,
 )
 def test_batch_rows_retries_and_those_that_would_pass_the_flood_are_not_refused(terms):
     fleet, _ = flooded()
     assert fleet.where(fleet.ask(max_tokens=10, **terms)) is None
+
+
+def test_nothing_is_refused_on_a_mere_guess_at_the_outputs():
+    assert not flooded(known=False)[0].answers
+
+
+def test_waiting_batch_rows_get_no_interactive_request_refused():
+    fleet, _ = flooded()
+    for each in list(fleet.core._waiting):
+        fleet.release(each)
+    fleet.ask(priority=PRIORITY_BATCH)
+    fleet.wait(8)
+    assert fleet.where(fleet.ask()) is None
+
+
+@pytest.mark.parametrize(
+    ("waited_s", "terms", "misses"),
+    [(0.5, {}, 0), (2, {}, 1), (0.5, {"timeout_s": 0.501}, 1), (2, {"priority": PRIORITY_BATCH}, 0)],
+)
+def test_a_caller_who_leaves_the_queue_is_a_miss_only_if_it_was_out_of_time(waited_s, terms, misses):
+    fleet = Fleet()
+    fleet.join("a", slots=1, running=1)
+    request = fleet.ask(**terms)
+    fleet.now += waited_s
+    fleet.release(request)
+    assert fleet.core.verdicts["m", Verdict.REFUSED] == misses
 
 
 def test_requests_wait_for_a_model_that_has_no_ready_replica():

@@ -134,16 +134,10 @@ def with_short_replicas(count, policy="least-loaded"):
 @pytest.mark.parametrize("count", [1, 100])
 @pytest.mark.parametrize(
     "size",
-    [
-        {"tokens": 1500, "max_tokens": 8},
-        {"tokens": 400, "max_tokens": 8},
-        {"max_tokens": 600},
-        {},
-        {"max_tokens": 8, "media": 5},
-    ],
-    ids=["long prompt", "perhaps denser than estimated", "long output", "unlimited output", "media"],
+    [{"tokens": 1500, "max_tokens": 8}, {"max_tokens": 600}, {}],
+    ids=["long prompt", "long output", "unlimited output"],
 )
-def test_a_request_that_may_not_fit_a_replicas_context_never_goes_there(size, count, policy):
+def test_a_request_never_goes_to_a_replica_whose_context_is_too_short(size, count, policy):
     fleet = with_short_replicas(count, policy)
     assert {fleet.where(fleet.ask(**size)) for _ in range(5)} == {"long"}
 
@@ -151,7 +145,9 @@ def test_a_request_that_may_not_fit_a_replicas_context_never_goes_there(size, co
 def test_a_short_replica_takes_what_fits_it_and_everything_once_it_is_alone():
     fleet = with_short_replicas(1)
     fleet.beat("long", running=256)
-    long, short = fleet.ask(tokens=1500), fleet.ask(max_tokens=100)
+    long, *_ = (fleet.ask(tokens=1500) for _ in range(20))
+    fleet.wait(0.5)
+    short = fleet.ask(tokens=400, max_tokens=100)
     assert (fleet.where(long), fleet.where(short)) == (None, "short0")
     fleet.leave("long")
     assert fleet.where(long) == "short0"  # which refuses it in vLLM's words
