@@ -53,12 +53,14 @@ class Core:
         request = Request.of(ask, ask.model or self.datastore.only_model(), now)
         assignments = self.release(request.id, now)  # a repeated id replaces its earlier request
         self.log.add(record := Record(entry := QueueEntry(request)))
-        hashes, ends = ask.demand.prefix_hashes, ask.demand.prefix_ends[:MAX_PREFIX_HASHES]
+        demand = ask.demand  # lists are quicker to read than a proto's own fields
+        hashes, ends = demand.prefix_hashes[:MAX_PREFIX_HASHES], demand.prefix_ends[:MAX_PREFIX_HASHES]
         if fault := request.fault(hashes, ends):
             return [*assignments, self._refuse(record, Error(reason=INVALID_REQUEST, message=fault), now)]
-        if error := refusal(self.datastore, request.model, request.weights):
-            return [*assignments, self._refuse(record, error, now)]
         served = self.datastore.served(request.model)
+        in_doubt = request.weights or not served.ready
+        if in_doubt and (error := refusal(self.datastore, request.model, request.weights)):
+            return [*assignments, self._refuse(record, error, now)]
         request.prompt = self.datastore.index.add(hashes, ends, request.prompt_tokens)
         request.like_outputs = served.history.outputs(request.prompt_tokens)
         request.context_tokens = served.context_tokens(request, ends[-1] if ends else 0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from dpmesh._limits import MAX_MODEL_NAME_CHARS, MAX_PREFIX_HASHES, MAX_SEQUENCES
+from dpmesh._limits import MAX_MODEL_NAME_CHARS, MAX_SEQUENCES
 from dpmesh.scheduler._prefix.cache import IndexedPrompt
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
@@ -76,7 +76,7 @@ class Request:
         if self.sequences > MAX_SEQUENCES:
             return f"sequences is over the limit of {MAX_SEQUENCES}"
         rising = not ends or (ends[-1] <= self.prompt_tokens and ends == sorted(ends))
-        if min(len(hashes), MAX_PREFIX_HASHES) != len(ends) or not rising:
+        if len(hashes) != len(ends) or not rising:
             return "prefix_ends must have one entry for each hash, rising to at most prompt_tokens"
         return None
 

@@ -1,5 +1,6 @@
 """A model's SLO, which scales with its hardware, and the error budget that is left under it."""
 
+import math
 from dataclasses import replace
 
 from dpmesh._slo import GRACE_TOKENS, Slo
@@ -27,6 +28,7 @@ class ErrorBudget:
 
     def __init__(self, share: float) -> None:
         self._allowed = 1 - share
+        self._limit = _CREDIT_LIMIT * self._allowed
         self.left = self._credit = _FIRST_CREDIT * self._allowed
         self._feared = 0.0  # misses that placements are expected to cause among requests still running
 
@@ -39,6 +41,8 @@ class ErrorBudget:
         self._add(-(decode_s > slo.tpot_s * max(GRACE_TOKENS, output_tokens)))
 
     def _add(self, misses: float) -> None:
-        limit = _CREDIT_LIMIT * self._allowed
-        self._credit = max(-limit, min(limit, self._credit + misses))
-        self.left = max(0.0, self._credit - _FORECAST_WEIGHT * self._feared)
+        credit = self._credit = self._credit + misses
+        if abs(credit) > self._limit:
+            credit = self._credit = math.copysign(self._limit, credit)
+        left = credit - _FORECAST_WEIGHT * self._feared
+        self.left = left if left > 0 else 0.0

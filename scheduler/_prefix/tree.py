@@ -73,7 +73,8 @@ class Node:
         if unmeasured:
             scale = max(0, tokens - anchor.end) / max(1, estimate - anchor.estimate)
             for node in unmeasured:
-                node.end = anchor.end + int(max(0, min(node.estimate, estimate) - anchor.estimate) * scale)
+                beyond = (node.estimate if node.estimate < estimate else estimate) - anchor.estimate
+                node.end = anchor.end + int(beyond * scale) if beyond > 0 else anchor.end
                 node.measured = measured
 
     def _split(self, other: Sequence[int]) -> "Node":
