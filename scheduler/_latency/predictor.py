@@ -77,7 +77,8 @@ class LatencyPredictor:
         """How many more of its requests are expected to violate TPOT, if this prefill holds them up."""
         decoded = (1 + tokens // self._load.step_budget) * self._load.tokens_per_step  # meanwhile, by each
         stall_s = prefill_s - decoded * (self._pace_s - self.token_s)
-        if stall_s <= 0:
+        out_of_reach = self._tpot_s * self._load.tokens_per_step < self._load.speed.base_s
+        if stall_s <= 0 or out_of_reach:
             return 0.0
         if self._exposed is None:
             self._exposed = self._expose(now)

@@ -137,7 +137,7 @@ def test_a_late_request_spares_streams_but_goes_within_the_bound_on_its_ttft():
     assert limit_s < fleet.now - asked_at < 4.5 * limit_s
 
 
-@pytest.mark.parametrize(("stated", "chosen"), [({}, None), ({"tpot_s": 0.2}, "a")])
+@pytest.mark.parametrize(("stated", "chosen"), [({}, None), ({"tpot_s": 0.2}, "a"), ({"tpot_s": 0.002}, "a")])
 def test_streams_are_protected_only_as_far_as_the_stated_tpot_needs(stated, chosen):
     fleet = Fleet()
     fleet.core.datastore.set_slos({"m": stated})
