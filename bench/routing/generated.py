@@ -34,6 +34,11 @@ def chat(requests: int = 4000, seed: int = 3) -> Traffic:
     return _poisson(random.Random(seed), requests, prompt=(1500, 1.0, 30_000), output=(200, 0.7, 2000))
 
 
+def one_size(requests: int = 3000, seed: int = 4) -> Traffic:
+    """What load generators send: every prompt has one length, and so has every answer."""
+    return _poisson(random.Random(seed), requests, prompt=(2000, 0, 2000), output=(100, 0, 100))
+
+
 def _poisson(
     rng: random.Random, requests: int, prompt: tuple[int, float, int], output: tuple[int, float, int]
 ) -> Traffic:

@@ -68,6 +68,7 @@ def made_up() -> list[Workload]:
     return [
         Workload("agents", "default", generated.agents()),
         Workload("reasoning", "default", generated.reasoning()),
+        Workload("one size", "2 replicas", generated.one_size(), replace(EIGHT, fleet=[Hardware()] * 2)),
         Workload("chat", "half slow", generated.chat(), replace(EIGHT, fleet=half_slow)),
         Workload("chat", "16 slots", generated.chat(), replace(EIGHT, fleet=[Hardware(max_num_seqs=16)] * 8)),
     ]

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from dpmesh._slo import Slo, Verdict
 from dpmesh.scheduler._fleet.endpoint import Endpoint
+from dpmesh.scheduler._latency.pacing import Pacing
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
 from dpmesh.scheduler._latency.slo import ErrorBudget, scaled_slo
 from dpmesh.scheduler._latency.speed import Speed
@@ -25,6 +26,7 @@ class Pool:
         self.stated_slo = stated_slo or {}  # the fields of `Slo` that the operator has set
         self._slo, self._slo_step_s = scaled_slo(speed.base_s, **self.stated_slo), speed.base_s
         self.budget = ErrorBudget(self._slo.share)
+        self.pacing = Pacing()
         self.overloaded_until = 0.0  # it admits only what can be in time, until then
         self.heartbeat_interval_s = 0.0
         self.mean_speed = 1.0  # of its ready replicas, as a share of `speed`
@@ -41,7 +43,7 @@ class Pool:
         """Misses under an earlier SLO do not count against a new one."""
         if stated != self.stated_slo:
             self.stated_slo, self._slo = stated, scaled_slo(self._slo_step_s, **stated)
-            self.budget, self.overloaded_until = ErrorBudget(self._slo.share), 0.0
+            self.budget, self.pacing, self.overloaded_until = ErrorBudget(self._slo.share), Pacing(), 0.0
             for endpoint in self.endpoints.values():
                 endpoint.predictor = None
 
@@ -69,11 +71,14 @@ class Pool:
 
     def predictor(self, endpoint: Endpoint) -> LatencyPredictor:
         if endpoint.predictor is None:
-            endpoint.predictor = LatencyPredictor(endpoint.load, self.slo.tpot_s, self.heartbeat_interval_s)
+            endpoint.predictor = LatencyPredictor(
+                endpoint.load, self.slo.tpot_s, self.heartbeat_interval_s, paced=self.pacing.active
+            )
         return endpoint.predictor
 
     def review(self, now: float) -> None:
         """Finds the usual speed, and lends it to the replicas whose own is unknown or out of date."""
+        self.pacing.review(now)
         if known := [endpoint.load.speed for endpoint in self.ready if endpoint.load.speed.samples]:
             usual = self.speed = sorted(known, key=lambda speed: speed.base_s)[len(known) // 4]
             for endpoint in self.ready:
@@ -98,4 +103,7 @@ class Pool:
         )
         # A stream that is being continued had its first token on another replica.
         ttft_s = 0.0 if request.weights else leased.first_token_at - request.arrived_at
-        return slo.judge(ttft_s, self.speed.prefill_s(0, leased.tokens), decode_s, leased.output_tokens)
+        verdict = slo.judge(ttft_s, self.speed.prefill_s(0, leased.tokens), decode_s, leased.output_tokens)
+        if self.stated_slo:  # otherwise overload is not refused, and pacing would only lengthen the queue
+            self.pacing.note_end(leased.ended_at, slo.ttft_s, slow=verdict is Verdict.MISSED_TPOT)
+        return verdict

@@ -3,6 +3,7 @@
 from itertools import chain, repeat
 from typing import NamedTuple
 
+from dpmesh.scheduler._latency.pacing import Lag
 from dpmesh.scheduler._latency.speed import Speed
 from dpmesh.scheduler._request import LeasedRequest
 from dpmesh.v1.fleet_pb2 import Capacity, Load
@@ -29,6 +30,7 @@ class ReplicaLoad:
     def __init__(self) -> None:
         self.reported = Load()
         self.speed = Speed()
+        self.lag = Lag()
         self.step_began_at = 0.0
         self.step_tokens = 0  # prompt tokens that were there when the step in progress began
         self.coasted_s = 0.0  # since then, with no prompt to compute, as far as its leases show

@@ -1,5 +1,6 @@
 """Predicts when a replica's prefill ends, what room it has, and whose TPOT a new prompt would spoil."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import chain, islice
@@ -20,8 +21,9 @@ _Exposed = tuple[float, float, float, int, Sequence[int], float]
 class LatencyPredictor:
     """The forecast for one replica. It takes in each new lease, and is rebuilt after each heartbeat."""
 
-    def __init__(self, load: ReplicaLoad, tpot_s: float, heartbeat_interval_s: float) -> None:
+    def __init__(self, load: ReplicaLoad, tpot_s: float, heartbeat_interval_s: float, *, paced: bool) -> None:
         self._load, self._tpot_s, self._heartbeat_interval_s = load, tpot_s, heartbeat_interval_s
+        self._room_s = load.lag.room_s(load.reported, tpot_s * load.tokens_per_step) if paced else math.inf
         self._tokens = self._unheld_tokens = listed = 0
         self._context_tokens, self._prefill_s = load.context_tokens, 0.0
         for leased in load.prefilling.values():
@@ -78,12 +80,15 @@ class LatencyPredictor:
         decoded = (1 + tokens // self._load.step_budget) * self._load.tokens_per_step  # meanwhile, by each
         stall_s = prefill_s - decoded * (self._pace_s - self.token_s)
         out_of_reach = self._tpot_s * self._load.tokens_per_step < self._load.speed.base_s
-        if stall_s <= 0 or out_of_reach:
+        too_soon = self._prefill_s > self._room_s
+        if out_of_reach or (stall_s <= 0 and not too_soon):
             return 0.0
         if self._exposed is None:
             self._exposed = self._expose(now)
             self._lost: dict[int, int] = {}  # by position: outputs that are too slow with no more stall
-        harm = 0.0
+        harm = float(too_soon and bool(self._exposed))  # it would miss its own TPOT, if no other did
+        if stall_s <= 0:
+            return harm
         for position, (bearable_s, behind_s, done, limit, outputs, weight) in enumerate(self._exposed):
             if stall_s <= bearable_s or harm > enough:
                 break

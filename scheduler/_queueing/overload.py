@@ -47,6 +47,7 @@ def shed(entry: QueueEntry, queue: ModelQueue, served: ServedName, now: float) -
     ):
         return None
     pool.overloaded_until = now + _CALM_LIMITS * pool.slo.ttft_s
+    pool.pacing.begin(now, pool.slo.ttft_s)
     message = (
         f"model {entry.request.model!r} is overloaded: the request would wait about "
         f"{limits * limit_s:.2g} s, and its TTFT limit is {limit_s:.2g} s; retry shortly, "

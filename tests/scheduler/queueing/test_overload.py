@@ -115,3 +115,15 @@ def test_overload_costs_no_goodput_keeps_the_tail_bounded_and_ends(seed):
     assert not any(job.refused for job in calm + after[25:])
     assert sum(map(setup.met, storm)) / 30 > sum(map(setup.met, calm)) / 20
     assert all(job.refused_at - job.arrived_at < 0.01 or setup.within_bound(job) for job in storm)
+
+
+@pytest.mark.parametrize("rate_rps", [18.5, 50], ids=["just too much", "three times too much"])
+def test_answers_of_one_length_keep_their_tpot_in_overload(rate_rps):
+    scene, setup, jobs = Scene(Hardware()), Scenario([Hardware()]), []
+    scene.core.datastore.set_slos({"model": {"ttft_s": 1, "tpot_s": 0.05}})
+    while scene.clock.now < 70:
+        jobs.append(scene.send(2000, 100))
+        scene.run(1 / rate_rps)
+    scene.run()
+    most_rps = 16.9  # at which the mean step is the TPOT
+    assert sum(setup.met(job) for job in jobs if job.arrived_at > 40) / 30 > 0.7 * most_rps
