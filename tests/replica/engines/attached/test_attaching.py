@@ -93,7 +93,7 @@ async def test_a_prompt_goes_back_to_the_server_that_has_its_prefix(mesh, stream
         prompts = [f"{n} " * 20_000 for n in range(3)]
         homes = []
         for prompt in prompts * 2:
-            homes.append(await answered_by(caller, prompt, stream=stream))
+            homes.append(await answered_by(caller, prompt, model="m", stream=stream))
             await caller.until_idle()
         assert homes[:3] == homes[3:]
         assert set(homes) == {"a", "b"}
