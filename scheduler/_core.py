@@ -35,7 +35,7 @@ class Core:
         self.datastore, self.log = Datastore(), RequestLog()
         self.queues: dict[str, ModelQueue] = {}  # by served name; none is empty
         self.ttfts_s = deque[float](maxlen=512)  # the monitor empties it
-        self.verdicts = Counter[tuple[str, Verdict]]()  # by model; the monitor empties it
+        self.verdicts = Counter[tuple[str, Verdict]]()  # by model; the controller empties it
         self.trace: TraceLines | None = None
         self._waiting: dict[int, Record] = {}
         self._deadlines: list[tuple[float, int]] = []  # with the request's id, soonest first
@@ -232,10 +232,8 @@ class Core:
             self.trace.left(request)
         served = self.datastore.served(request.model)
         if served.endpoints and not request.batch:
-            gave_up = not error.reason and (
-                now
-                > min(request.arrived_at + served.ttft_limit_s(request), request.deadline - _DEADLINE_LAG_S)
-            )
+            late_at = request.arrived_at + served.ttft_limit_s(request)
+            gave_up = not error.reason and now > min(late_at, request.deadline - _DEADLINE_LAG_S)
             if gave_up or error.reason in (QUEUE_FULL, TIMED_OUT):
                 self.verdicts[next(iter(served.endpoints.values())).model, Verdict.REFUSED] += 1
         return Assignment(id=request.id, error=error)

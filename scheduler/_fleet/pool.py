@@ -98,9 +98,8 @@ class Pool:
     def note_end(self, endpoint: Endpoint, leased: LeasedRequest) -> Verdict:
         """Judges an interactive request that had some output."""
         request, slo, decode_s = leased.request, self.slo, leased.ended_at - leased.first_token_at
-        self.budget.note_end(
-            slo, decode_s, leased.output_tokens, len(endpoint.load.decoding) * len(self.ready)
-        )
+        still_running = len(endpoint.load.decoding) * len(self.ready)
+        self.budget.note_end(slo, decode_s, leased.output_tokens, still_running)
         # A stream that is being continued had its first token on another replica.
         ttft_s = 0.0 if request.weights else leased.first_token_at - request.arrived_at
         verdict = slo.judge(ttft_s, self.speed.prefill_s(0, leased.tokens), decode_s, leased.output_tokens)

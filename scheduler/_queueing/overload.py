@@ -11,7 +11,6 @@ from dpmesh.v1.error_pb2 import QUEUE_FULL, Error
 _BURST_LIMITS = 0.7 * TAIL_FACTOR
 _BURST_STEPS = 250  # but no further past the limit than this, since all of that work will be late
 _OVERLOAD_LIMITS = 0.5
-_CALM_LIMITS = 1.0  # with no refusal, after which the overload is over
 
 
 def may_shed(request: Request, served: ServedName) -> bool:
@@ -23,16 +22,14 @@ def burden(request: Request, served: ServedName) -> float:
     """The time that the request would take of one replica with full batches, over its own TTFT limit."""
     speed, load, match = served.pool.speed, next(iter(served.ready)).load, served.match(request)
     tokens, sequences = min(match.tokens, load.max_model_len * request.sequences), max(1, request.sequences)
-    output_tokens = min(
-        served.history.mean_output(request.prompt_tokens), request.max_output_tokens or load.max_model_len
-    )
+    mean_output = served.history.mean_output(request.prompt_tokens)
+    output_tokens = min(mean_output, request.max_output_tokens or load.max_model_len)
     context = tokens / sequences + output_tokens / 2
     batch = max(1, min(load.max_sequences, (load.kv_tokens or float("inf")) / max(1, context)))
     step_s = speed.base_s / batch + speed.decode_s(1, context)
     decode_s = request.sequences * output_tokens / load.tokens_per_step * step_s
-    return (speed.prefill_s(min(tokens, match.longest_tokens), tokens) + decode_s) / served.ttft_limit_s(
-        request
-    )
+    prefill_s = speed.prefill_s(min(tokens, match.longest_tokens), tokens)
+    return (prefill_s + decode_s) / served.ttft_limit_s(request)
 
 
 def shed(entry: QueueEntry, queue: ModelQueue, served: ServedName, now: float) -> Error | None:
@@ -42,11 +39,10 @@ def shed(entry: QueueEntry, queue: ModelQueue, served: ServedName, now: float) -
     # A queue that has not moved lately is behind streams that last longer than the usual ones.
     limits = max(limits, (now - queue.moved_at) / limit_s)
     burst_limits = min(_BURST_LIMITS, 1 + _BURST_STEPS * pool.speed.base_s / pool.slo.ttft_s)
-    if entry.request.later_slice or limits <= (
-        _OVERLOAD_LIMITS if now < pool.overloaded_until else burst_limits
-    ):
+    allowed = _OVERLOAD_LIMITS if now < pool.overloaded_until else burst_limits
+    if limits <= allowed or entry.request.later_slice:
         return None
-    pool.overloaded_until = now + _CALM_LIMITS * pool.slo.ttft_s
+    pool.overloaded_until = now + pool.slo.ttft_s
     pool.pacing.begin(now, pool.slo.ttft_s)
     message = (
         f"model {entry.request.model!r} is overloaded: the request would wait about "
