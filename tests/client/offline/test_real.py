@@ -16,6 +16,7 @@ def flat(value):
 
 
 @pytest.mark.vllm
+@pytest.mark.extra
 @pytest.mark.timeout(3 * BOOT_LIMIT_S)
 def test_three_models_run_in_one_script_and_greedy_results_equal_vllms():
     command = [real_bin() / "python", Path(__file__).with_name("parity.py")]
