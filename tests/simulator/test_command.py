@@ -62,6 +62,7 @@ def test_sizing_names_the_fewest_replicas_and_draws_the_plot(trace, tmp_path):
     assert "requests a second" in (tmp_path / "plot.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_table_names_its_engine_and_bad_input_gets_one_line(trace, tmp_path):
     done = dpctl(trace, "--rate", "recorded")
     assert "The trace has 150 requests over 74.5 s, or 2.013 a second." in done.stdout
@@ -119,6 +120,7 @@ def test_the_simulated_scheduler_is_told_the_slo(trace):
     assert tight.finished < loose.finished == 150
 
 
+@pytest.mark.slow
 def test_bounded_capacity_is_lower_for_a_rule_that_leaves_a_long_tail(trace):
     traffic = read_trace(trace, 10**6)
     scenario = Scenario([Hardware()], "in-turn", Slo(ttft_s=0.2, prefill_factor=0, tpot_s=10, share=0.05))

@@ -7,6 +7,8 @@ from dpmesh.scheduler._fleet.names import ServedName
 from tests.client.calls.known import until_known
 from tests.support.caller import COMPLETIONS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def caller(mesh):

@@ -100,6 +100,7 @@ def test_a_short_queue_that_does_not_move_takes_no_more():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_overload_costs_no_goodput_keeps_the_tail_bounded_and_ends(seed):
     def offer(rate_rps, seconds):
         jobs, until = [], scene.clock.now + seconds
@@ -118,6 +119,7 @@ def test_overload_costs_no_goodput_keeps_the_tail_bounded_and_ends(seed):
 
 
 @pytest.mark.parametrize("rate_rps", [18.5, 50], ids=["just too much", "three times too much"])
+@pytest.mark.slow
 def test_answers_of_one_length_keep_their_tpot_in_overload(rate_rps):
     scene, setup, jobs = Scene(Hardware()), Scenario([Hardware()]), []
     scene.core.datastore.set_slos({"model": {"ttft_s": 1, "tpot_s": 0.05}})

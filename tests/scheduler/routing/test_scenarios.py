@@ -52,6 +52,7 @@ def test_sessions_that_keep_the_fleet_busy_still_return():
 
 
 @pytest.mark.parametrize("door", ["chat", "text", "token ids"])
+@pytest.mark.slow
 def test_sessions_spread_out_and_return_with_the_hashes_that_each_kind_of_prompt_gets(door):
     def job(texts):
         messages = [{"role": "user", "content": text} for text in texts]
@@ -82,6 +83,7 @@ def test_sessions_spread_out_and_return_with_the_hashes_that_each_kind_of_prompt
 
 @pytest.mark.parametrize(("prompt_tokens", "output_tokens"), [(300, 100), (300, 1000), (8000, 200)])
 @pytest.mark.parametrize("gap_s", [0, 0.002])
+@pytest.mark.slow
 def test_copies_of_one_prompt_end_about_as_soon_as_if_spread_evenly(prompt_tokens, output_tokens, gap_s):
     def seconds(replicas):
         scene, jobs = Scene(*[Hardware()] * replicas), []
