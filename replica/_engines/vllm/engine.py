@@ -29,6 +29,7 @@ from dpmesh.replica._engines.engine import EngineSpec, HttpReply, LoadedAdapter,
 from dpmesh.replica._engines.fingerprint import cached_commit, fingerprint, identity
 from dpmesh.replica._engines.scratch import scratch_folder
 from dpmesh.replica._engines.vllm import adapters, asgi, compat, flags, neighbours, typed
+from dpmesh.replica._engines.vllm.offline.routes import add_routes
 from dpmesh.replica._engines.vllm.progress import AsyncProgressScheduler, PrefillProgress, ProgressScheduler
 from dpmesh.replica._engines.vllm.proxy import EngineProxy, current_work
 from dpmesh.replica._engines.vllm.silence import Silence, compile_caches
@@ -144,6 +145,7 @@ class VllmEngine:
             with scratch_folder() as scratch:
                 self._library = adapters.Library(llm, served, self._proxy.adapter_versions, scratch)
                 self.adapters = self._library.offered
+                add_routes(app, self._library)
                 async with app.router.lifespan_context(app):
                     yield
         finally:

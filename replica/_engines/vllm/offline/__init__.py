@@ -1,0 +1,1 @@
+"""Answers the requests of `dpmesh.LLM` as `vllm.LLM` would, with no OpenAI layer in between."""
