@@ -77,10 +77,13 @@ class Control:
             request = ExplainRequest(request_id=request_id)
             return list((await SchedulerStub(channel).Explain(request, timeout=_TIMEOUT_S)).attempts)
 
-    async def drain(self, replica_id: str, *, undo: bool = False) -> ReplicaStatus:
-        """Makes a replica finish its requests and take no more, or with `undo` take them again."""
+    async def drain(self, replica_id: str, *, undo: bool = False, now: bool = False) -> ReplicaStatus:
+        """Makes a replica finish its requests and take no more, or with `undo` take them again.
+
+        With `now`, its requests move to other replicas instead of finishing there.
+        """
         async with self._calling() as channel:
-            request = pb.DrainRequest(replica_id=replica_id, undo=undo)
+            request = pb.DrainRequest(replica_id=replica_id, undo=undo, now=now)
             return await SchedulerStub(channel).Drain(request, timeout=_TIMEOUT_S)
 
     async def restart(self, replica_id: str) -> None:

@@ -27,13 +27,16 @@ from dpmesh.replica._control.heartbeat import Heartbeat
 from dpmesh.replica._engines.engine import Engine, EngineSpec, engine_module, new_replica_id
 from dpmesh.replica._engines.ranks import read_ranks
 from dpmesh.replica._serving.admission import Admission
+from dpmesh.replica._serving.moves import Moves
 from dpmesh.replica._serving.service import ReplicaService
 from dpmesh.v1 import operations_pb2
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
 from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from dpmesh.v1.lease_pb2 import MOVE_REASON_SHUTDOWN
 from dpmesh.v1.replica_pb2_grpc import add_ReplicaServicer_to_server
 
 OpenEngine = Callable[[EngineSpec, Callable[[], None]], AbstractAsyncContextManager[Engine]]
+_MOVING_S = 10.0  # the end of a drain, or its second half if that is shorter, in which requests move away
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class RunningReplica:
 
     admission: Admission
     engine: Engine
+    _moves: Moves
     _watching: asyncio.Task[str]
 
     async def wait_dead(self) -> str:
@@ -68,7 +72,13 @@ class RunningReplica:
             await self.admission.empty.wait()
             await self.admission.lifecycle.peers_empty.wait()
 
-        await first_of(emptied(), self.wait_dead(), asyncio.sleep(limit_s))
+        async def run_out() -> None:
+            moving_s = min(_MOVING_S, limit_s / 2)
+            await asyncio.sleep(limit_s - moving_s)
+            self._moves.empty(MOVE_REASON_SHUTDOWN)
+            await asyncio.sleep(moving_s)
+
+        await first_of(emptied(), self.wait_dead(), run_out())
 
 
 @asynccontextmanager
@@ -114,17 +124,18 @@ async def serve_replica(
         info.address = str(_advertised(server.address, settings))
         group = Group(admission, ranks) if ranks and ranks.is_one else None
         async with (
-            _in_the_mesh(admission, gate, settings, server) as scheduler,
+            _in_the_mesh(admission, service.moves, gate, settings, server) as scheduler,
             group.joined(scheduler) if group else nullcontext(),
         ):
             engine = await (group.load(load, spec) if group else load(spec))
             admission.loaded(engine)
             async with (
                 vital(AdapterReconciler(admission, engine).run(scheduler)),
+                vital(service.moves.run()),
                 background(group.watch(watch(engine)) if group else watch(engine)) as watching,
             ):
                 try:
-                    yield RunningReplica(admission, engine, watching)
+                    yield RunningReplica(admission, engine, service.moves, watching)
                 finally:
                     died = watching.done() and not watching.cancelled()
                     why = f"lost its engine: {watching.result()}" if died else "is shutting down"
@@ -133,7 +144,7 @@ async def serve_replica(
 
 @asynccontextmanager
 async def _in_the_mesh(
-    admission: Admission, gate: Gate, settings: ReplicaSettings, server: transport.Server
+    admission: Admission, moves: Moves, gate: Gate, settings: ReplicaSettings, server: transport.Server
 ) -> AsyncIterator[SchedulerConnection]:
     def follow(directory: operations_pb2.Directory) -> None:
         gate.learn(directory.keys)
@@ -145,7 +156,7 @@ async def _in_the_mesh(
         await directory.tried.wait()
         if directory.error and not directory.error.retryable:
             raise UsageError(f"the scheduler at {scheduler.address} refuses this replica: {directory.error}")
-        heartbeat = Heartbeat(admission, scheduler, server.set_serving)
+        heartbeat = Heartbeat(admission, moves, scheduler, server.set_serving)
         async with vital(heartbeat.run()):
             try:
                 yield scheduler

@@ -17,14 +17,18 @@ from dpmesh.scheduler._queueing.overload import burden, may_shed, shed
 from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._queueing.refusal import refusal
 from dpmesh.scheduler._request import LeasedRequest, QueueEntry, Request
+from dpmesh.scheduler._routing import rebalancing
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
+from dpmesh.scheduler._routing.filters import can_take_over
 from dpmesh.scheduler._routing.policy import POLICIES
 from dpmesh.v1.error_pb2 import INVALID_REQUEST, NO_REPLICA, NO_SCHEDULER, QUEUE_FULL, TIMED_OUT, Error
+from dpmesh.v1.lease_pb2 import Move
 from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 LEASE_LIFETIME_S = 10.0
 _DEADLINE_LAG_S = 0.1  # by which a caller's own timer may come before the scheduler's
+_NOWHERE_TO_MOVE = Error(reason=NO_REPLICA, message="no other replica can take the request over")
 
 
 class Core:
@@ -52,6 +56,8 @@ class Core:
         """Refuses the request, places it at once, or queues it."""
         request = Request.of(ask, ask.model or self.datastore.only_model(), now)
         assignments = self.release(request.id, now)  # a repeated id replaces its earlier request
+        if ask.HasField("move") and not self._trace_origin(request, ask.move):
+            return [*assignments, Assignment(id=request.id, error=_NOWHERE_TO_MOVE)]
         self.log.add(record := Record(entry := QueueEntry(request)))
         demand = ask.demand  # lists are quicker to read than a proto's own fields
         hashes, ends = demand.prefix_hashes[:MAX_PREFIX_HASHES], demand.prefix_ends[:MAX_PREFIX_HASHES]
@@ -62,10 +68,15 @@ class Core:
         if in_doubt and (error := refusal(self.datastore, request.model, request.weights)):
             return [*assignments, self._refuse(record, error, now)]
         request.prompt = self.datastore.index.add(hashes, ends, request.prompt_tokens)
-        request.like_outputs = served.history.outputs(request.prompt_tokens)
+        request.like_outputs = served.history.outputs(request.prompt_tokens - request.earlier_tokens)
         request.context_tokens = served.context_tokens(request, ends[-1] if ends else 0)
         if self.trace:
             self.trace.arrived(request, hashes, ends)
+
+        if request.origin and request.origin.reason in rebalancing.REASONS:  # it goes now, or stays
+            if best := rebalancing.destination(context := RoutingContext(entry, served, now, {})):
+                return [*assignments, self._lease(record, context, best)]
+            return [*assignments, self._refuse(record, _NOWHERE_TO_MOVE, now)]
 
         rivals = self._queued_for(next(iter(served.ready))) if served.ready and self.queues else ()
         if served.ready and not (rivals and request.sequences):  # nothing waits ahead of it
@@ -166,6 +177,23 @@ class Core:
             self._cancel(next(iter(self._leases)), now)
         return self.wake(now) + self._review(now)
 
+    def rebalance(self, now: float) -> list[Move]:
+        """The running requests that should be advised to move. Call it after each tick."""
+        if self.settings.no_rebalance or self.settings.policy == "round-robin":
+            return []
+        queued = {self.datastore.served(name).pool for name in self.queues}
+        pools = self.datastore.pools.values()
+        return [move for pool in pools for move in rebalancing.advice(pool, now, has_queue=pool in queued)]
+
+    def _trace_origin(self, request: Request, move: Move) -> bool:
+        """Returns whether some ready replica could take the request over."""
+        if not (source := self.datastore.endpoints.get(move.replica_id)):
+            return False
+        origin = request.origin = rebalancing.origin_of(move.reason, source, source.load.find(move.lease_id))
+        request.weights = source.info.weights
+        ready = self.datastore.served(request.model).ready
+        return any(can_take_over(origin, request.weights, endpoint) for endpoint in ready)
+
     def _queued_for(self, endpoint: Endpoint) -> set[str]:
         """The replica's names that have a queue. It costs no more for a replica with many adapters."""
         return self.queues.keys() & endpoint.names.keys()
@@ -208,6 +236,8 @@ class Core:
 
     def _lease(self, record: Record, context: RoutingContext, best: Candidate) -> Assignment:
         request, endpoint, now, cached = context.request, best.endpoint, context.now, best.cached_tokens
+        if request.origin and not can_take_over(request.origin, request.weights, endpoint):
+            return self._refuse(record, _NOWHERE_TO_MOVE, now)  # the one that could has left meanwhile
         self._turn += 1
         endpoint.last_turn, context.served.last_leased = self._turn, endpoint.id
         leased = record.leased = LeasedRequest(request, best.tokens, cached, cached, best.unheld_tokens)
@@ -215,7 +245,9 @@ class Core:
         record.note_choice(context, best)
         endpoint.lease(leased, now)
         self.datastore.index.record(request.prompt, endpoint.id, best.tokens)
-        if not request.batch:
+        if request.origin:
+            leased.take_over()
+        elif not request.batch:
             context.pool.budget.note_start(late=context.entry.late, harm=best.harm or 0)
         self._leases[request.id] = now + LEASE_LIFETIME_S, endpoint, leased
         assignment = Assignment()
@@ -231,7 +263,7 @@ class Core:
         if self.trace:
             self.trace.left(request)
         served = self.datastore.served(request.model)
-        if served.endpoints and not request.batch:
+        if served.endpoints and not (request.batch or request.origin):
             late_at = request.arrived_at + served.ttft_limit_s(request)
             gave_up = not error.reason and now > min(late_at, request.deadline - _DEADLINE_LAG_S)
             if gave_up or error.reason in (QUEUE_FULL, TIMED_OUT):
@@ -259,7 +291,7 @@ class Core:
         served.pool.note_first_token(now)
         if request.sequences == 1:
             served.history.note_prompt(request, leased.tokens)
-        if not request.batch and not request.avoid:  # one that failed over may have begun long ago
+        if not (request.batch or request.avoid or request.origin):  # those may have begun long ago
             self.ttfts_s.append(now - request.arrived_at)
 
     def _note_end(self, endpoint: Endpoint, leased: LeasedRequest) -> None:
@@ -269,8 +301,9 @@ class Core:
             self.trace.left(request)
         if endpoint.adapters:
             endpoint.adapters.give_back(request.model)
-        if output_tokens:
+        if output_tokens and not leased.moved:
             served = self.datastore.served(request.model)
-            served.history.note_output(request.prompt_tokens, output_tokens)
+            prompt_tokens = request.prompt_tokens - request.earlier_tokens
+            served.history.note_output(prompt_tokens, leased.whole_output_tokens)
             if not request.batch:
                 self.verdicts[endpoint.model, served.pool.note_end(endpoint, leased)] += 1

@@ -7,11 +7,23 @@ from itertools import count
 
 from dpmesh._limits import MAX_MODEL_NAME_CHARS, MAX_SEQUENCES
 from dpmesh.scheduler._prefix.cache import IndexedPrompt
+from dpmesh.v1.lease_pb2 import MoveReason
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
 MAX_TENANT_CHARS = 256
 MAX_REQUEST_ID_CHARS = 256
 _MAX_AVOIDED = 256
+
+
+@dataclass(slots=True, eq=False)
+class Origin:
+    """Where a request that moves comes from, and what its next replica must match."""
+
+    reason: MoveReason.ValueType
+    replica_id: str
+    continuation: int
+    max_model_len: int
+    leased: "LeasedRequest | None"  # its run there, if this scheduler placed it
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +43,8 @@ class Request:
     order: int = 0  # the lowest goes first in its flow
     media_tokens: int = 0  # of `prompt_tokens`
     later_slice: bool = False
+    earlier_tokens: int = 0  # of `prompt_tokens`: the output of all its sequences on other replicas
+    origin: Origin | None = None
     context_tokens: int = 0  # the `max_model_len` that it is likely to need, or zero if every replica has it
     asked_at: float = 0.0
     arrived_at: float = 0.0  # earlier than `asked_at` for a retry
@@ -56,6 +70,7 @@ class Request:
             ask.order,
             min(demand.media_tokens, demand.prompt_tokens),
             ask.later_slice,
+            min(ask.output_tokens, demand.prompt_tokens),
         )
         request.asked_at = request.arrived_at = now
         if ask.waited_s > 0:
@@ -109,7 +124,7 @@ class QueueEntry:
 
 @dataclass(slots=True, eq=False)
 class LeasedRequest:
-    """A request that has been placed, sized in the engine's tokens. Only its `ReplicaLoad` changes it."""
+    """A request that has been placed, sized in the engine's tokens. Its `ReplicaLoad` keeps it up to date."""
 
     request: Request
     tokens: int
@@ -122,3 +137,23 @@ class LeasedRequest:
     output_tokens: int = 0  # of each sequence; known at its end, and zero if it never began
     ended_at: float = math.inf
     lost: bool = False  # with its replica
+    began: tuple[float, float] | None = None  # before a move: its TTFT, and when its first token came
+    advised_at: float = -math.inf
+    advised_to: str = ""  # a replica
+    moved: bool = False
+
+    def take_over(self) -> None:
+        """Notes that it continues its origin's run, so that the two are judged as one."""
+        if (origin := self.request.origin) and (earlier := origin.leased):
+            earlier.moved, origin.leased = True, None  # or a chain of moves would stay in memory
+            self.began = earlier.began if earlier.found_tokens is None else earlier.first_token
+
+    @property
+    def first_token(self) -> tuple[float, float]:
+        """Its TTFT, and when that ended. An answer that outlived a replica had its own long ago."""
+        ttft_s = 0.0 if self.request.earlier_tokens else self.first_token_at - self.request.arrived_at
+        return self.began or (ttft_s, self.first_token_at)
+
+    @property
+    def whole_output_tokens(self) -> int:
+        return self.output_tokens + self.request.earlier_tokens // max(1, self.request.sequences)

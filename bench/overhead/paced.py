@@ -91,7 +91,7 @@ class PacedEngine:
                 reply.write(envelope + _MESSAGE % (b" word" * left), last=True)
                 return True
             left -= 1
-            journal.record([1000 + left % 50_000], finished=not left)
+            journal.record([1000 + left % 50_000])
             reply.write(event, last=False)
             if not left:
                 reply.write(b"data: [DONE]\n\n", last=True)

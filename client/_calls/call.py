@@ -1,4 +1,4 @@
-"""Carries one request: it finds a replica, starts there, and moves to another whenever that one fails."""
+"""Carries one request: it finds a replica, starts there, and goes to another if that one fails or asks."""
 
 import asyncio
 import time
@@ -11,11 +11,12 @@ from typing import Self
 
 from dpmesh._errors import FullError, MeshError, invalid
 from dpmesh._limits import MAX_MODEL_NAME_CHARS
+from dpmesh.client._calls.departure import Departure, MovedError
 from dpmesh.client._calls.retries import Retries, Setback
 from dpmesh.client._calls.router import Router
 from dpmesh.client._streams.link import Attempt, Sink, TokenCounts
 from dpmesh.v1 import error_pb2 as reasons
-from dpmesh.v1.lease_pb2 import Lease
+from dpmesh.v1.lease_pb2 import Lease, Move, MoveReason
 from dpmesh.v1.operations_pb2 import Route
 from dpmesh.v1.replica_pb2 import Start
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, PRIORITY_INTERACTIVE, AssignRequest
@@ -88,6 +89,7 @@ class Call:
         self._retries = Retries()
         self._lost: Sequence[tuple[int, float]] = ()  # incarnations, and when, since it last had output
         self._attempt: Attempt | None = None
+        self._departure: Departure | None = None
 
     def backdate(self, by_s: float) -> None:
         self._asked_at -= by_s
@@ -107,6 +109,10 @@ class Call:
     def usage(self) -> TokenCounts | None:
         """None until the whole answer has arrived."""
         return self._attempt.usage if self._attempt else None
+
+    @property
+    def last_replica_id(self) -> str:
+        return self._start.lease.replica_id
 
     @property
     def progress(self) -> int:
@@ -140,6 +146,8 @@ class Call:
         self.close()
         if self._timer:
             self._timer.cancel()
+        if self._departure:
+            await self._departure.close()
 
     def __aiter__(self) -> Self:
         return self
@@ -160,6 +168,7 @@ class Call:
 
     def close(self) -> None:
         if self._attempt:
+            self._attempt.on_advice = None  # or the two would make a cycle
             self._attempt.close()
             self._router.backlog.advance()
 
@@ -172,7 +181,8 @@ class Call:
         try:
             async with nullcontext() if self._deadline is None else asyncio.timeout_at(self._deadline):
                 while True:
-                    if error:
+                    lease = await self._end_attempt(error) if error else self._only
+                    if error and not isinstance(error, MovedError):
                         await self._recover(error)
                         if self._suspects_turn and self._retries.is_suspect and not turn:
                             await self._suspects_turn.acquire()
@@ -180,17 +190,14 @@ class Call:
                     self._attempt = None
                     await self._router.open()
                     self._refuse_if_quarantined()
-                    waited_s = time.monotonic() - self._asked_at
-                    self._ask.waited_s = (
-                        waited_s if error or self._ask.avoid else 0
-                    )  # the scheduler hurries a retry
-                    if self._timeout_s is not None:
-                        self._ask.timeout_s = max(0, self._timeout_s - waited_s)
+                    self._update_ask(is_retry=bool(error or self._ask.avoid))
                     try:
-                        if self._only:
-                            self._attempt = self._router.send_to(self._only, self._start)
+                        if lease:
+                            self._attempt = self._router.send_to(lease, self._start)
                         else:
                             self._attempt = await self._router.send(self._ask, self._start)
+                        if not self._only:
+                            self._attempt.on_advice = self._depart
                         if self._whole is not self._start:  # so that it no longer counts as queued
                             self._whole.lease.CopyFrom(self._start.lease)
                         await self._attempt.wait()
@@ -211,6 +218,39 @@ class Call:
             error = None  # its traceback holds this frame, and the cycle would hold the body
             if turn:
                 turn.release()
+
+    def _update_ask(self, *, is_retry: bool) -> None:
+        ask, journal, waited_s = self._ask, self._start.journal, time.monotonic() - self._asked_at
+        if self._timeout_s is not None:
+            ask.timeout_s = max(0, self._timeout_s - waited_s)
+        if is_retry:  # the scheduler hurries it
+            ask.waited_s, ask.weights, ask.output_tokens = waited_s, journal.weights, len(journal.token_ids)
+            self._start.demand.prompt_tokens = self._prompt_tokens + ask.output_tokens
+            ask.demand.prompt_tokens = self._start.demand.prompt_tokens
+
+    def _depart(self, reason: MoveReason.ValueType) -> None:
+        attempt, lease = self._attempt, self._start.lease
+        if attempt and (not self._departure or self._departure.has_failed):
+            attempt.merge_journal()
+            self._update_ask(is_retry=True)
+            ask = copy(self._ask)
+            ask.move.CopyFrom(Move(reason=reason, lease_id=lease.id, replica_id=lease.replica_id))
+            self._departure = Departure(self._router, ask, attempt, self._start.journal)
+
+    async def _end_attempt(self, error: MeshError) -> Lease | None:
+        """Returns the lease that a move has got."""
+        if self._attempt:
+            self._attempt.on_advice = None
+        if len(self._start.journal.token_ids) > self._ask.output_tokens:
+            self._retries.progressed()  # though the caller of an unstreamed answer has seen none of it
+        departure, lease = self._departure, None
+        if departure:
+            if isinstance(error, MovedError):
+                self._router.on_move(departure.ask)
+                self._start.isolate, lease = False, await departure.lease()
+            await departure.close()
+        self._departure = None
+        return lease
 
     def _leave_short_replica(self) -> bool:
         """Prepares another attempt, if the replica that refused it has a shorter context than some other."""
@@ -234,6 +274,10 @@ class Call:
             is_waiting = setback is Setback.NO_ROOM and not start.lease.id
             if not is_waiting and start.lease.incarnation not in self._ask.avoid:
                 self._ask.avoid.append(start.lease.incarnation)
+        is_stuck = setback is Setback.FAULT or error.reason == reasons.NO_REPLICA
+        if is_stuck and start.journal.token_ids and not start.journal.delivered:
+            start.journal.Clear()  # the caller has seen nothing, so it can start again
+            setback = setback or Setback.NO_ROOM
         if setback is None:
             raise copy(error)
         if setback is Setback.LOST:
@@ -247,10 +291,7 @@ class Call:
         if pause_s is None:
             never_reached = setback is Setback.NOT_STARTED and self._attempt
             raise MeshError(reasons.NO_REPLICA, error.message) if never_reached else copy(error)
-        self._ask.weights = start.journal.weights
         start.isolate = self._retries.isolate
-        prompt_tokens = self._prompt_tokens + len(start.journal.token_ids)
-        start.demand.prompt_tokens = self._ask.demand.prompt_tokens = prompt_tokens
         await asyncio.sleep(pause_s)
 
     def _note_loss(self) -> None:

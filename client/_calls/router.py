@@ -44,6 +44,7 @@ class Router:
         self.backlog = Backlog(self.directory, self._open_calls, self._shunning)
         self._on_directory = on_directory
         self.on_failed_attempt: Callable[[AssignRequest, str, MeshError], None] = lambda *_: None
+        self.on_move: Callable[[AssignRequest], None] = lambda ask: None
         self.is_closed = False
         self._pid = os.getpid()
         self._following: list[asyncio.Task[None]] = []
@@ -111,6 +112,14 @@ class Router:
                 ask.timeout_s = max(0, ask.timeout_s - (waited_s - ask.waited_s))
             ask.waited_s = waited_s
 
+    async def lease(self, ask: AssignRequest) -> Lease:
+        """From a scheduler only. Pass it to `send_to` or to `release`."""
+        return await self._take_lease(self.directory.feed(ask.model), ask)
+
+    def release(self, lease: Lease) -> None:
+        for leases in self._leases.values():  # one that did not give it ignores this
+            leases.release(lease.id)
+
     async def _take_lease(self, feed: DirectoryFeed, ask: AssignRequest) -> Lease:
         self.check_usable()
         if absent := self.directory.error:  # dialling a scheduler that is cut off takes seconds to fail
@@ -138,8 +147,7 @@ class Router:
         if attempt.link.task.done():
             self._shunned[lease.incarnation] = time.monotonic() + _SHUN_S
         if lease.id:
-            for leases in self._leases.values():  # one that did not give it ignores this
-                leases.release(lease.id)  # the replica may never have seen it
+            self.release(lease)  # the replica may never have seen it
         elif setback is Setback.NO_ROOM:
             self.backlog.refused(lease)
         if setback is Setback.NOT_STARTED:

@@ -46,7 +46,6 @@ class SplitCall:
         self.status = self.expected_cached_tokens = 0
         self.headers: Sequence[tuple[bytes, bytes]] = ()
         self.sink: Sink | None = None  # unused, since all that one frame brings goes out as one part
-        self.first_part = b""
         self.progress = 0
         self._router, self._calls, self._results = router, calls, results
         self._merge: Merge | None = None

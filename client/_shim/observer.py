@@ -20,6 +20,7 @@ from dpmesh.client._shim.metrics.gauges import Gauges
 from dpmesh.client._shim.metrics.instruments import Metrics
 from dpmesh.client._shim.usage import TenantUsages
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
+from dpmesh.v1.lease_pb2 import MoveReason
 from dpmesh.v1.scheduler_pb2 import AssignRequest
 
 _log = logging.getLogger(__name__)
@@ -116,6 +117,9 @@ class Observer:
         self._failed_attempts = metrics.counter(
             "dpmesh.request.failed_attempts", "Tries that a replica refused or failed", ("model", "reason")
         )
+        self._moves = metrics.counter(
+            "dpmesh.request.moves", "Running requests that went to another replica", ("model", "reason")
+        )
         keys = ("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model")
         self._gen_ai_duration = metrics.seconds(
             "gen_ai.server.request.duration", "Whole requests to a model", (*keys, "error.type"), _DURATIONS
@@ -149,6 +153,14 @@ class Observer:
             ask.request_id.rpartition(" ")[2], span, model=ask.model, replica=replica_id, outcome=reason
         )
         _log.log(level, "attempt failed", extra=about)
+
+    def moved(self, ask: AssignRequest) -> None:
+        reason = MoveReason.Name(ask.move.reason).removeprefix("MOVE_REASON_").lower()
+        self._moves(1, (self._label(ask.model, is_served=True), reason))
+        attributes = {"dpmesh.replica.id": ask.move.replica_id, "dpmesh.move.reason": reason}
+        _telemetry.start_span(
+            self._tracer, "moved", ask.trace_context, attributes, trace.SpanKind.INTERNAL
+        ).end()
 
     def finish(self, seen: Observed) -> None:
         duration_s, first_s = time.monotonic() - seen.started_at, seen.first_output_s

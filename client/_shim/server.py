@@ -110,7 +110,7 @@ async def serve_shim(
             raise UsageError(f"the scheduler at {scheduler} refuses this shim: {error}")
         observer = Observer(client, tracer, meter)
         admission = ShimAdmission(router, gate, observer, counters or Counters(), max_request_bytes)
-        router.on_failed_attempt = observer.attempt_failed
+        router.on_failed_attempt, router.on_move = observer.attempt_failed, observer.moved
         await stack.enter_async_context(background(observer.keep_fresh()))
 
         service = _Service(admission)

@@ -15,6 +15,7 @@ from dpmesh._net import transport
 from dpmesh._net.credentials import Credentials
 from dpmesh.client._streams.stream import SharedStream
 from dpmesh.v1.error_pb2 import READER_TOO_SLOW, REPLICA_LOST
+from dpmesh.v1.lease_pb2 import MoveReason
 from dpmesh.v1.replica_pb2 import ClientFrame, Event, Journal, ReplicaFrame, Start
 from dpmesh.v1.replica_pb2_grpc import ReplicaStub
 
@@ -57,6 +58,7 @@ class Attempt:
         self.usage: TokenCounts | None = None  # once it is complete
         self.complete = False  # the last part has arrived, though it may be unread
         self.suspects = 0  # Error.suspects
+        self.on_advice: Callable[[MoveReason.ValueType], None] | None = None  # for Event.move
         self._id = start.call_id
         self._journal = start.journal
         self._unmerged = bytearray()  # events' journals end to end; merging each costs a tenth of a token
@@ -75,13 +77,21 @@ class Attempt:
             self._sink = sink
             while not self._parts and not self.complete:
                 if self._error:
-                    self._journal.MergeFromString(bytes(self._unmerged))  # `start` can now go elsewhere
-                    self._unmerged.clear()
+                    self.merge_journal()  # `start` can now go elsewhere
                     raise copy(self._error)  # the original would make a cycle
                 self._arrival = asyncio.get_running_loop().create_future()
                 await self._arrival
         finally:
             self._sink = None
+
+    def merge_journal(self) -> None:
+        """Brings the journal in the attempt's `Start` up to date."""
+        self._journal.MergeFromString(bytes(self._unmerged))
+        self._unmerged.clear()
+
+    @property
+    def is_over(self) -> bool:
+        return self.complete or self._error is not None
 
     @property
     def progress(self) -> int:
@@ -125,6 +135,9 @@ class Attempt:
             return False
         if event.HasField("error"):
             self._error, self.suspects = _errors.from_proto(event.error), event.error.suspects
+        elif event.move:
+            if self.on_advice:
+                self.on_advice(event.move)
         elif self._unread_bytes > (
             UNREAD_LIMIT_BYTES if _all_unread.size_bytes <= ALL_UNREAD_LIMIT_BYTES else _SLIGHTLY_BEHIND_BYTES
         ):
@@ -143,7 +156,7 @@ class Attempt:
                 self.complete, usage = True, event.usage
                 self.usage = TokenCounts(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
         self._wake()
-        return self.complete or self._error is not None
+        return self.is_over
 
     def _wake(self) -> None:
         if self._arrival and not self._arrival.done():

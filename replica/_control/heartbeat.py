@@ -12,8 +12,10 @@ from dpmesh._lifecycle import READY
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._tasks import first_of, wait_up_to
 from dpmesh.replica._serving.admission import Admission
+from dpmesh.replica._serving.moves import Moves
 from dpmesh.replica._serving.pace import IDLE_INTERVAL_S, LAG_S
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
+from dpmesh.v1.lease_pb2 import MOVE_REASON_DRAIN
 from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 
@@ -27,10 +29,12 @@ class Heartbeat:
     def __init__(
         self,
         admission: Admission,
+        moves: Moves,
         scheduler: SchedulerConnection,
         set_serving: Callable[[bool], Awaitable[None]],
     ) -> None:
         self._admission = admission
+        self._moves = moves
         self._scheduler = scheduler
         self._set_serving = set_serving
         self._sequence = count(1)
@@ -87,6 +91,10 @@ class Heartbeat:
                 self._interval_s = command.heartbeat_interval_s
             if command.HasField("drain"):
                 self._admission.lifecycle.drain(command.drain)
+            if command.now:
+                self._moves.empty(MOVE_REASON_DRAIN)
+            if command.moves:
+                self._moves.advise(command.moves)
             self._obeyed = command.number or self._obeyed
 
     def _note_connected(self, connected: bool) -> None:

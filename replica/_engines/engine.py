@@ -49,11 +49,13 @@ class Work:
     trace_context: Mapping[str, str]
     # The engine calls this as it takes the request into its own load, with no await between the two.
     on_submit: Callable[[], None] = lambda: None
-    # With a prompt's true tokens and the part of them that was cached, when its first token is out.
+    # With a prompt's true tokens and the part of them that was cached, when its first token is out. The
+    # output that an earlier replica made counts as prompt here.
     on_first_token: Callable[[int, int], None] = lambda prompt_tokens, cached_tokens: None
     # The engine replays what it holds from an earlier replica, and records new tokens before it yields them.
     journal: Journal = field(default_factory=Journal)
-    # For the usage of an answer that states none. The engine adds each output token itself.
+    # For the usage of an answer that states none. The engine adds each new output token itself, and the
+    # prompts of an answer that it continues.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0

@@ -73,7 +73,7 @@ class EngineMetrics:
 
     def note_first_token(self, work: Work) -> None:
         """Only the first call counts. A stream that moved here had its first token elsewhere."""
-        if not work.is_timed and not work.start.journal.delivered:
+        if not work.is_timed and not work.journal.is_continued:
             self._timed[_QUEUE].observe(_waited_s(work))
             self._timed[_FIRST_TOKEN].observe(_age_s(work, work.first_token_at))
         work.is_timed = True

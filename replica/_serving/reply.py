@@ -7,14 +7,17 @@ from dpmesh._errors import MeshError
 from dpmesh._net.outbox import Outbox
 from dpmesh._net.transport import MAX_REPLY_BYTES
 from dpmesh.replica._engines.engine import Work
-from dpmesh.replica._engines.journal import Journal, cannot_continue
+from dpmesh.replica._engines.journal import Journal
 from dpmesh.replica._serving import usage
 from dpmesh.v1 import error_pb2 as reasons
+from dpmesh.v1 import replica_pb2
 from dpmesh.v1.inference_pb2 import GenerateResponse, Usage
+from dpmesh.v1.lease_pb2 import MoveReason
 from dpmesh.v1.replica_pb2 import Event, HttpHead, ReplicaFrame
 
 UNSENT_LIMIT_BYTES = 2 * MAX_REPLY_BYTES  # on one stream, whose client has stopped reading
-_CREATED = re.compile(rb'(?<="created":)\d{1,18}')  # the first match is the envelope's, ahead of any text
+# The first match is the envelope's, ahead of any text.
+_CREATED = re.compile(rb'("created(?:_at)?":)(\d{1,18})')
 _FAULT = re.compile(rb'"code": ?500\b')  # vLLM reports one within a stream as an event, and then [DONE]
 
 
@@ -30,12 +33,23 @@ class Reply:
         self._call_id = call_id
         self._head: HttpHead | None = None
         self._with_usage = b""  # the latest part that states the usage
-        self._created = b"%d" % journal.earlier.created if journal.earlier.created else None
+        self._created = rb"\g<1>%d" % journal.earlier.created if journal.earlier.created else None
         self._wants_created = not self._created
 
     def fail(self, error: MeshError, suspects: int) -> None:
         event = self._outbox.frame(1024).events.add(call_id=self._call_id, error=_errors.to_proto(error))
         event.error.suspects = suspects
+
+    def checkpoint(self) -> None:
+        """Sends the tokens that an unstreamed answer has gained."""
+        if self._outbox.unsent_bytes < UNSENT_LIMIT_BYTES and self.journal.gather():
+            self.journal.flush(gained := replica_pb2.Journal())
+            self._outbox.frame(gained.ByteSize() + 32).events.add(call_id=self._call_id, journal=gained)
+
+    def advise_move(self, reason: MoveReason.ValueType) -> None:
+        if self.journal.can_move:
+            self.checkpoint()
+            self._outbox.frame().events.add(call_id=self._call_id, move=reason)
 
     def respond(self, response: GenerateResponse) -> None:
         if event := self._event(response.ByteSize(), last=response.HasField("usage")):
@@ -54,15 +68,17 @@ class Reply:
     def write(self, body: bytes, *, last: bool) -> None:
         is_fault = self.status == 500 or (body.startswith(b'data: {"error"') and _FAULT.search(body))
         if is_fault and self.runs_on_engine:
-            raise MeshError(reasons.INTERNAL, f"the engine failed: {body.decode(errors='replace')}")
+            text = body.decode(errors="replace")
+            raise self.journal.refusal or MeshError(reasons.INTERNAL, f"the engine failed: {text}")
         if self._created:
             body = _CREATED.sub(self._created, body, count=1)
-        elif self._wants_created and not last and (found := _CREATED.search(body)):
-            self._wants_created = False
-            self.journal.note(created=int(found[0]))
         if body.startswith(b":"):  # a keep-alive comment, whose timing differs from one replica to the next
             event: Event | None = self._add(len(body))
         else:
+            if self._wants_created:
+                self._wants_created = False
+                if not last and (found := _CREATED.search(body)):
+                    self.journal.note(created=int(found[2]))
             event = self._event(len(body), last=last)
         if usage.MARK in body:
             self._with_usage = body
@@ -72,18 +88,17 @@ class Reply:
                 event.usage.CopyFrom(self._usage(self.work))
 
     def _usage(self, work: Work) -> Usage:
-        earlier = self.journal.earlier  # whose tokens this engine took as part of the prompt
         counted = Usage(
-            prompt_tokens=max(0, work.prompt_tokens - len(earlier.token_ids)),
-            cached_tokens=earlier.cached_tokens if earlier.token_ids else work.cached_tokens,
-            completion_tokens=work.output_tokens + len(earlier.token_ids),
+            prompt_tokens=work.prompt_tokens,
+            cached_tokens=work.cached_tokens,
+            completion_tokens=work.output_tokens + len(self.journal.earlier.token_ids),
         )
         return usage.stated_usage(self._with_usage, counted) if self._with_usage else counted
 
     def _event(self, size_bytes: int, *, last: bool) -> Event | None:
         if not self.journal.count_event():
             if last:
-                raise cannot_continue(f"it ended early, with HTTP status {self.status}")
+                raise self.journal.refuse(f"it ended early, with HTTP status {self.status}")
             return None
         event = self._add(size_bytes)
         if last:

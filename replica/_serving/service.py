@@ -19,9 +19,10 @@ from dpmesh._net.transport import Context
 from dpmesh._routes import METRICS, route_of
 from dpmesh._tasks import background, cancel_and_wait, wait_up_to
 from dpmesh.replica._engines.engine import Engine, Work
-from dpmesh.replica._engines.journal import Journal
+from dpmesh.replica._engines.journal import CannotContinueError, Journal
 from dpmesh.replica._serving.admission import Admission, OpenRequest
 from dpmesh.replica._serving.metrics import EngineMetrics
+from dpmesh.replica._serving.moves import Moves
 from dpmesh.replica._serving.reply import UNSENT_LIMIT_BYTES, Reply
 from dpmesh.replica._serving.vetting import check, vetted
 from dpmesh.v1 import error_pb2 as reasons
@@ -50,6 +51,7 @@ class ReplicaService:
         self._gate = gate
         self._tracer = tracer
         self._metrics = EngineMetrics(admission.info)
+        self.moves = Moves(admission.lifecycle)
         self._outboxes: set[Outbox[ReplicaFrame]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._ending: str | None = None
@@ -112,8 +114,7 @@ class ReplicaService:
 
     async def _call(self, start: Start, outbox: Outbox[ReplicaFrame], trusted: bool) -> None:
         is_typed, route = start.HasField("generate"), route_of(start.http.path)
-        continuable = start.demand.sequences <= 1 and (route.continuable if route else is_typed)
-        reply = Reply(outbox, start.call_id, Journal(start.journal, continuable=continuable))
+        reply = Reply(outbox, start.call_id, Journal(start.journal))
         running, engine = None, self._admission.engine
         try:
             if engine and start.HasField("check"):
@@ -122,6 +123,8 @@ class ReplicaService:
                 return await self._metrics.answer(engine, start, reply)
             with self._admitted("dpmesh.v1.Replica/Exchange", start, reply.journal) as running:
                 reply.journal.bind(self._admission.info.weights, running.engine.adapters.values())
+                if running.entry.sequences:
+                    self.moves.replies[reply] = start.lease.id
                 if is_typed:
                     async with aclosing(self._generate(start.generate, running)) as responses:
                         async for response in responses:
@@ -133,6 +136,9 @@ class ReplicaService:
         except MeshError as error:
             lost = running and error.reason == reasons.REPLICA_LOST
             reply.fail(error, self._admission.suspects_with(running.entry) if running and lost else 0)
+        finally:
+            self.moves.replies.pop(reply, None)
+            reply.journal.sources.clear()  # or they would make a cycle
 
     async def _generate(
         self, request: GenerateRequest, running: _Running
@@ -161,8 +167,9 @@ class ReplicaService:
 
         def first_token(prompt_tokens: int, cached_tokens: int) -> None:
             self._metrics.note_first_token(work)
-            work.prompt_tokens += prompt_tokens
-            work.cached_tokens += cached_tokens
+            if not journal.is_continued:
+                work.prompt_tokens += prompt_tokens
+                work.cached_tokens += cached_tokens
             admission.first_token(entry, prompt_tokens, cached_tokens)
 
         submitted = partial(admission.submitted, entry)
@@ -199,7 +206,7 @@ class ReplicaService:
             error = MeshError(reasons.INTERNAL, f"replica {self._admission.info.id} failed: {error!r}")
         if error.reason == reasons.REPLICA_LOST:
             self._admission.died()
-        elif error.reason == reasons.INTERNAL:
+        elif error.reason == reasons.INTERNAL and not isinstance(error, CannotContinueError):
             self._admission.failed(hash(start.http.body or start.generate.SerializeToString()))
         return error
 

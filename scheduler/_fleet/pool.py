@@ -97,12 +97,12 @@ class Pool:
 
     def note_end(self, endpoint: Endpoint, leased: LeasedRequest) -> Verdict:
         """Judges an interactive request that had some output."""
-        request, slo, decode_s = leased.request, self.slo, leased.ended_at - leased.first_token_at
+        slo, (ttft_s, first_token_at) = self.slo, leased.first_token
+        decode_s = leased.ended_at - first_token_at
+        tokens = leased.whole_output_tokens if leased.began else leased.output_tokens
         still_running = len(endpoint.load.decoding) * len(self.ready)
-        self.budget.note_end(slo, decode_s, leased.output_tokens, still_running)
-        # A stream that is being continued had its first token on another replica.
-        ttft_s = 0.0 if request.weights else leased.first_token_at - request.arrived_at
-        verdict = slo.judge(ttft_s, self.speed.prefill_s(0, leased.tokens), decode_s, leased.output_tokens)
+        self.budget.note_end(missed_tpot=slo.misses_tpot(decode_s, tokens), still_running=still_running)
+        verdict = slo.judge(ttft_s, self.speed.prefill_s(0, leased.tokens), decode_s, tokens)
         if self.stated_slo:  # otherwise overload is not refused, and pacing would only lengthen the queue
             self.pacing.note_end(leased.ended_at, slo.ttft_s, slow=verdict is Verdict.MISSED_TPOT)
         return verdict

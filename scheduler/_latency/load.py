@@ -77,6 +77,13 @@ class ReplicaLoad:
             return known
         return max(known, self.kv_tokens - self.free_tokens)
 
+    def generated(self, leased: LeasedRequest) -> int:
+        """By each sequence of a decoding request, here."""
+        return 1 + int((self.reported.steps - leased.first_token_step) * self.tokens_per_step)
+
+    def find(self, lease_id: int) -> LeasedRequest | None:
+        return self.decoding.get(lease_id) or self.prefilling.get(lease_id) or self.leased.get(lease_id)
+
     def shares(self) -> tuple[float, float, float]:
         """How much is in use, from 0 to 1, of its sequence slots, its KV cache and one step's prefill."""
         if not self.max_sequences:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from dpmesh._slo import GRACE_TOKENS, Slo
+from dpmesh._slo import Slo
 
 _TTFT_STEPS = 160
 _TPOT_STEPS = 8  # so pacing gives at most an eighth of a replica's time to the fixed cost of steps
@@ -36,9 +36,9 @@ class ErrorBudget:
         self._feared += harm
         self._add(_EARNED * self._allowed - _LATE_START_MISSES * late)
 
-    def note_end(self, slo: Slo, decode_s: float, output_tokens: int, still_running: int) -> None:
+    def note_end(self, *, missed_tpot: bool, still_running: int) -> None:
         self._feared *= still_running / (still_running + 1)
-        self._add(-(decode_s > slo.tpot_s * max(GRACE_TOKENS, output_tokens)))
+        self._add(-missed_tpot)
 
     def _add(self, misses: float) -> None:
         credit = self._credit = self._credit + misses

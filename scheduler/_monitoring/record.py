@@ -11,6 +11,7 @@ from dpmesh.scheduler._request import LeasedRequest, QueueEntry
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.v1 import explain_pb2 as pb
 from dpmesh.v1.error_pb2 import ERROR_REASON_UNSPECIFIED, ErrorReason
+from dpmesh.v1.lease_pb2 import MOVE_REASON_UNSPECIFIED
 
 RECENT_REQUESTS = 10_000
 TROUBLED_REQUESTS = 10_000  # older ones that were retried, refused or slow to start
@@ -77,7 +78,9 @@ def _attempt(record: Record, now: float) -> pb.Attempt:
         outcome=_outcome(record),
         refusal=record.refusal,
         queued_s=min(now, record.answered_at) - request.asked_at,
-        late=record.entry.late and not request.batch,
+        late=record.entry.late and not (request.batch or request.origin),
+        move=request.origin.reason if request.origin else MOVE_REASON_UNSPECIFIED,
+        output_tokens=request.earlier_tokens,
         prompt_tokens=min((leased and leased.tokens) or request.prompt_tokens, 2**32 - 1),
     )
     for name, value in zip(_TERM_FIELDS, record.terms, strict=False):
@@ -98,6 +101,8 @@ def _outcome(record: Record) -> pb.Outcome.ValueType:
         return pb.OUTCOME_REFUSED
     if not record.leased:
         return pb.OUTCOME_ABANDONED if record.answered_at < math.inf else pb.OUTCOME_QUEUED
+    if record.leased.moved:
+        return pb.OUTCOME_MOVED
     if record.leased.lost:
         return pb.OUTCOME_REPLICA_LOST
     return pb.OUTCOME_ENDED if record.leased.ended_at < math.inf else pb.OUTCOME_RUNNING

@@ -28,7 +28,7 @@ class TraceLines:
 
     def answered(self, ended: Sequence[LeasedRequest], model: str) -> None:
         for leased in ended:
-            if leased.request.id in self._prefixes and leased.found_tokens is not None:
+            if leased.request.id in self._prefixes and leased.found_tokens is not None and not leased.moved:
                 self._add(leased, model)
 
     def _add(self, leased: LeasedRequest, model: str) -> None:
@@ -37,8 +37,8 @@ class TraceLines:
         row: dict[str, object] = {
             "timestamp": round(1000 * (self._epoch_s + request.arrived_at), 1),
             "model": model,
-            "input_length": leased.tokens,
-            "output_length": leased.output_tokens,
+            "input_length": max(1, leased.tokens - request.earlier_tokens),
+            "output_length": leased.whole_output_tokens,
         }
         if request.sequences > 1:
             row["sequences"] = request.sequences

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from itertools import islice
 
 from dpmesh.scheduler._fleet.endpoint import Endpoint
-from dpmesh.scheduler._request import Request
+from dpmesh.scheduler._request import Origin, Request
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 
 MAX_CANDIDATES = 16  # so that an assignment costs the same in a fleet of any size
@@ -15,10 +15,21 @@ _TOKENS_PER_HOME = 2048
 
 def has_limits(request: Request) -> bool:
     """Whether `allowed` could rule out any replica. Most requests skip it."""
-    return bool(request.avoid or request.weights or request.context_tokens)
+    return bool(request.avoid or request.weights or request.context_tokens or request.origin)
+
+
+def can_take_over(origin: Origin, weights: int, endpoint: Endpoint) -> bool:
+    """Whether the replica could continue anything that a request's own replica is running."""
+    info = endpoint.info
+    is_able = info.capacity.continuation >= origin.continuation and info.weights == weights
+    return (
+        is_able and endpoint.id != origin.replica_id and endpoint.load.max_model_len >= origin.max_model_len
+    )
 
 
 def _meets_limits(request: Request, endpoint: Endpoint, context_tokens: int) -> bool:
+    if request.origin:
+        return can_take_over(request.origin, request.weights, endpoint)
     return request.weights in (0, endpoint.info.weights) and endpoint.load.max_model_len >= context_tokens
 
 

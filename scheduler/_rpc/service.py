@@ -83,6 +83,9 @@ class SchedulerService:
             if (now := time.monotonic()) >= tick_at:
                 tick_at = now + 1
                 self._deliver(self._core.tick(now))
+                for move in self._core.rebalance(now):
+                    if stream := self._streams.get(move.replica_id):
+                        stream.commands.frame().moves.append(move)
             else:
                 self._deliver(self._core.wake(now))
 
@@ -244,6 +247,8 @@ class SchedulerService:
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> fleet.ReplicaStatus:
         replica_id = request.replica_id
+        if request.now and request.undo:
+            raise invalid("a drain cannot be both hurried and undone")
 
         def look() -> list[fleet.ReplicaStatus]:
             return [each for each in replica_statuses(self._core.datastore) if each.info.id == replica_id]
@@ -253,7 +258,10 @@ class SchedulerService:
             message = f"no replica has the id {replica_id!r}; see `dpctl replicas list`"
             raise MeshError(reasons.REPLICA_NOT_FOUND, message)
         if stream:
-            number = stream.order(pb.ReplicaCommand(drain=not request.undo))
+            number = stream.order(command := pb.ReplicaCommand(drain=not request.undo, now=request.now))
+            for rank in self._core.datastore.endpoints[replica_id].other_ranks if request.now else ():
+                if peer := self._streams.get(rank.id):
+                    peer.order(command)
             confirm_by = time.monotonic() + _DRAIN_CONFIRM_LIMIT_S
             while time.monotonic() < confirm_by and (found := look()):
                 if (found[0].state in IN_DRAIN) != request.undo:

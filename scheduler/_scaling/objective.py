@@ -34,7 +34,9 @@ class Objective:
         if stated != self._stated or now - self._judged_at >= _JUDGE_INTERVAL_S:
             self._stated, self.unattainable, self._judged_at = stated, {}, now
             if pool and self._slo and stated and pool.speed.samples >= _FEWEST_SAMPLES:
-                self._judge(self._slo, pool.speed)
+                self._judge(
+                    self._slo, pool.speed, max(e.load.tokens_per_step for e in pool.endpoints.values())
+                )
 
     def status(self) -> SloStatus:
         slo = self._slo or Slo(**self._stated)
@@ -55,7 +57,7 @@ class Objective:
                     self._prompts.append((leased.tokens, min(leased.tokens, leased.found_tokens or 0)))
         self._sampled_at = now
 
-    def _judge(self, slo: Slo, speed: Speed) -> None:
+    def _judge(self, slo: Slo, speed: Speed, tokens_per_step: float) -> None:
         """Tries the prompt that the SLO's share just includes, or an empty one until it has seen enough."""
         prompts = self._prompts if len(self._prompts) >= _FEWEST_PROMPTS else [(0, 0)]
         rank = math.ceil(slo.share * len(prompts)) - 1
@@ -68,8 +70,8 @@ class Objective:
         if late_s > 0:
             self.unattainable["ttft_s"] = _why("a first token", needed_s, tokens, "TTFT", needed_s - late_s)
         tokens = sorted(prompts)[rank][0]
-        if (step_s := speed.base_s + speed.decode_s(1, tokens)) > slo.tpot_s:
-            self.unattainable["tpot_s"] = _why("each token", step_s, tokens, "TPOT", slo.tpot_s)
+        if (token_s := (speed.base_s + speed.decode_s(1, tokens)) / tokens_per_step) > slo.tpot_s:
+            self.unattainable["tpot_s"] = _why("each token", token_s, tokens, "TPOT", slo.tpot_s)
 
 
 def _why(what: str, needed_s: float, tokens: int, limit: str, limit_s: float) -> str:

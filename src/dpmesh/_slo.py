@@ -32,6 +32,7 @@ class Slo:
     def judge(self, ttft_s: float, cold_prefill_s: float, decode_s: float, output_tokens: int) -> Verdict:
         if ttft_s > self.ttft_limit_s(cold_prefill_s):
             return Verdict.MISSED_TTFT
-        return (
-            Verdict.MISSED_TPOT if decode_s > self.tpot_s * max(GRACE_TOKENS, output_tokens) else Verdict.MET
-        )
+        return Verdict.MISSED_TPOT if self.misses_tpot(decode_s, output_tokens) else Verdict.MET
+
+    def misses_tpot(self, decode_s: float, output_tokens: int) -> bool:
+        return decode_s > self.tpot_s * max(GRACE_TOKENS, output_tokens)

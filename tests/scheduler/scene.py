@@ -27,7 +27,7 @@ class Scene(SimMesh):
 
     def request_for(self, job):
         request = super().request_for(job)
-        request.MergeFrom(type(request)(**self._fields.pop(job.id)))
+        request.MergeFrom(type(request)(**self._fields[job.id]))
         return request
 
     def run(self, seconds=NEVER):

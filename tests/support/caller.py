@@ -3,6 +3,7 @@
 import json
 import ssl
 from contextlib import asynccontextmanager
+from copy import copy
 
 import aiohttp
 import grpc
@@ -25,9 +26,15 @@ class Caller:
     def __init__(self, url, client, http, sdk, channel):
         self.url, self.client, self.http, self.openai = url, client, http, sdk
         self.channel, self.stub = channel, InferenceStub(channel)
+        self.headers = {}
+
+    def with_headers(self, headers):
+        other = copy(self)
+        other.headers, other.openai = headers, self.openai.with_options(default_headers=headers)
+        return other
 
     def post(self, path, **body):
-        return self.http.post(self.url + path, json=body)
+        return self.http.post(self.url + path, json=body, headers=self.headers)
 
     async def json(self, path, **body):
         async with self.post(path, **body) as response:

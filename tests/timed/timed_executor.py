@@ -1,7 +1,10 @@
 """Replaces vLLM's forward pass with a pause as long as an H100's step. All else in the engine is real.
 
 A greedy token is a hash of the tokens before it. A request may pass `vllm_xargs: {"script": [ids]}` to
-dictate its output. TIMED_SPEED scales the pace, TIMED_STEP_US lists other step costs, TIMED_KV_TOKENS sizes
+dictate its output, or put them in its prompt between two of the token TIMED_SCRIPT_MARK. A grammar overrules
+both. As in vLLM's V2 runner, seeded noise depends on the position, and a penalty on where the prompt ends.
+
+TIMED_SPEED scales the pace, TIMED_STEP_US lists other step costs, TIMED_KV_TOKENS sizes
 the cache, TIMED_FIRST_WORD shifts the tokens, and TIMED_REQUEST_LOG names a file that gets each request's
 sampling parameters.
 """
@@ -27,6 +30,7 @@ WORDS = range(FIRST_WORD, FIRST_WORD + 8000)  # ordinary tokens in the tokenizer
 LOGGED = ("temperature", "top_p", "seed", "logprobs", "max_tokens")
 SPEED = float(os.environ.get("TIMED_SPEED", 1))
 STEP_TIME = StepTime(*json.loads(f"[{os.environ.get('TIMED_STEP_US', '')}]"))
+SCRIPT_MARK = int(os.environ.get("TIMED_SCRIPT_MARK", -1))
 KV_TOKENS = int(os.environ.get("TIMED_KV_TOKENS", 467_280))
 
 
@@ -36,12 +40,12 @@ class Request:
         self.length = len(new.prefill_token_ids)
         self.prompt_length = len(new.prompt_token_ids)
         self.script = (params.extra_args or {}).get("script")
-        if self.script:  # a continued request has the start of its script at the end of its prompt
-            known = list(new.prefill_token_ids)
-            self.cue = max(n for n in range(len(self.script)) if not n or known[-n:] == self.script[:n])
+        if SCRIPT_MARK >= 0 and (prompt := list(new.prompt_token_ids)).count(SCRIPT_MARK) == 2:
+            rest = prompt[prompt.index(SCRIPT_MARK) + 1 :]
+            self.script = [*rest[: rest.index(SCRIPT_MARK)], params.eos_token_id]
         self.top = params.logprobs
-        self.rng = params.temperature and (engine_rng if params.seed is None else random.Random(params.seed))
-        self.digest = 0
+        self.rng, self.seed = params.temperature and engine_rng, params.seed
+        self.digest = self.prompt_length if params.presence_penalty or params.frequency_penalty else 0
         for token in new.prefill_token_ids:
             self.digest = hash((self.digest, token))
         if path := os.environ.get("TIMED_REQUEST_LOG"):
@@ -51,12 +55,18 @@ class Request:
                     file=log,
                 )
 
-    def sample(self):
+    def sample(self, mask):
         if self.script:
-            token = self.script[min(self.cue, len(self.script) - 1)]
-            self.cue += 1
+            token = self.script[min(self.length - self.prompt_length, len(self.script) - 1)]
+        elif self.rng:
+            token = (self.rng if self.seed is None else random.Random(f"{self.seed} {self.length}")).choice(
+                WORDS
+            )
         else:
-            token = self.rng.choice(WORDS) if self.rng else WORDS[self.digest % len(WORDS)]
+            token = WORDS[self.digest % len(WORDS)]
+        if mask is not None and not mask[token >> 5] >> (token & 31) & 1:
+            allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+            token = int(allowed[(self.digest + token) % len(allowed)])
         self.digest = hash((self.digest, token))
         self.length += 1
         return token
@@ -100,15 +110,27 @@ class TimedExecutor(Executor):
         return resolved(answer) if non_block else answer
 
     def execute_model(self, scheduler_output, non_block=False):
-        output, duration_s = self.step(scheduler_output)
-        if not output.req_ids:
-            return resolved(output) if non_block else output
-        self.free_at = max(self.free_at, time.monotonic()) + duration_s / SPEED
-        self.unsampled = self.device.submit(self.deliver, output, self.free_at)
-        return resolved(None) if non_block else None
+        self.unsampled, duration_s = self.step(scheduler_output)
+        output = None if self.unsampled else ModelRunnerOutput(req_ids=[], sampled_token_ids=[])
+        if self.unsampled:
+            self.free_at = max(self.free_at, time.monotonic()) + duration_s / SPEED
+        return resolved(output) if non_block else output
 
-    def sample_tokens(self, grammar_output, non_block=False):
-        return self.unsampled if non_block else self.unsampled.result()
+    def sample_tokens(self, grammars, non_block=False):
+        masks = (
+            dict(zip(grammars.structured_output_request_ids, grammars.grammar_bitmask, strict=True))
+            if grammars
+            else {}
+        )
+        request_ids = list(self.unsampled)
+        sampled = [
+            [self.requests[key].sample(masks.get(key))] if is_due else []
+            for key, is_due in self.unsampled.items()
+        ]
+        logprobs = self.logprobs(request_ids, sampled)
+        output = ModelRunnerOutput(req_ids=request_ids, sampled_token_ids=sampled, logprobs=logprobs)
+        future = self.device.submit(self.deliver, output, self.free_at)
+        return future if non_block else future.result()
 
     @staticmethod
     def deliver(output, due):
@@ -116,6 +138,7 @@ class TimedExecutor(Executor):
         return output
 
     def step(self, plan):
+        """Says of each request whether it gets a token, and how long the step takes."""
         for request_id in plan.finished_req_ids:
             self.requests.pop(request_id, None)
         cached = plan.scheduled_cached_reqs
@@ -124,7 +147,7 @@ class TimedExecutor(Executor):
             self.requests[new.req_id] = Request(new, self.rng)
             computed[new.req_id] = new.num_computed_tokens
 
-        cost, sampled = STEP_TIME, []
+        cost, due = STEP_TIME, {}
         duration_us = cost.base_us
         for request_id, tokens in plan.num_scheduled_tokens.items():
             request, before = self.requests[request_id], computed[request_id]
@@ -134,12 +157,8 @@ class TimedExecutor(Executor):
                 duration_us += tokens * (
                     cost.prefill_token_us + cost.prefill_attention_us * (before + tokens / 2)
                 )
-            sampled.append([request.sample()] if before + tokens >= request.length else [])
-        request_ids = list(plan.num_scheduled_tokens)
-        logprobs = self.logprobs(request_ids, sampled)
-        return ModelRunnerOutput(
-            req_ids=request_ids, sampled_token_ids=sampled, logprobs=logprobs
-        ), duration_us / 1e6
+            due[request_id] = before + tokens >= request.length
+        return due, duration_us / 1e6
 
     def logprobs(self, request_ids, sampled):
         """Column 0 is the sampled token, which is also the likeliest."""
@@ -148,5 +167,5 @@ class TimedExecutor(Executor):
             return None
         offsets = np.array([0, *range(max(tops))])
         ids = np.array([tokens or [0] for tokens in sampled]) + offsets
-        values = np.tile(-0.7 * (offsets + 1), (len(sampled), 1))
+        values = -0.7 * (offsets + 1) - ids[:, :1] % 7 / 100
         return LogprobsLists(ids, values, np.ones(len(sampled), dtype=int))

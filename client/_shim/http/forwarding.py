@@ -10,6 +10,7 @@ from multidict import CIMultiDict
 from dpmesh import _bodies, _headers, _requests, _telemetry
 from dpmesh._errors import MeshError
 from dpmesh._routes import RESPONSES, HttpRoute, RouteKind
+from dpmesh.client._calls.call import Call
 from dpmesh.client._calls.demand import demand_of_http, order_of
 from dpmesh.client._shim.admission import AdmittedRequest, ShimAdmission
 from dpmesh.client._shim.http.body import form_fields, read_body
@@ -121,9 +122,13 @@ class Forwarding:
         self.watch.open.add(watched)
         try:
             async with admitted.call(model, start, callers_id, only) as call:
-                if route is RESPONSES:
-                    self._stored.saw(call.first_part, call.replica_id)
-                return await relay.answer(call, self._chunks)
+                if route is not RESPONSES or not isinstance(call, Call):
+                    return await relay.answer(call, self._chunks)
+                self._stored.saw(first_part := call.first_part, call.replica_id)
+                try:
+                    return await relay.answer(call, self._chunks)
+                finally:
+                    self._stored.saw(first_part, call.last_replica_id)
         except asyncio.CancelledError:
             if not (watched.refusal and watched.handler) or watched.handler.uncancel():
                 raise

@@ -5,6 +5,7 @@ What became of one request, as far as the scheduler saw."""
 
 from collections import abc as _abc
 from dpmesh.v1 import error_pb2 as _error_pb2
+from dpmesh.v1 import lease_pb2 as _lease_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -36,6 +37,8 @@ class _ChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Choice.ValueTy
     """The best replica could not start the request yet, and this idle one would be sooner."""
     CHOICE_IN_TURN: _Choice.ValueType  # 4
     """The policy is round-robin."""
+    CHOICE_MOST_ROOM: _Choice.ValueType  # 5
+    """The request was moved to relieve its replica, and this one had the most to offer."""
 
 class Choice(_Choice, metaclass=_ChoiceEnumTypeWrapper):
     """Why a replica was chosen."""
@@ -50,6 +53,8 @@ CHOICE_IDLE_IS_SOONER: Choice.ValueType  # 3
 """The best replica could not start the request yet, and this idle one would be sooner."""
 CHOICE_IN_TURN: Choice.ValueType  # 4
 """The policy is round-robin."""
+CHOICE_MOST_ROOM: Choice.ValueType  # 5
+"""The request was moved to relieve its replica, and this one had the most to offer."""
 Global___Choice: _TypeAlias = Choice  # noqa: Y015
 
 class _Outcome:
@@ -72,6 +77,8 @@ class _OutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Outcome.Value
     """It left its replica: answered, cancelled, refused or failed. The scheduler is not told which."""
     OUTCOME_REPLICA_LOST: _Outcome.ValueType  # 6
     """Its replica left the mesh."""
+    OUTCOME_MOVED: _Outcome.ValueType  # 7
+    """It left its replica for another."""
 
 class Outcome(_Outcome, metaclass=_OutcomeEnumTypeWrapper):
     """How far an attempt got."""
@@ -90,6 +97,8 @@ OUTCOME_ENDED: Outcome.ValueType  # 5
 """It left its replica: answered, cancelled, refused or failed. The scheduler is not told which."""
 OUTCOME_REPLICA_LOST: Outcome.ValueType  # 6
 """Its replica left the mesh."""
+OUTCOME_MOVED: Outcome.ValueType  # 7
+"""It left its replica for another."""
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
 
 @_typing.final
@@ -123,8 +132,8 @@ class Explanation(_message.Message):
     ATTEMPTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attempt]:
-        """Oldest first, and at most the last 64. Each after the first is a retry, unless callers reuse ids. Empty if
-        the scheduler does not remember the request.
+        """Oldest first, and at most the last 64. Each after the first is a retry or a move, unless callers reuse ids.
+        Empty if the scheduler does not remember the request.
         """
 
     def __init__(
@@ -166,6 +175,8 @@ class Attempt(_message.Message):
     ERROR_BUDGET_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
     COMMON_TOKENS_FIELD_NUMBER: _builtins.int
+    MOVE_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     age_s: _builtins.float
     """How long ago it was asked for."""
     model: _builtins.str
@@ -208,6 +219,10 @@ class Attempt(_message.Message):
     """
     common_tokens: _builtins.int
     """Leading tokens that many prompts share. A replica that lacks them is not charged for computing them."""
+    move: _lease_pb2.MoveReason.ValueType
+    """Why it was leaving another replica, if it was."""
+    output_tokens: _builtins.int
+    """The part of prompt_tokens that was its own output so far."""
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """The replica that was chosen, then up to four others that were scored, the lowest cost first."""
@@ -235,10 +250,12 @@ class Attempt(_message.Message):
         error_budget: _builtins.float = ...,
         weight: _builtins.float = ...,
         common_tokens: _builtins.int = ...,
+        move: _lease_pb2.MoveReason.ValueType = ...,
+        output_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_decoding_s", b"_decoding_s", "_first_token_s", b"_first_token_s", "cached_tokens", b"cached_tokens", "decoding_s", b"decoding_s", "first_token_s", b"first_token_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_decoding_s", b"_decoding_s", "_first_token_s", b"_first_token_s", "age_s", b"age_s", "batch", b"batch", "cached_tokens", b"cached_tokens", "candidates", b"candidates", "choice", b"choice", "common_tokens", b"common_tokens", "decoding_s", b"decoding_s", "error_budget", b"error_budget", "first_token_s", b"first_token_s", "late", b"late", "model", b"model", "outcome", b"outcome", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "refusal", b"refusal", "retry", b"retry", "slo_tpot_s", b"slo_tpot_s", "slo_ttft_s", b"slo_ttft_s", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_decoding_s", b"_decoding_s", "_first_token_s", b"_first_token_s", "age_s", b"age_s", "batch", b"batch", "cached_tokens", b"cached_tokens", "candidates", b"candidates", "choice", b"choice", "common_tokens", b"common_tokens", "decoding_s", b"decoding_s", "error_budget", b"error_budget", "first_token_s", b"first_token_s", "late", b"late", "model", b"model", "move", b"move", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "refusal", b"refusal", "retry", b"retry", "slo_tpot_s", b"slo_tpot_s", "slo_ttft_s", b"slo_ttft_s", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015

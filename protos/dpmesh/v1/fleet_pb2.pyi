@@ -89,6 +89,34 @@ REPLICA_STATE_PENDING: ReplicaState.ValueType  # 12
 """Its supervisor has nowhere to run it yet. ReplicaStatus.waiting_for says why."""
 Global___ReplicaState: _TypeAlias = ReplicaState  # noqa: Y015
 
+class _Continuation:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ContinuationEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Continuation.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CONTINUATION_UNSPECIFIED: _Continuation.ValueType  # 0
+    """It does not say, as an attached server does not. No answer that has begun is moved to it."""
+    CONTINUATION_NONE: _Continuation.ValueType  # 1
+    """None. An answer of which nothing has been delivered can still start again."""
+    CONTINUATION_PLAIN: _Continuation.ValueType  # 2
+    """Those whose sampling does not tell the output from the prompt, so none with a grammar or a penalty."""
+    CONTINUATION_EXACT: _Continuation.ValueType  # 3
+    """All, since it admits a sequence as it does one that it has preempted."""
+
+class Continuation(_Continuation, metaclass=_ContinuationEnumTypeWrapper):
+    """Which answers an engine can continue from a journal. Each value includes those before it."""
+
+CONTINUATION_UNSPECIFIED: Continuation.ValueType  # 0
+"""It does not say, as an attached server does not. No answer that has begun is moved to it."""
+CONTINUATION_NONE: Continuation.ValueType  # 1
+"""None. An answer of which nothing has been delivered can still start again."""
+CONTINUATION_PLAIN: Continuation.ValueType  # 2
+"""Those whose sampling does not tell the output from the prompt, so none with a grammar or a penalty."""
+CONTINUATION_EXACT: Continuation.ValueType  # 3
+"""All, since it admits a sequence as it does one that it has preempted."""
+Global___Continuation: _TypeAlias = Continuation  # noqa: Y015
+
 class _Resource:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -236,6 +264,7 @@ class Capacity(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     ASYNC_SCHEDULING_FIELD_NUMBER: _builtins.int
+    CONTINUATION_FIELD_NUMBER: _builtins.int
     max_num_seqs: _builtins.int
     """Sequences that can run at once."""
     max_num_batched_tokens: _builtins.int
@@ -250,6 +279,8 @@ class Capacity(_message.Message):
     """LoRA adapters that one step can use. Zero if the engine takes none."""
     async_scheduling: _builtins.bool
     """It plans each step during the one before, so a request that arrives in a step misses the next."""
+    continuation: Global___Continuation.ValueType
+    """Which answers it can continue for another replica."""
     def __init__(
         self,
         *,
@@ -260,10 +291,11 @@ class Capacity(_message.Message):
         max_model_len: _builtins.int = ...,
         max_loras: _builtins.int = ...,
         async_scheduling: _builtins.bool = ...,
+        continuation: Global___Continuation.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["async_scheduling", b"async_scheduling", "kv_tokens", b"kv_tokens", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "total_blocks", b"total_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["async_scheduling", b"async_scheduling", "continuation", b"continuation", "kv_tokens", b"kv_tokens", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "total_blocks", b"total_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,38 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _MoveReason:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _MoveReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MoveReason.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MOVE_REASON_UNSPECIFIED: _MoveReason.ValueType  # 0
+    """It is not."""
+    MOVE_REASON_DRAIN: _MoveReason.ValueType  # 1
+    """An operator wants its replica empty now."""
+    MOVE_REASON_SHUTDOWN: _MoveReason.ValueType  # 2
+    """Its replica is about to stop."""
+    MOVE_REASON_KV_CACHE: _MoveReason.ValueType  # 3
+    """Its replica is running out of KV cache, and would preempt."""
+    MOVE_REASON_SPREAD: _MoveReason.ValueType  # 4
+    """Another replica has far less to do, and would finish it sooner."""
+
+class MoveReason(_MoveReason, metaclass=_MoveReasonEnumTypeWrapper):
+    """Why a running request is asked to go to another replica. A move is no failure, and costs no retry."""
+
+MOVE_REASON_UNSPECIFIED: MoveReason.ValueType  # 0
+"""It is not."""
+MOVE_REASON_DRAIN: MoveReason.ValueType  # 1
+"""An operator wants its replica empty now."""
+MOVE_REASON_SHUTDOWN: MoveReason.ValueType  # 2
+"""Its replica is about to stop."""
+MOVE_REASON_KV_CACHE: MoveReason.ValueType  # 3
+"""Its replica is running out of KV cache, and would preempt."""
+MOVE_REASON_SPREAD: MoveReason.ValueType  # 4
+"""Another replica has far less to do, and would finish it sooner."""
+Global___MoveReason: _TypeAlias = MoveReason  # noqa: Y015
 
 @_typing.final
 class Demand(_message.Message):
@@ -123,3 +156,33 @@ class Lease(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class Move(_message.Message):
+    """Names a running request that should go elsewhere."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    REPLICA_ID_FIELD_NUMBER: _builtins.int
+    reason: Global___MoveReason.ValueType
+    """Why."""
+    lease_id: _builtins.int
+    """Lease.id of its run on the replica that it leaves. Zero if no scheduler placed it."""
+    replica_id: _builtins.str
+    """That replica."""
+    def __init__(
+        self,
+        *,
+        reason: Global___MoveReason.ValueType = ...,
+        lease_id: _builtins.int = ...,
+        replica_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "reason", b"reason", "replica_id", b"replica_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Move: _TypeAlias = Move  # noqa: Y015

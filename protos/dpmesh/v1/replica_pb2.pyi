@@ -261,6 +261,9 @@ class Journal(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    DETAILS_FIELD_NUMBER: _builtins.int
+    SEAMS_FIELD_NUMBER: _builtins.int
+    ID_SEED_FIELD_NUMBER: _builtins.int
     delivered: _builtins.int
     """Events sent so far, without server-sent comments. While it is zero, the call can simply be repeated."""
     can_continue: _builtins.bool
@@ -273,13 +276,23 @@ class Journal(_message.Message):
     """ReplicaInfo.weights on the first replica. One with other weights refuses to continue the stream."""
     adapter: _builtins.int
     """Identifies the version of the LoRA adapter that the first replica used; zero without one."""
+    id_seed: _builtins.int
+    """The random ids in the answer follow from this, so that another replica gives the same."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The tokens generated."""
+        """The tokens generated, of all the request's sequences."""
 
     @_builtins.property
     def delta_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """How the engine grouped them. Replaying the same groups gives the same events."""
+        """How the engine grouped them, into deltas of one sequence each. Replaying those gives the same events."""
+
+    @_builtins.property
+    def details(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeltaDetail]:
+        """What else is known of some deltas, in their order. Any other is of the first sequence, and only tokens."""
+
+    @_builtins.property
+    def seams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The positions of the deltas that did not give exactly one event. Far from these, a replay may join deltas."""
 
     def __init__(
         self,
@@ -292,16 +305,53 @@ class Journal(_message.Message):
         cached_tokens: _builtins.int = ...,
         weights: _builtins.int = ...,
         adapter: _builtins.int = ...,
+        details: _abc.Iterable[Global___DeltaDetail] | None = ...,
+        seams: _abc.Iterable[_builtins.int] | None = ...,
+        id_seed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "can_continue", b"can_continue"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "adapter", b"adapter", "cached_tokens", b"cached_tokens", "can_continue", b"can_continue", "created", b"created", "delivered", b"delivered", "delta_sizes", b"delta_sizes", "token_ids", b"token_ids", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "adapter", b"adapter", "cached_tokens", b"cached_tokens", "can_continue", b"can_continue", "created", b"created", "delivered", b"delivered", "delta_sizes", b"delta_sizes", "details", b"details", "id_seed", b"id_seed", "seams", b"seams", "token_ids", b"token_ids", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__can_continue: _TypeAlias = _typing.Literal["can_continue"]  # noqa: Y015
     _WhichOneofArgType__can_continue: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__can_continue) -> _WhichOneofReturnType__can_continue | None: ...
 
 Global___Journal: _TypeAlias = Journal  # noqa: Y015
+
+@_typing.final
+class DeltaDetail(_message.Message):
+    """More about one delta of a journal."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    position: _builtins.int
+    """Its place in Journal.delta_sizes."""
+    prompt: _builtins.int
+    """Which of the request's prompts it belongs to."""
+    index: _builtins.int
+    """Which of that prompt's `n` sequences."""
+    notes: _builtins.bytes
+    """The engine's own notes, such as logprobs and the finish reason. Only the same kind of engine reads them."""
+    def __init__(
+        self,
+        *,
+        position: _builtins.int = ...,
+        prompt: _builtins.int = ...,
+        index: _builtins.int = ...,
+        notes: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "notes", b"notes", "position", b"position", "prompt", b"prompt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeltaDetail: _TypeAlias = DeltaDetail  # noqa: Y015
 
 @_typing.final
 class HttpRequest(_message.Message):
@@ -431,12 +481,17 @@ class Event(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     JOURNAL_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    MOVE_FIELD_NUMBER: _builtins.int
     call_id: _builtins.int
     """Start.call_id. Ignore an id that you have cancelled."""
     body: _builtins.bytes
     """The next bytes of an HTTP reply: whole server-sent events, or the whole of an unstreamed reply."""
     end: _builtins.bool
     """The answer is complete with this event."""
+    move: _lease_pb2.MoveReason.ValueType
+    """Advice to take the call elsewhere: ask for a lease with AssignRequest.move, and once you have one, cancel
+    the call and start it there with its journal. The call goes on meanwhile, and also if you ignore this.
+    """
     @_builtins.property
     def generate(self) -> _inference_pb2.GenerateResponse:
         """The next message of a Generate call."""
@@ -453,7 +508,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def journal(self) -> Global___Journal:
-        """Unset in a last event."""
+        """Unset in a last event. While an unstreamed answer is made, an event with only this comes each second."""
 
     @_builtins.property
     def usage(self) -> _inference_pb2.Usage:
@@ -470,10 +525,11 @@ class Event(_message.Message):
         error: _error_pb2.Error | None = ...,
         journal: Global___Journal | None = ...,
         usage: _inference_pb2.Usage | None = ...,
+        move: _lease_pb2.MoveReason.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "generate", b"generate", "head", b"head", "journal", b"journal", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "call_id", b"call_id", "end", b"end", "error", b"error", "generate", b"generate", "head", b"head", "journal", b"journal", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "call_id", b"call_id", "end", b"end", "error", b"error", "generate", b"generate", "head", b"head", "journal", b"journal", "move", b"move", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -85,6 +85,8 @@ class AssignRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     ORDER_FIELD_NUMBER: _builtins.int
     LATER_SLICE_FIELD_NUMBER: _builtins.int
+    MOVE_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served model name. It may be empty when only one model is served."""
     waited_s: _builtins.float
@@ -111,6 +113,8 @@ class AssignRequest(_message.Message):
     """vLLM's "priority". Among one tenant's waiting requests of one class, the lowest goes first."""
     later_slice: _builtins.bool
     """It is a slice of a wide request, and not the first. Only the first may be refused for overload."""
+    output_tokens: _builtins.int
+    """To continue an answer: the part of Demand.prompt_tokens that is its output so far."""
     @_builtins.property
     def demand(self) -> _lease_pb2.Demand:
         """The size of the request."""
@@ -122,6 +126,12 @@ class AssignRequest(_message.Message):
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """In AssignStream, W3C trace context: "traceparent" and "tracestate". Assign reads it from the metadata."""
+
+    @_builtins.property
+    def move(self) -> _lease_pb2.Move:
+        """The request is running, and its replica has advised a move. Only a replica that can continue all that
+        this one can is chosen. The answer is NO_REPLICA at once if there is none, or if the move would not pay.
+        """
 
     def __init__(
         self,
@@ -139,10 +149,12 @@ class AssignRequest(_message.Message):
         request_id: _builtins.str = ...,
         order: _builtins.int = ...,
         later_slice: _builtins.bool = ...,
+        move: _lease_pb2.Move | None = ...,
+        output_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "demand", b"demand", "timeout_s", b"timeout_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "demand", b"demand", "move", b"move", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "later_slice", b"later_slice", "model", b"model", "order", b"order", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "later_slice", b"later_slice", "model", b"model", "move", b"move", "order", b"order", "output_tokens", b"output_tokens", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
     _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
@@ -361,6 +373,8 @@ class ReplicaCommand(_message.Message):
     HEARTBEAT_INTERVAL_S_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
     heartbeat_interval_s: _builtins.float
     """The shortest time to leave between heartbeats. It grows with the fleet."""
     drain: _builtins.bool
@@ -369,16 +383,24 @@ class ReplicaCommand(_message.Message):
     """Rises with each order on a stream, such as a drain, and comes back in HeartbeatRequest.obeyed. Zero
     in a command that holds no order.
     """
+    now: _builtins.bool
+    """With `drain`: advise every request to move."""
+    @_builtins.property
+    def moves(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.Move]:
+        """Requests to advise to move. A lease that has ended is ignored."""
+
     def __init__(
         self,
         *,
         heartbeat_interval_s: _builtins.float | None = ...,
         drain: _builtins.bool | None = ...,
         number: _builtins.int = ...,
+        now: _builtins.bool = ...,
+        moves: _abc.Iterable[_lease_pb2.Move] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drain", b"_drain", "_heartbeat_interval_s", b"_heartbeat_interval_s", "drain", b"drain", "heartbeat_interval_s", b"heartbeat_interval_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain", b"_drain", "_heartbeat_interval_s", b"_heartbeat_interval_s", "drain", b"drain", "heartbeat_interval_s", b"heartbeat_interval_s", "number", b"number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain", b"_drain", "_heartbeat_interval_s", b"_heartbeat_interval_s", "drain", b"drain", "heartbeat_interval_s", b"heartbeat_interval_s", "moves", b"moves", "now", b"now", "number", b"number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drain: _TypeAlias = _typing.Literal["drain"]  # noqa: Y015
     _WhichOneofArgType__drain: _TypeAlias = _typing.Literal["_drain", b"_drain"]  # noqa: Y015
@@ -486,19 +508,23 @@ class DrainRequest(_message.Message):
 
     REPLICA_ID_FIELD_NUMBER: _builtins.int
     UNDO_FIELD_NUMBER: _builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
     replica_id: _builtins.str
     """ReplicaInfo.id."""
     undo: _builtins.bool
     """End the drain instead, so that the replica takes requests again."""
+    now: _builtins.bool
+    """Move its requests to other replicas instead of waiting for them. Those that cannot move finish there."""
     def __init__(
         self,
         *,
         replica_id: _builtins.str = ...,
         undo: _builtins.bool = ...,
+        now: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replica_id", b"replica_id", "undo", b"undo"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["now", b"now", "replica_id", b"replica_id", "undo", b"undo"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

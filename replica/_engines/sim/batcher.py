@@ -5,10 +5,12 @@ A step costs the same however many sequences decode in it, since they all advanc
 
 import collections.abc
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from dpmesh.replica._engines.sim.kv import KvCache, Piece
-from dpmesh.v1.fleet_pb2 import Capacity, Load
+from dpmesh.v1.fleet_pb2 import CONTINUATION_EXACT, Capacity, Load
 
 BLOCK_TOKENS = 16
 
@@ -50,6 +52,7 @@ class Hardware:
             total_blocks=blocks,
             kv_tokens=blocks * BLOCK_TOKENS,
             max_model_len=min(max_model_len, self.kv_tokens),
+            continuation=CONTINUATION_EXACT,
         )
 
 
@@ -61,6 +64,7 @@ class Sequence:
     max_tokens: int
     pieces: collections.abc.Sequence[Piece] = ()
     cached_tokens: int | None = None  # known once it is admitted
+    found_tokens: int = 0  # the same, for its latest admission
     generated: int = 0  # not kept up while it decodes
     uncomputed: int = 0  # of its prefill
     last_step: int = 0  # in which it will get its last token
@@ -76,6 +80,8 @@ class Batcher:
         self.prefilling: dict[Sequence, int] = {}  # with the tokens granted in this step
         self.decoding: dict[Sequence, None] = {}  # in order of admission
         self.steps = 0
+        self.on_preempt: Callable[[Any], None] = lambda seq: None
+        self.on_resume: Callable[[Any], None] = lambda seq: None  # one that had output has a new token
         self._ending: dict[int, list[Sequence]] = {}  # by step
         self._context = 0  # tokens in the decoding sequences
         self._waiting_tokens = 0
@@ -87,7 +93,7 @@ class Batcher:
 
     def add(self, seq: Sequence) -> None:
         self.waiting.append(seq)
-        self._waiting_tokens += seq.prompt_tokens
+        self._waiting_tokens += seq.prompt_tokens + seq.generated
 
     def load(self) -> Load:
         started = sum([seq.uncomputed for seq in self.prefilling]) if self.prefilling else 0
@@ -104,6 +110,9 @@ class Batcher:
             cached_tokens=self._cached,
         )
 
+    def generated(self, seq: Sequence) -> int:
+        return seq.max_tokens - (seq.last_step - self.steps) if seq in self.decoding else seq.generated
+
     def remove(self, seq: Sequence) -> None:
         if seq in self.decoding or seq in self.prefilling:
             self._evict(seq)
@@ -116,6 +125,7 @@ class Batcher:
         preempted = False
         while len(self.decoding) > self.kv.free_tokens:
             seq = next(reversed(self.prefilling or self.decoding))
+            self.on_preempt(seq)
             self._evict(seq)
             self.waiting.appendleft(seq)
             self._waiting_tokens += seq.prompt_tokens + seq.generated
@@ -151,7 +161,9 @@ class Batcher:
             seq.uncomputed -= tokens
             self.prefilling[seq] = 0
             if not seq.uncomputed:
-                if not seq.generated:
+                if seq.generated:
+                    self.on_resume(seq)
+                else:
                     begun.append(seq)
                     self._cached += seq.cached_tokens or 0
                 del self.prefilling[seq]
@@ -177,8 +189,9 @@ class Batcher:
         self._waiting_tokens -= tokens
         self.kv.hold(seq.pieces, tokens - _length(seq.pieces))
         seq.uncomputed = max(1, tokens - found)
+        seq.found_tokens = tokens - seq.uncomputed
         if seq.cached_tokens is None:
-            seq.cached_tokens = tokens - seq.uncomputed
+            seq.cached_tokens = seq.found_tokens
         return True
 
     def _evict(self, seq: Sequence) -> None:
@@ -186,12 +199,12 @@ class Batcher:
             del self.prefilling[seq]
             held = seq.prompt_tokens + seq.generated
         else:
+            seq.generated = self.generated(seq)
             del self.decoding[seq]
             if peers := self._ending.get(seq.last_step):
                 peers.remove(seq)
                 if not peers:
                     del self._ending[seq.last_step]
-            seq.generated = seq.max_tokens - (seq.last_step - self.steps)
             held = seq.prompt_tokens + seq.generated - 1
             self._context -= held
             held += self._step_s > 0  # a step in progress has taken room for one more token

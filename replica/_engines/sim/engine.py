@@ -5,7 +5,9 @@ import os
 import random
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 from dpmesh._errors import MeshError, invalid
@@ -13,12 +15,14 @@ from dpmesh.replica._engines.engine import HttpReply, LoadedAdapter, Work
 from dpmesh.replica._engines.fingerprint import adapter_version, fingerprint
 from dpmesh.replica._engines.sim import openai, text
 from dpmesh.replica._engines.sim.batcher import BLOCK_TOKENS, Batcher, Hardware, Sequence
+from dpmesh.replica._engines.sim.choice import SimChoice
 from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND, REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Load
 from dpmesh.v1.replica_pb2 import HttpRequest
 
 _MAX_LOGPROBS = 20
+_DELTAS_PER_TURN = 64  # of the event loop, in a replay
 
 
 @dataclass(frozen=True)
@@ -40,24 +44,11 @@ class SimSettings:
 class _Generation:
     """One request's unread output."""
 
-    params: pb.SamplingParams
     work: Work
-    unfinished: int
+    n: int
+    unbegun: set[int]  # the prompts that have yet to give a token here
     outputs: deque[pb.Output] = field(default_factory=deque)
     ready: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-@dataclass(eq=False, slots=True)
-class _Choice:
-    """One of a request's `n` outputs, while it is being generated."""
-
-    stream: _Generation
-    index: int
-    sampler: text.Sampler
-    stops: text.StopFilter
-    max_tokens: int
-    generated: int  # with those that an earlier replica generated
-    has_begun: bool = False
 
 
 @dataclass
@@ -89,7 +80,7 @@ class SimEngine:
         self._settings = settings
         self._on_step = on_step
         self._batcher = Batcher(settings.hardware)
-        self._choices: dict[Sequence, _Choice] = {}
+        self._choices: dict[Sequence, tuple[_Generation, SimChoice]] = {}
         self._rng = random.Random(settings.seed)
         self._frozen = False
         self._has_work = asyncio.Event()
@@ -152,50 +143,76 @@ class SimEngine:
         adapter = self.adapters.get(request.model, 0)
         journal.bind_adapter(adapter)
         weights = self.weights ^ adapter
-        stream = _Generation(params, work, unfinished=n * len(prompts))
-        stateful = stream.unfinished > 1 or params.presence_penalty or params.frequency_penalty
-        records = journal.begin(faithful=not stateful)
-        done = len(journal.earlier.token_ids)
-        choices: dict[Sequence, _Choice] = {}
-        for prompt, limit in zip(prompts, limits, strict=True):
-            known = [*prompt, *journal.earlier.token_ids]
-            pieces = text.blocks(known, BLOCK_TOKENS, weights)
-            for index in range(n):
-                sampler = text.Sampler(known, weights, self._random_stream(params, index))
-                seq = Sequence(len(known), max(1, limit - done), pieces)
-                choices[seq] = _Choice(
-                    stream, len(choices), sampler, text.StopFilter(params.stop[:]), limit, done
-                )
-        choice = next(iter(choices.values()))
-        for (token_id,) in journal.replay():
-            piece, _ = choice.stops.feed(text.TEXTS[token_id], last=False)
-            yield pb.GenerateResponse(outputs=[pb.Output(text=piece, token_ids=[token_id])])
-        self._choices |= choices
-        for seq in choices:
+        journal.begin(faithful=True)
+        choices = [
+            SimChoice(
+                number * n + index,
+                params,
+                list(prompt),
+                text.Sampler(prompt, weights, self._random_stream(params, index)),
+                text.StopFilter(params.stop[:]),
+                limit,
+            )
+            for number, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))
+            for index in range(n)
+        ]
+        usage = pb.Usage(prompt_tokens=sum(map(len, prompts)), cached_tokens=journal.earlier.cached_tokens)
+        unfinished = len(choices)
+        async with aclosing(self._outputs(choices, weights, work, usage)) as outputs:
+            async for output in outputs:
+                response = pb.GenerateResponse(outputs=[output])
+                if not (unfinished := unfinished - bool(output.finish_reason)):
+                    break
+                yield response
+        usage.completion_tokens = sum(each.generated for each in choices)
+        response.usage.CopyFrom(usage)
+        yield response
+
+    async def _outputs(
+        self, choices: list[SimChoice], weights: int, work: Work, usage: pb.Usage
+    ) -> AsyncGenerator[pb.Output, None]:
+        """Replays the journal, and then generates the rest."""
+        journal, n = work.journal, choices[0].params.n or 1
+        if journal.is_continued:
+            work.prompt_tokens, work.cached_tokens = usage.prompt_tokens, usage.cached_tokens
+        for delta in journal.replay():
+            for token_id in delta.token_ids:
+                if (
+                    delta.choice >= len(choices)
+                    or choices[delta.choice].has_ended
+                    or token_id not in text.TEXTS
+                ):
+                    raise journal.refuse("its journal is of another kind of engine or request")
+                choices[delta.choice].tokens.append(token_id)
+                yield choices[delta.choice].next(token_id)
+            if delta.position % _DELTAS_PER_TURN == _DELTAS_PER_TURN - 1:
+                await asyncio.sleep(0)
+        blocks = cache(partial(text.blocks, size=BLOCK_TOKENS, weights=weights))
+        running = {
+            Sequence(len(each.tokens), each.max_tokens - each.generated, blocks(tuple(each.tokens))): each
+            for each in choices
+            if not each.has_ended
+        }
+        stream = _Generation(work, n, {each.index // n for each in running.values()})
+        for seq, choice in running.items():
+            self._choices[seq] = stream, choice
             self._batcher.add(seq)
         work.on_submit()
         self._has_work.set()
         try:
-            while stream.unfinished or stream.outputs:
+            while True:  # until the reader has had every finish reason
                 if not stream.outputs:
                     stream.ready.clear()
                     await stream.ready.wait()
                 self._check_alive()
-                # With a journal, one response for each token, so that a replay gives the same events.
-                count = 1 if records else len(stream.outputs)
-                response = pb.GenerateResponse(outputs=[stream.outputs.popleft() for _ in range(count)])
-                finished = not stream.unfinished and not stream.outputs
-                if records:
-                    journal.record(response.outputs[0].token_ids, finished=finished)
-                if finished:
-                    response.usage.prompt_tokens = sum(map(len, prompts))
-                    response.usage.completion_tokens = sum(each.generated for each in choices.values())
-                    response.usage.cached_tokens = min(
-                        len(prompts[-1]) - 1, list(choices)[-n].cached_tokens or 0
-                    )
-                yield response
+                output = stream.outputs.popleft()
+                if usage.cached_tokens < work.cached_tokens:
+                    usage.cached_tokens = work.cached_tokens
+                    journal.note(cached_tokens=work.cached_tokens)
+                journal.record(output.token_ids, 0, output.index)
+                yield output
         finally:
-            for seq in choices:
+            for seq in running:
                 if self._choices.pop(seq, None):
                     self._batcher.remove(seq)
 
@@ -204,8 +221,8 @@ class SimEngine:
             self._frozen = True
         if self._settings.crash_on and self._settings.crash_on in prompt:
             self._dead.set()
-            for choice in self._choices.values():
-                choice.stream.ready.set()
+            for stream, _ in self._choices.values():
+                stream.ready.set()
         self._check_alive()
 
     def _check_alive(self) -> None:
@@ -238,27 +255,13 @@ class SimEngine:
         return random.Random(params.seed + index) if is_seeded else self._rng
 
     def _emit(self, seq: Sequence) -> None:
-        choice = self._choices[seq]
-        stream, params, token = choice.stream, choice.stream.params, choice.sampler.next()
-        choice.generated += 1
+        stream, choice = self._choices[seq]
         stream.work.output_tokens += 1
-        if not choice.has_begun and choice.index % (params.n or 1) == 0:
-            choice.has_begun = True
+        if stream.unbegun and (prompt := choice.index // stream.n) in stream.unbegun:
+            stream.unbegun.remove(prompt)
             stream.work.on_first_token(seq.prompt_tokens, seq.cached_tokens or 0)
-        output = pb.Output(index=choice.index, token_ids=[token.id])
-        if params.HasField("logprobs"):
-            output.logprobs.append(token.logprobs(params.logprobs))
-        if token.id in params.stop_token_ids and choice.generated > params.min_tokens:
-            output.finish_reason, output.stop_token_id = pb.FINISH_REASON_STOP, token.id
-        elif choice.generated >= choice.max_tokens:
-            natural = choice.generated == text.NATURAL_END_TOKENS and not params.max_tokens
-            output.finish_reason = pb.FINISH_REASON_STOP if natural else pb.FINISH_REASON_LENGTH
-        output.text, stop = choice.stops.feed(token.text, last=bool(output.finish_reason))
-        if stop:
-            output.finish_reason, output.stop_string = pb.FINISH_REASON_STOP, stop
-        if output.finish_reason:
+        stream.outputs.append(choice.next())
+        stream.ready.set()
+        if choice.has_ended:
             del self._choices[seq]
             self._batcher.remove(seq)
-            stream.unfinished -= 1
-        stream.outputs.append(output)
-        stream.ready.set()

@@ -43,6 +43,8 @@ async def answer(generate: Generate, model: str, request: HttpRequest, work: Wor
     }
     n = typed[0].sampling.n or 1
     parts: list[list[pb.Output]] = [[] for _ in range(n * len(typed))]
+    if not streamed:
+        work.journal.sources.append(lambda: None)  # the engine records each token by itself
     reply.start(200, "text/event-stream; charset=utf-8" if streamed else "application/json")
     async with aclosing(generate(typed, work)) as responses:
         async for response in responses:

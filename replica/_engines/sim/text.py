@@ -1,4 +1,4 @@
-"""Tokenizes and samples for the sim engine. Its output tokenizes back to the same ids, so it can continue."""
+"""Tokenizes and samples for the sim engine. Its output tokenizes back to the same ids."""
 
 import random
 import re
@@ -32,6 +32,7 @@ def prompt_ids(request: GenerateRequest) -> list[int]:
 
 VOCABULARY = [(tokenize(f" {word}")[0], f" {word}") for word in _WORDS.split()]
 TEXTS = dict(VOCABULARY)
+_PLACES = {token_id: place for place, token_id in enumerate(TEXTS)}
 
 
 def _fold(state: int, token_id: int) -> int:
@@ -73,9 +74,12 @@ class Sampler:
         for token_id in prompt:
             self._state = _fold(self._state, token_id)
 
-    def next(self) -> Token:
+    def next(self, known_id: int | None = None) -> Token:
+        """`known_id` is the token that another replica sampled here."""
         likeliest = (self._state >> 8) % len(VOCABULARY)
         rank = self._rng.randint(1, len(VOCABULARY)) if self._rng else 1
+        if known_id is not None:
+            rank = (_PLACES[known_id] - likeliest) % len(VOCABULARY) + 1
         token_id, text = VOCABULARY[(likeliest + rank - 1) % len(VOCABULARY)]
         self._state = _fold(self._state, token_id)
         return Token(token_id, text, rank, likeliest)

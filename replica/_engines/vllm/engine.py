@@ -28,10 +28,11 @@ from dpmesh._routes import RESPONSES, ROUTES
 from dpmesh.replica._engines.engine import EngineSpec, HttpReply, LoadedAdapter, Work
 from dpmesh.replica._engines.fingerprint import cached_commit, fingerprint, identity
 from dpmesh.replica._engines.scratch import scratch_folder
-from dpmesh.replica._engines.vllm import adapters, asgi, compat, flags, neighbours, typed
+from dpmesh.replica._engines.vllm import adapters, asgi, compat, extending, flags, neighbours, typed
+from dpmesh.replica._engines.vllm.continuing.trial import find_continuation
 from dpmesh.replica._engines.vllm.offline.routes import add_routes
-from dpmesh.replica._engines.vllm.progress import AsyncProgressScheduler, PrefillProgress, ProgressScheduler
-from dpmesh.replica._engines.vllm.proxy import EngineProxy, current_work
+from dpmesh.replica._engines.vllm.progress import PrefillProgress
+from dpmesh.replica._engines.vllm.proxy import EngineProxy
 from dpmesh.replica._engines.vllm.silence import Silence, compile_caches
 from dpmesh.v1.error_pb2 import REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Capacity, Load
@@ -41,7 +42,7 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 _DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
 _MEDIA = re.compile(r'"\w*(image|audio|video|file|source|embeds|features|uuid)\w*":')  # as a key in JSON
 _SLOW_ORDERS = ("/start_profile", "/stop_profile")  # the engine takes no step while it writes a profile
-_UNKNOWN_STEP = PrefillProgress(0, 0, 0)  # under a --scheduler-cls of the user's own
+_UNKNOWN_STEP = PrefillProgress(0, 0, 0)  # under a --scheduler-cls that does not derive from vLLM's
 
 
 class _StepListener(StatLoggerBase):
@@ -88,10 +89,7 @@ class VllmEngine:
         config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         self._ports = ExitStack()
         neighbours.take_own_ports(config, self._ports)
-        scheduler = config.scheduler_config
-        if has_progress := scheduler.scheduler_cls is None:
-            cls = AsyncProgressScheduler if scheduler.async_scheduling else ProgressScheduler
-            scheduler.scheduler_cls = f"{cls.__module__}.{cls.__name__}"
+        has_progress, self._resumes = extending.extend(config)
 
         self._listeners: list[_StepListener] = []
 
@@ -118,6 +116,7 @@ class VllmEngine:
         self._proxy = EngineProxy(self._llm)
         self._has_middleware = bool(args.middleware or envs.VLLM_DEBUG_LOG_API_SERVER_RESPONSE)
         self._spec_version = asgi.spec_version_for(has_middleware=self._has_middleware)
+        self._reads_ahead = self._has_middleware or bool(getattr(args, "sse_keep_alive_interval", 0))
         self._names: list[str] = []
         self.adapters: Mapping[str, int] = {}
         self.capacity = _capacity(self._llm.vllm_config, len(self._listeners))
@@ -147,6 +146,8 @@ class VllmEngine:
                 self.adapters = self._library.offered
                 add_routes(app, self._library)
                 async with app.router.lifespan_context(app):
+                    await find_continuation(self, self._proxy, resumes=self._resumes)
+                    self.capacity.continuation = self._proxy.continuation
                     yield
         finally:
             llm.shutdown(timeout=llm.vllm_config.shutdown_timeout)
@@ -171,11 +172,12 @@ class VllmEngine:
         )
 
     def generate(self, request: GenerateRequest, work: Work) -> AsyncGenerator[GenerateResponse, None]:
-        current_work.set(work)
+        self._proxy.enter(work, joins_deltas=True)
         return typed.generate(self._app.state, request, work)
 
     async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
-        current_work.set(work)
+        # The Responses API numbers its events.
+        self._proxy.enter(work, joins_deltas=not self._reads_ahead and request.path != RESPONSES.path)
         headers = {"x-request-id": work.request_id}
         if self._args.otlp_traces_endpoint:
             headers.update(work.trace_context)

@@ -7,8 +7,7 @@ when steps began. The figures travel in two fields that vLLM leaves at zero in t
 import time
 from typing import Any, NamedTuple
 
-from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler
+from dpmesh.replica._engines.vllm.continuing.resuming import PREFILL_END, Scheduler
 
 
 class PrefillProgress(NamedTuple):
@@ -27,8 +26,12 @@ class PrefillProgress(NamedTuple):
         return cls(done_tokens, prefill_tokens, stats.current_wave)
 
 
-class ProgressScheduler(Scheduler):
-    """vLLM's scheduler, which also puts a `PrefillProgress` in each step's stats."""
+def _prefill_end(request: Any) -> int:
+    return int(getattr(request, PREFILL_END, 0) or request.num_prompt_tokens)
+
+
+class ReportsProgress(Scheduler):
+    """An addition to vLLM's scheduler, which puts a `PrefillProgress` in each step's stats."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -42,7 +45,8 @@ class ProgressScheduler(Scheduler):
             prefill_tokens = 0
             for request_id, tokens in plan.num_scheduled_tokens.items():
                 request = self.requests[request_id]
-                if request.num_computed_tokens - tokens < request.num_prompt_tokens:
+                before = request.num_computed_tokens - tokens
+                if before < request.num_prompt_tokens or (tokens > 1 and before < _prefill_end(request)):
                     prefill_tokens += tokens
             self._planned[id(plan)] = began, prefill_tokens
         return plan
@@ -57,15 +61,11 @@ class ProgressScheduler(Scheduler):
         stats = super().make_stats(*args, **kwargs)
         if stats is not None:
             done_tokens = sum(
-                min(request.num_computed_tokens, request.num_prompt_tokens)
+                min(request.num_computed_tokens, request.num_tokens)
                 for request in self.running
-                if not request.num_output_tokens
+                if not request.num_output_tokens or request.prefill_stats
             )
             in_flight = sum(prefill_tokens for _, prefill_tokens in self._planned.values())
             PrefillProgress(max(0, done_tokens - in_flight), *self._last_step).put_in(stats)
             self._last_step = (0, 0)
         return stats
-
-
-class AsyncProgressScheduler(ProgressScheduler, AsyncScheduler):
-    """The same addition, for vLLM's scheduler that plans a step ahead."""

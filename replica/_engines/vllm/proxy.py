@@ -1,18 +1,50 @@
 """Stands between vLLM's serving code and its engine, to see each request arrive and to journal its tokens."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import aclosing
 from contextvars import ContextVar
+from functools import cached_property
 from itertools import count
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
+from vllm.sampling_params import RequestOutputKind
 
 from dpmesh._errors import MeshError
 from dpmesh.replica._engines.engine import Work
-from dpmesh.replica._engines.vllm.continuation import Outputs, can_continue, continued
+from dpmesh.replica._engines.journal import Delta
+from dpmesh.replica._engines.vllm.continuing import ids
+from dpmesh.replica._engines.vllm.continuing.prompt import ContinuedPrompt, Submit, can_continue
+from dpmesh.replica._engines.vllm.continuing.recording import Outputs, Recorder, Turns
+from dpmesh.replica._engines.vllm.continuing.resuming import OUTPUT_KEY
 from dpmesh.v1.error_pb2 import REPLICA_LOST
+from dpmesh.v1.fleet_pb2 import CONTINUATION_EXACT, CONTINUATION_NONE
 
-current_work: ContextVar[Work] = ContextVar("current_work")
+
+class _Answer:
+    """What the prompts of one request have in common."""
+
+    def __init__(self, work: Work, joins_deltas: bool) -> None:
+        self.work = work
+        self.joins_deltas = joins_deltas
+        self.ids = ids.AnswerIds(work.journal)
+        self.prompts = 0
+        self.has_begun = False
+
+    @cached_property
+    def turns(self) -> Turns:
+        return Turns(len(self.work.journal.earlier.delta_sizes))
+
+    @cached_property
+    def deltas(self) -> dict[int, list[Delta]]:
+        by_prompt = defaultdict[int, list[Delta]](list)
+        for delta in self.work.journal.replay():
+            by_prompt[delta.prompt].append(delta)
+        return by_prompt
+
+
+_current: ContextVar[_Answer] = ContextVar("answer")
 
 
 class EngineProxy:
@@ -22,8 +54,19 @@ class EngineProxy:
         self._llm = llm
         self._attempts = count()
         self._prefilling: dict[str, Work] = {}
+        self._followers: dict[str, Callable[[Any], None]] = {}
         self._core_aborts = False
         self.adapter_versions: dict[int, int] = {}  # by vLLM's id
+        self.continuation = CONTINUATION_NONE
+        processor, add_request = llm.output_processor, llm.output_processor.add_request
+
+        def add_and_show(request: Any, *args: Any, **kwargs: Any) -> None:
+            add_request(request, *args, **kwargs)
+            if follow := self._followers.get(request.external_req_id):
+                follow(processor.request_states[request.request_id])
+
+        processor.add_request = add_and_show
+        ids.take_over(lambda: answer.ids if (answer := _current.get(None)) else None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._llm, name)
@@ -33,24 +76,58 @@ class EngineProxy:
         """A signal makes the engine core abort its requests, and only later exit."""
         return self._core_aborts or bool(self._llm.errored)
 
+    def enter(self, work: Work, *, joins_deltas: bool) -> None:
+        """What this task and its children ask from now on is for `work`. See `Journal.replay`."""
+        work.journal.begin(
+            faithful=self.continuation != CONTINUATION_NONE
+        )  # some routes write before they ask
+        _current.set(_Answer(work, joins_deltas))
+
     def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> Outputs:
-        work = current_work.get()
-        journal = work.journal
+        answer, params = _current.get(), sampling_params
+        work, journal = answer.work, answer.work.journal
+        if OUTPUT_KEY in (params.extra_args or ()):
+            raise VLLMValidationError(f"the extra argument {OUTPUT_KEY!r} is dpmesh's own")
         if lora := options.get("lora_request"):
             journal.bind_adapter(self.adapter_versions.get(lora.lora_int_id, 0))
-        records = journal.begin(faithful=can_continue(prompt, sampling_params))
 
-        def submit(prompt: Any, params: Any, records: bool = False) -> Outputs:
-            return self._submit(self._llm.generate, work, records, prompt, params, request_id, options)
+        def submit(prompt: Any, params: Any, done: int, follow: Callable[[Any], None] | None) -> Outputs:
+            return self._submit(self._llm.generate, work, prompt, params, request_id, options, done, follow)
 
-        if journal.earlier.token_ids:
-            tokenizer = self._llm.renderer.tokenizer
-            return continued(submit, tokenizer, prompt, sampling_params, request_id, journal)
-        return submit(prompt, sampling_params, records)
+        if answer.has_begun:  # this prompt depends on what a tool or an earlier prompt gave
+            journal.give_up()
+        elif journal.begin(faithful=can_continue(self.continuation, prompt, params)):
+            answer.prompts += 1
+            return self._journaled(answer, answer.prompts - 1, submit, prompt, params, request_id)
+        return submit(prompt, params, 0, None)
+
+    async def _journaled(
+        self, answer: _Answer, number: int, submit: Submit, prompt: Any, params: Any, request_id: str
+    ) -> Outputs:
+        journal, streams = answer.work.journal, params.output_kind == RequestOutputKind.DELTA
+        recorder = Recorder(journal, number, self._llm.output_processor.request_states)
+        turns = answer.turns if streams and answer.prompts > 1 else None
+        if journal.is_continued:
+            continued = ContinuedPrompt(self._llm, answer.work, prompt, params, request_id)
+            alone = answer.prompts == 1
+            deltas = journal.replay(joining=answer.joins_deltas) if alone else answer.deltas[number]
+            async for output in continued.replayed(deltas, turns):
+                answer.has_begun = True
+                yield output
+            outputs = continued.rest(submit, recorder, exact=self.continuation == CONTINUATION_EXACT)
+        else:
+            outputs = submit(prompt, params, 0, recorder.follow)
+        if not streams:
+            journal.sources.append(recorder.checkpoint)
+        async with aclosing(turns.taken(outputs) if turns else outputs) as outputs:
+            async for output in outputs:
+                answer.has_begun = True
+                recorder.note_delta(output) if streams else recorder.note_end(output)
+                yield output
 
     def encode(self, prompt: Any, pooling_params: Any, request_id: str, **options: Any) -> Outputs:
-        work = current_work.get()
-        return self._submit(self._llm.encode, work, False, prompt, pooling_params, request_id, options)
+        work = _current.get().work
+        return self._submit(self._llm.encode, work, prompt, pooling_params, request_id, options, 0, None)
 
     def report_first_tokens(self) -> None:
         """Call it after each step. An unstreamed request yields nothing until its end."""
@@ -61,8 +138,17 @@ class EngineProxy:
                     self._prefilling.pop(engine_id).on_first_token(state.prompt_len, state.num_cached_tokens)
 
     async def _submit(
-        self, run: Any, work: Work, records: bool, prompt: Any, params: Any, request_id: str, options: Any
+        self,
+        run: Any,
+        work: Work,
+        prompt: Any,
+        params: Any,
+        request_id: str,
+        options: Any,
+        done: int,
+        follow: Callable[[Any], None] | None,
     ) -> Outputs:
+        """`done` counts an earlier replica's output. `follow` gets vLLM's state for each sequence."""
         if work.check_only:
             tasks = await self._llm.get_supported_tasks()
             lora = options.get("lora_request")
@@ -71,22 +157,23 @@ class EngineProxy:
         engine_id = f"{request_id}.{next(self._attempts)}"  # or aborting one attempt would abort its retry
         work.on_submit()  # the engine takes the request on the first iteration, not on the call
         self._prefilling[engine_id], started = work, False
+        if follow:
+            self._followers[engine_id] = follow
         try:
             async with aclosing(run(prompt, params, engine_id, **options)) as outputs:
                 async for output in outputs:
+                    if not started:
+                        started = True
+                        if self._prefilling.pop(engine_id, None):
+                            prompt_tokens = len(output.prompt_token_ids or ()) + done
+                            work.on_first_token(prompt_tokens, output.num_cached_tokens or 0)
+                        if done and params.output_kind != RequestOutputKind.DELTA:
+                            work.output_tokens -= done
                     if isinstance(output.outputs, list):
                         for completion in output.outputs:
                             work.output_tokens += len(completion.token_ids)
                         if output.finished:
                             self._check_not_aborted(output.outputs)
-                    if not started:
-                        started, cached_tokens = True, output.num_cached_tokens or 0
-                        if self._prefilling.pop(engine_id, None):
-                            work.on_first_token(len(output.prompt_token_ids or ()), cached_tokens)
-                        if records:
-                            work.journal.note(cached_tokens=cached_tokens)
-                    if records:
-                        work.journal.record(output.outputs[0].token_ids, finished=output.finished)
                     output.request_id = request_id
                     yield output
         except Exception as error:
@@ -95,6 +182,7 @@ class EngineProxy:
             raise
         finally:
             self._prefilling.pop(engine_id, None)
+            self._followers.pop(engine_id, None)
             # vLLM counts a request for ever if it fails, or is cancelled, on the way to the engine core.
             if not started and not self._llm.errored:
                 await self._llm.abort(engine_id)

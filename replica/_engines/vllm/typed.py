@@ -47,13 +47,14 @@ async def generate(
         completion_tokens = 0
         async with aclosing(outputs):
             async for result in outputs:
-                response = pb.GenerateResponse(outputs=[_output(o, params.logprobs) for o in result.outputs])
-                completion_tokens += sum(len(output.token_ids) for output in result.outputs)
-                if result.finished:
-                    response.usage.prompt_tokens = len(result.prompt_token_ids)
-                    response.usage.completion_tokens = completion_tokens
-                    response.usage.cached_tokens = result.num_cached_tokens or 0
-                yield response
+                for completion in result.outputs:  # one response for each, as the journal replays them
+                    response = pb.GenerateResponse(outputs=[_output(completion, params.logprobs)])
+                    completion_tokens += len(completion.token_ids)
+                    if result.finished and completion is result.outputs[-1]:
+                        response.usage.prompt_tokens = len(result.prompt_token_ids)
+                        response.usage.completion_tokens = completion_tokens
+                        response.usage.cached_tokens = result.num_cached_tokens or 0
+                    yield response
     except MeshError:
         raise
     except Exception as error:
@@ -123,7 +124,7 @@ def _output(completion: Any, top: int | None) -> pb.Output:
         output.stop_token_id = completion.stop_reason
     if top is not None:
         for token_id, candidates in zip(completion.token_ids, completion.logprobs or (), strict=False):
-            if candidates:  # replayed tokens have none
+            if candidates:  # the last release journaled none
                 output.logprobs.append(_position(token_id, candidates, top))
     return output
 

@@ -17,6 +17,9 @@ class SchedulerSettings:
     max_queue_tokens: int = setting(
         100_000_000, "prompt tokens that may wait for each name and priority", number(int, 0, 10**12)
     )
+    no_rebalance: bool = setting(
+        False, "never move a running request to relieve its replica", action="store_true"
+    )
     record_trace: str | None = setting(
         None, "add each request's time and sizes to this file, for `dpctl simulate`", text, metavar="FILE"
     )

@@ -36,18 +36,23 @@ FIELDS = {
 }
 
 
+def in_units(name: str, given: str) -> float:
+    """Reads a value of this field, with or without its unit. Anything else is NaN."""
+    text, units = given.strip().lower(), FIELDS[name].units
+    unit = next((unit for unit in units if text.endswith(unit)), "")
+    try:
+        return round(float(text.removesuffix(unit)) / units.get(unit, 1), 12)
+    except ValueError:
+        return math.nan
+
+
 def _reader(name: str) -> Callable[[str], Value]:
     field = FIELDS[name]
 
     def read(given: str) -> Value:
-        if (text := given.strip().lower()) == AUTO:
+        if given.strip().lower() == AUTO:
             return AUTO
-        unit = next((unit for unit in field.units if text.endswith(unit)), "")
-        try:
-            value = round(float(text.removesuffix(unit)) / field.units.get(unit, 1), 12)
-        except ValueError:
-            value = math.nan
-        if not field.low <= value <= field.high:
+        if not field.low <= (value := in_units(name, given)) <= field.high:
             raise ArgumentTypeError(
                 f"{given[:40]!r} is not {field.kind} from {field.low:g} to {field.high:g}; "
                 f"give a value such as {field.example}, or {AUTO}"

@@ -2,10 +2,11 @@
 
 import heapq
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, cast
 
+from dpmesh._simulator.stalls import LongSteps, Stalls
 from dpmesh._simulator.traffic import Arrival
 from dpmesh.replica._engines.sim.batcher import Batcher, Hardware, Sequence
 from dpmesh.v1.lease_pb2 import Lease
@@ -42,11 +43,17 @@ class SimRequest(Sequence):
     ended_at: float = NEVER
     refused_at: float = NEVER
     lease: Lease | None = None
+    stalls: Stalls = field(default_factory=Stalls)
+    moves: int = 0
 
     @classmethod
     def of(cls, arrival: Arrival, request_id: int) -> "SimRequest":
         sizes = arrival.prompt_tokens, arrival.output_tokens
         return cls(*sizes, arrival.pieces, id=request_id, arrived_at=arrival.at_s)
+
+    @property
+    def lease_id(self) -> int:
+        return self.lease.id if self.lease else self.id
 
     @property
     def refused(self) -> bool:
@@ -77,6 +84,9 @@ class ClockedEngine:
         self._front = front or FrontTime()
         self.batcher = Batcher(hardware)
         self.on_step: Callable[..., None] | None = None  # gets those with their first token, and their last
+        self.on_resume: Callable[[SimRequest], None] = lambda request: None
+        self.batcher.on_preempt, self.batcher.on_resume = self._interrupt, self._resume
+        self._long_steps = LongSteps()
         self._clock = clock
         self._plans_ahead = plans_ahead
         self._stepping = False
@@ -90,16 +100,33 @@ class ClockedEngine:
             self._stepping = True
             self._clock.after(0, self._begin_step)
 
+    def withdraw(self, request: SimRequest) -> None:
+        self._interrupt(request)
+        self.batcher.remove(request)
+
+    def _interrupt(self, request: SimRequest) -> None:
+        if request in self.batcher.decoding:
+            self._long_steps.end_run(request.stalls)
+
+    def _resume(self, request: SimRequest) -> None:
+        stalls, now = request.stalls, self._clock.now
+        stalls.longest_s, stalls.token_at = max(stalls.longest_s, now - stalls.token_at), now
+        self.on_resume(request)
+
     def _begin_step(self) -> None:
         batcher = self.batcher
         hidden, self._unplanned = self._unplanned, 0
-        self._clock.after(batcher.plan(hidden if hidden < len(batcher) else 0), self._end_step)
+        step_s = batcher.plan(hidden if hidden < len(batcher) else 0)
+        self._clock.after(step_s, self._end_step, step_s)
 
-    def _end_step(self) -> None:
+    def _end_step(self, step_s: float) -> None:
+        self._long_steps.add(step_s, self._clock.now)
         begun, ended = cast("tuple[list[SimRequest], list[SimRequest]]", self.batcher.finish())
         for request in begun:
             request.first_token_at = self._clock.now + self._front.delay_s(request)
+            request.stalls.token_at = self._clock.now
         for request in ended:
+            self._long_steps.end_run(request.stalls)
             request.ended_at = self._clock.now + self._front.delay_s(request)
         if self.on_step:
             self.on_step(begun, ended)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from itertools import accumulate
+from itertools import accumulate, count
 
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._lifecycle import READY
@@ -11,11 +11,12 @@ from dpmesh._slo import Slo
 from dpmesh.replica._serving.pace import IDLE_INTERVAL_S, LAG_S, NextHeartbeat
 from dpmesh.scheduler._core import Core
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
-from dpmesh.v1.lease_pb2 import Demand
+from dpmesh.v1.lease_pb2 import Demand, Move
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 HOP_S = 0.001  # each message between client, scheduler and replica
 _MODEL = "model"
+REPLAY_TOKEN_S = 10e-6  # for a replica's front end to go over one token of a moved stream again
 
 
 class SimMesh:
@@ -27,11 +28,14 @@ class SimMesh:
         engines: Sequence[ClockedEngine],
         slo: Slo | None = None,
         policy: str = SchedulerSettings.policy,
+        *,
+        rebalance: bool = True,
     ) -> None:
         self.clock = clock
-        self.core = Core(SchedulerSettings(policy))
+        self.core = Core(SchedulerSettings(policy, no_rebalance=not rebalance))
         self.core.datastore.set_slos({_MODEL: asdict(slo)} if slo else {})
         self._requests: dict[int, SimRequest] = {}
+        self._move_ids = count(1 << 40)
         self._alarm_at = NEVER
         self._replicas: dict[str, SimReplica] = {}
         self._ticking = False  # only while there is work, so that a quiet spell costs nothing
@@ -67,6 +71,22 @@ class SimMesh:
     def _ask(self, request: SimRequest) -> None:
         self._deliver(self.core.request(self.request_for(request), self.clock.now))
 
+    def _move(self, move: Move) -> None:
+        """The advice has reached the client, which asks for room while the request runs on."""
+        source = self._replicas[move.replica_id]
+        if not (request := source.running.get(move.lease_id)):
+            return
+        ask, done = self.request_for(request), source.generated(request)
+        ask.MergeFrom(AssignRequest(id=next(self._move_ids), move=move, output_tokens=done))
+        ask.demand.prompt_tokens += done
+        ask.waited_s = self.clock.now - request.arrived_at
+        (assignment,) = self.core.request(ask, self.clock.now)
+        if assignment.HasField("lease"):
+            source.cancel(request)
+            request.lease, request.moves = assignment.lease, request.moves + 1
+            target = self._replicas[assignment.lease.replica_id]
+            self.clock.after(2 * HOP_S + REPLAY_TOKEN_S * done, target.admit, request)
+
     def _deliver(self, assignments: Iterable[Assignment]) -> None:
         for assignment in assignments:
             request = self._requests.pop(assignment.id)
@@ -86,6 +106,8 @@ class SimMesh:
 
     def _each_second(self) -> None:
         self._deliver(self.core.tick(self.clock.now))
+        for move in self.core.rebalance(self.clock.now):
+            self.clock.after(3 * HOP_S, self._move, move)
         self._ticking = False
         if self._requests or any(replica.busy for replica in self._replicas.values()):
             self._keep_alive()
@@ -109,7 +131,10 @@ class SimReplica:
         self._sequence = 0
         self._quiet_until = 0.0
         self._due = False
-        engine.on_step = self._stepped
+        self.running: dict[int, SimRequest] = {}  # by lease id
+        self._earlier_tokens: dict[SimRequest, int] = {}  # of the requests that were moved here
+        self._unannounced: set[SimRequest] = set()  # those that have yet to get a token here
+        engine.on_step, engine.on_resume = self._stepped, self._resumed
         self._send()
 
     @property
@@ -118,8 +143,34 @@ class SimReplica:
 
     def admit(self, request: SimRequest) -> None:
         self._engine.submit(request)
-        self._next.draft.acknowledged.append(request.id)
+        self.running[request.lease_id] = request
+        if request.generated:
+            self._earlier_tokens[request] = request.generated
+            self._unannounced.add(request)
+        self._next.draft.acknowledged.append(request.lease_id)
         self._next.report_steps(1)
+
+    def generated(self, request: SimRequest) -> int:
+        return self._engine.batcher.generated(request)
+
+    def cancel(self, request: SimRequest) -> None:
+        self._engine.withdraw(request)
+        self._end(request, request.generated)
+        self._changed()
+
+    def _end(self, request: SimRequest, generated: int) -> None:
+        del self.running[request.lease_id]
+        self._next.draft.ended.append(request.lease_id)
+        self._next.draft.output_tokens.append(generated - self._earlier_tokens.pop(request, 0))
+
+    def _resumed(self, request: SimRequest) -> None:
+        if request in self._unannounced:
+            self._unannounced.remove(request)
+            tokens = request.prompt_tokens + request.generated
+            self._next.draft.first_tokens.add(
+                lease_id=request.lease_id, prompt_tokens=tokens, cached_tokens=request.found_tokens
+            )
+            self._changed()
 
     def keep_alive(self) -> None:
         if self._clock.now > self._quiet_until + IDLE_INTERVAL_S:
@@ -131,8 +182,7 @@ class SimReplica:
                 lease_id=request.id, prompt_tokens=request.prompt_tokens, cached_tokens=request.cached_tokens
             )
         for request in ended:
-            self._next.draft.ended.append(request.id)
-            self._next.draft.output_tokens.append(request.max_tokens)
+            self._end(request, request.max_tokens)
         if self._next.step_is_news(self._clock.now) or begun or ended:
             self._changed()
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._errors import UsageError
@@ -31,13 +32,15 @@ class Scenario:
     loop_s: float = 0  # repeat the traffic for at least this long, and fail if the queue grows
     front: FrontTime = field(default_factory=FrontTime)
     bounded: bool = False  # a rate passes only if the tail is within its bound too
+    rebalance: bool = True
 
     def ttft_limit_s(self, request: SimRequest) -> float:
         return self.slo.ttft_limit_s(self.fleet[0].cold_prefill_s(request.prompt_tokens))
 
     def met(self, request: SimRequest) -> bool:
         first_in_time = request.first_token_at - request.arrived_at <= self.ttft_limit_s(request)
-        return first_in_time and _tpot_s(request) <= self.slo.tpot_s
+        decode_s = request.ended_at - request.first_token_at
+        return first_in_time and not self.slo.misses_tpot(decode_s, request.max_tokens)
 
     def within_bound(self, request: SimRequest) -> bool:
         return request.first_token_at - request.arrived_at <= TAIL_FACTOR * self.ttft_limit_s(request)
@@ -59,6 +62,8 @@ class Result:
     token_p99_s: float
     cached_share: float
     within_bound: float  # the share of all requests whose TTFT is at most TAIL_FACTOR times their limit
+    stall_p99_s: float  # of each request's longest wait between two tokens
+    moves: int
 
 
 def replay(traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result:
@@ -85,7 +90,8 @@ def play(traffic: Traffic, scenario: Scenario, rate_rps: float, *, give_up: bool
         ClockedEngine(clock, hardware, scenario.plans_ahead, scenario.front) for hardware in scenario.fleet
     ]
     policy = scenario.policy
-    router = Peer(policy, engines) if policy in RULES else SimMesh(clock, engines, scenario.slo, policy)
+    mesh = partial(SimMesh, clock, engines, scenario.slo, policy, rebalance=scenario.rebalance)
+    router = Peer(policy, engines) if policy in RULES else mesh()
     requests: list[SimRequest] = []
     unsettled: list[SimRequest] = []
     misses_left = (1 - scenario.slo.share) * laps * size + 1e-9
@@ -124,6 +130,8 @@ def _measure(requests: Sequence[SimRequest], traffic: Traffic, scenario: Scenari
         cached_share=sum(request.cached_tokens or 0 for request in done)
         / sum(request.prompt_tokens for request in done),
         within_bound=within_bound,
+        stall_p99_s=_percentile(sorted(request.stalls.longest_s for request in done), 0.99),
+        moves=sum(request.moves for request in done),
     )
 
 

@@ -85,14 +85,19 @@ async def test_a_stop_string_that_spans_the_death_still_stops(mesh):
     assert events[-2]["choices"][0]["finish_reason"] == "stop"
 
 
-@pytest.mark.parametrize("hard", [{"n": 2}, {"presence_penalty": 0.5}])
-async def test_a_stream_that_cannot_continue_faithfully_makes_the_sdk_raise(mesh, hard):
-    caller = await mesh.start()
-    chunks = await caller.openai.chat.completions.create(
-        model="m", messages=HELLO, max_tokens=9999, stream=True, **hard
-    )
+async def test_a_stream_that_cannot_continue_faithfully_makes_the_sdk_raise(mesh):
+    async def answer(request, reply):
+        reply.journal.begin(faithful=False)
+        reply.start(200, "text/event-stream")
+        reply.write(b'data: {"choices": []}\n\n', last=False)
+        await asyncio.Future()
+
+    caller = await mesh.start(replicas=0)
+    first = await mesh.add_replica(open_engine=ScriptedEngine(answer).open)
+    chunks = await caller.openai.chat.completions.create(model="m", messages=HELLO, stream=True)
     await anext(chunks)
-    await replace_the_busy_replica(mesh)
+    await mesh.add_replica(open_engine=ScriptedEngine(answer).open)
+    await first.kill()
     with pytest.raises(openai.APIError, match="cannot be continued"):
         [chunk async for chunk in chunks]
 

@@ -67,7 +67,7 @@ def test_neither_a_quiet_night_nor_a_bad_hour_is_remembered_for_long():
     def run(requests, decode_s):
         for _ in range(requests):
             budget.note_start(late=False, harm=0)
-            budget.note_end(Slo(), decode_s, 1, 0)
+            budget.note_end(missed_tpot=Slo().misses_tpot(decode_s, 1), still_running=0)
         return budget.left
 
     budget = ErrorBudget(0.9)

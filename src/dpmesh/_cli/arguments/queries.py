@@ -36,11 +36,12 @@ def _list(verbs: Commands) -> None:
 
 def _drain(verbs: Commands) -> None:
     summary = "let a replica finish its requests and take no more"
-    examples = ["dpctl replicas drain gpu1-3fa2 --wait", "dpctl replicas drain --host gpu1 --undo"]
+    examples = ["dpctl replicas drain gpu1-3fa2 --wait", "dpctl replicas drain --host gpu1 --now"]
     parser = command(verbs, "drain", "operate:drain", summary, *examples)
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument("id", type=text, metavar="ID", nargs="?", help="from `dpctl replicas list`")
     which.add_argument("--host", type=text, help="every replica on the host with this name or address")
+    parser.add_argument("--now", action="store_true", help="move its requests to other replicas")
     _add_drain(parser)
 
 

@@ -1,11 +1,13 @@
 """The flags of `dpctl simulate`."""
 
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Callable
 from pathlib import Path
 
 from dpmesh._cli.arguments.kinds import Commands, command
 from dpmesh._config.scheduler import SchedulerSettings
-from dpmesh._config.setting import number
+from dpmesh._config.setting import add_settings, number
+from dpmesh._config.slo import in_units
 from dpmesh._errors import UsageError
 from dpmesh._simulator.profile import read_profile
 from dpmesh._simulator.traffic import BLOCK_TOKENS, PER_SECOND
@@ -33,6 +35,11 @@ def _speeds(text: str) -> list[float]:
     return [number(float, 1e-4, 100)(part) for part in text.split(",")]
 
 
+def _slo_value(name: str, most: float) -> Callable[[str], float]:
+    """Unlike a mesh, a replay may be given a limit of zero, or one that nothing can miss."""
+    return lambda text: number(float, 0, most)(str(in_units(name, text)))
+
+
 _rate.__name__, _speeds.__name__ = "rate", "speed"  # argparse names a bad value by its function
 
 
@@ -55,6 +62,7 @@ def add(commands: Commands) -> None:
         metavar="NAME",
         help="dpmesh's or a peer's rule" + _DEFAULT,
     )
+    add_settings(parser, SchedulerSettings, "no_rebalance")
     question = parser.add_mutually_exclusive_group()
     rates = "requests a second, or `recorded` for the trace's own"
     question.add_argument("--rate", type=_rate, metavar="RPS", help=f"replay once, at this rate: {rates}")
@@ -124,7 +132,7 @@ def add(commands: Commands) -> None:
         slo.add_argument(
             *flags.split(),
             dest=name,
-            type=number(float, 0, most),
+            type=_slo_value(name, most),
             default=getattr(Slo, name),
             metavar="X",
             help=meaning + _DEFAULT,

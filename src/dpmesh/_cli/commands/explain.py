@@ -9,6 +9,7 @@ from dpmesh._cli.tables import duration
 from dpmesh._errors import StartError, one_line
 from dpmesh.v1 import explain_pb2 as pb
 from dpmesh.v1.error_pb2 import ErrorReason
+from dpmesh.v1.lease_pb2 import MoveReason
 
 _COLUMNS = {
     "": "{mark}",
@@ -26,12 +27,20 @@ _CHOICES = {
     pb.CHOICE_LONGEST_IDLE: "idle replicas of about the same cost take turns",
     pb.CHOICE_IDLE_IS_SOONER: "it was idle, and waiting for a better replica would have taken longer",
     pb.CHOICE_IN_TURN: "it was next in turn, under --policy round-robin",
+    pb.CHOICE_MOST_ROOM: "it had the most room to spare",
+}
+_MOVES = {
+    "drain": "its replica was being emptied",
+    "shutdown": "its replica was about to stop",
+    "kv_cache": "its replica was running out of KV cache",
+    "spread": "another replica had far less to do",
 }
 _ENDINGS = {
     pb.OUTCOME_QUEUED: "It is still in the queue.",
     pb.OUTCOME_ABANDONED: "Its caller left while it was in the queue.",
     pb.OUTCOME_RUNNING: "It is still running.",
     pb.OUTCOME_REPLICA_LOST: "Its replica was lost.",
+    pb.OUTCOME_MOVED: "It was moved to another replica.",
 }
 
 
@@ -61,6 +70,8 @@ def _subject(attempt: pb.Attempt) -> str:
 
 
 def _show(attempt: pb.Attempt, retried: bool) -> None:
+    if why := _MOVES.get(_move(attempt)):
+        print(f"  Moved        after {attempt.output_tokens} output tokens, since {why}")
     late = ", and it could no longer meet its TTFT objective" if attempt.late else ""
     print(f"  Queued       {duration(attempt.queued_s)}{late}")
     if attempt.HasField("first_token_s"):
@@ -96,12 +107,17 @@ def _show(attempt: pb.Attempt, retried: bool) -> None:
         tables.show(rows, _COLUMNS, "table")
 
 
+def _move(attempt: pb.Attempt) -> str:
+    return MoveReason.Name(attempt.move).removeprefix("MOVE_REASON_").lower() if attempt.move else ""
+
+
 def _row(attempt: pb.Attempt) -> tables.Row:
     choice = pb.Choice.Name(attempt.choice) if attempt.choice in _CHOICES else ""
     return _fields(attempt) | {
         "outcome": pb.Outcome.Name(attempt.outcome).removeprefix("OUTCOME_").lower(),
         "refusal": ErrorReason.Name(attempt.refusal).lower() if attempt.refusal else None,
         "choice": choice.removeprefix("CHOICE_").lower() or None,
+        "move": _move(attempt) or None,
         "candidates": list(map(_fields, attempt.candidates)),
     }
 

@@ -33,7 +33,9 @@ _POLL_INTERVAL_S = 0.25
 async def drain(args: Namespace) -> None:
     async with access.control(args) as client:
         ids = [args.id] if args.id else await _on_host(client, args.host)
-        replicas = await asyncio.gather(*(client.drain(replica_id, undo=args.undo) for replica_id in ids))
+        if args.now and len(ids) > 1 and not args.undo:  # or requests would move from one of them to the next
+            await asyncio.gather(*map(client.drain, ids))
+        replicas = await asyncio.gather(*(client.drain(each, undo=args.undo, now=args.now) for each in ids))
         if args.wait:
             async for replicas in following_replicas(client, ids):
                 if all(replica.state not in MAY_BE_DRAINING for replica in replicas):

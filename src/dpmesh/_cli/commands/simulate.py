@@ -33,6 +33,7 @@ _COLUMNS = {
     "TOKEN-P50": "{token_p50_s:.3f}s",
     "TOKEN-P99": "{token_p99_s:.3f}s",
     "CACHED": "{cached_share:.0%}",
+    "STALL-P99": "{stall_p99_s:.2f}s",
 }
 _UNDERSTOOD = "The trace has {requests:,} requests over {duration_s:,.1f} s, or {rate_rps:.4g} a second.\n"
 Answer = tuple[str, dict[str, Any], list[Result]]  # as a sentence, as JSON, and the replays behind it
@@ -85,7 +86,8 @@ def _scenario(args: Namespace, replicas: int) -> Scenario:
         Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.kv_tokens, speed, StepTime(**step_time))
         for speed in islice(cycle(args.speed), replicas)
     ]
-    return Scenario(fleet, args.policy, Slo(**slo), args.async_scheduling, args.loop or 0, FrontTime(**front))
+    timing = args.async_scheduling, args.loop or 0, FrontTime(**front)
+    return Scenario(fleet, args.policy, Slo(**slo), *timing, rebalance=not args.no_rebalance)
 
 
 def _rate_rps(traffic: Traffic, given: float | str) -> float:

@@ -31,6 +31,10 @@ _FIXES = {
     UNRESPONSIVE: "check its host, or run `dpctl replicas restart {id}`",
     UNREACHABLE: _ROUTE_FIX.replace("this host", "the scheduler"),
 }
+_LACKS = {
+    fleet.CONTINUATION_NONE: "cannot continue a stream that another replica began",
+    fleet.CONTINUATION_PLAIN: "cannot continue an answer that has a grammar, a penalty or a thinking budget",
+}
 
 
 def is_refusal(error: MeshError | None) -> bool:
@@ -74,9 +78,18 @@ async def replicas(found: Sequence[fleet.ReplicaStatus], credentials: Credential
     faults = list(filter(None, await asyncio.gather(*map(check, found))))
     ready = sum(replica.state == READY for replica in found)
     dialled = sum(bool(replica.info.address) for replica in found)
-    return faults or [
-        Finding("replicas", "ok", f"{ready} of {len(found)} ready; this host reaches {dialled}")
-    ]
+    well = Finding("replicas", "ok", f"{ready} of {len(found)} ready; this host reaches {dialled}")
+    return [*(faults or [well]), *_continuation(found)]
+
+
+def _continuation(found: Sequence[fleet.ReplicaStatus]) -> Iterator[Finding]:
+    for ability, lack in _LACKS.items():
+        if ids := [each.info.id for each in found if each.info.capacity.continuation == ability]:
+            others = f" and {len(ids) - 1} more" * (len(ids) > 1)
+            fix = (
+                "use a supported vLLM, and derive any --scheduler-cls from vLLM's; the replica's log has more"
+            )
+            yield Finding("continuation", "warn", f"{ids[0]}{others} {lack}", fix)
 
 
 def fleet_health(overview: Overview) -> Iterator[Finding]:

@@ -1,0 +1,1 @@
+"""Lets one replica continue an answer that vLLM began on another."""
