@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterable
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -22,13 +23,14 @@ _BACKLOG_REQUESTS = 1024  # sent beyond those that are running, so that the queu
 _BYTES_PER_REPLICA = 16 << 20  # of bodies in flight
 _POLL_INTERVAL_S = 0.25
 _PAUSE_S = 0.5
+_NARROWING = 8  # each new try of the requests that were put aside sends so many times fewer at once
 _BUSY = (reasons.QUEUE_FULL, reasons.TOO_MANY_REQUESTS, reasons.REPLICA_REFUSED)
 _OWN_FAULT = (
     reasons.INVALID_REQUEST,
     reasons.MODEL_NOT_FOUND,
     reasons.TOO_LARGE,
     reasons.QUARANTINED,
-    reasons.REPLICA_LOST,  # on each of the router's attempts
+    reasons.REPLICA_LOST,  # while it was the only one in flight
     reasons.INTERNAL,
 )
 
@@ -57,23 +59,50 @@ class BatchReply:
 
 
 class Dispatcher:
-    """The sender of one batch. A request's own failure is its reply, and a failure of the mesh is raised."""
+    """The sender of one batch. A request's own failure is its reply, and a failure of the mesh is raised.
+
+    A request that kills engines takes its neighbours with it, and keeps others from starting. So one that
+    the client gives up on, with nothing proved against it, is put aside and tried again in less company.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._running = self._ready_replicas = 0
-        self._paused = self._bytes = 0
+        self._paused = self._bytes = self._replies = 0
         self._changed = asyncio.Event()
 
     async def run(
         self, requests: Iterable[BatchRequest[K]], on_reply: Callable[[K, BatchReply], Awaitable[None]]
     ) -> None:
+        unsent = iter(requests)
+        async with background(self._watch()):
+            while aside := await self._round(unsent, on_reply):
+                width = len(aside)
+                while aside:
+                    width = max(1, min(width, len(aside)) // _NARROWING)
+                    aside = await self._round(iter(aside), on_reply, width)
+
+    async def _round(
+        self,
+        requests: Iterator[BatchRequest[K]],
+        on_reply: Callable[[K, BatchReply], Awaitable[None]],
+        width: float = math.inf,
+    ) -> list[BatchRequest[K]]:
+        """Returns the requests that it put aside. Without a `width`, it stops early if those are many."""
         tasks: set[asyncio.Task[None]] = set()
         failures: list[Exception] = []
+        aside: list[BatchRequest[K]] = []
+        aside_bytes = 0
 
         async def answer(request: BatchRequest[K]) -> None:
+            nonlocal aside_bytes
             try:
-                await on_reply(request.key, await self._send(request))
+                if reply := await self._send(request, alone=width == 1):
+                    self._replies += 1
+                    await on_reply(request.key, reply)
+                else:
+                    aside.append(request)
+                    aside_bytes += len(request.body)
             except Exception as error:
                 failures.append(error)
             finally:
@@ -89,26 +118,35 @@ class Dispatcher:
                 raise failures[0]
 
         try:
-            async with background(self._watch()):
-                for request in requests:
-                    self._bytes += len(request.body)
-                    tasks.add(asyncio.create_task(answer(request)))
-                    await until(lambda: self._has_room(len(tasks)))
-                await until(lambda: not tasks)
+            for request in requests:
+                self._bytes += len(request.body)
+                tasks.add(asyncio.create_task(answer(request)))
+                await until(lambda: len(tasks) < width and self._has_room(len(tasks)))
+                if width == math.inf and (
+                    len(aside) >= _BACKLOG_REQUESTS or aside_bytes >= _BYTES_PER_REPLICA
+                ):
+                    break
+            await until(lambda: not tasks)
         finally:
             await cancel_and_wait(*tasks)
+        return aside
 
-    async def _send(self, request: BatchRequest[K]) -> BatchReply:
+    async def _send(self, request: BatchRequest[K], *, alone: bool) -> BatchReply | None:
+        """None means that the request should be put aside."""
         request_id = _requests.new_request_id()
         if request.problem:
             return _failure(request_id, MeshError(reasons.INVALID_REQUEST, request.problem))
-        router, may_split = self._client._router, True
+        router, may_split, replies_before = self._client._router, not alone, self._replies
         await router.open()
         while True:
             try:
                 async with _calling(router, request, request_id, may_split=may_split) as call:
                     return _reply(request_id, call.status, b"".join([part async for part in call]))
             except MeshError as error:
+                if error.reason == reasons.REPLICA_LOST and not alone:
+                    return None
+                if error.reason == reasons.NO_REPLICA and self._replies > replies_before:
+                    return None  # the mesh has served others meanwhile
                 if error.reason in _OWN_FAULT:
                     return _failure(request_id, error)
                 if error.reason not in _BUSY:
