@@ -1,6 +1,6 @@
 """Measures `dpctl batch` on the sim engine: scaling, a batch with shared prefixes, and memory.
 
-python -m bench.batch [TRACES] [--only scaling|prefixes|memory] [--speed FACTOR]
+python -m bench.batch [TRACES] [--only scaling|prefixes|memory|parquet] [--speed FACTOR]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
@@ -49,12 +50,41 @@ def block_text(block: int) -> str:
     return "".join(random.Random(block).choices(WORDS, k=BLOCK_TOKENS))
 
 
-def run_batch(rows: Iterable[dict[str, object]], replicas: int, speed: float) -> Run:
+def to_parquet(source: Path) -> Path:
+    """As one row group, which is the hardest to read in pieces."""
+    import pyarrow.json
+    import pyarrow.parquet
+
+    table = pyarrow.json.read_json(source)
+    pyarrow.parquet.write_table(table, path := source.with_suffix(".parquet"), row_group_size=len(table))
+    return path
+
+
+def cached_share(output: Path) -> float:
+    if output.suffix == ".parquet":
+        import pyarrow.parquet
+
+        batches = pyarrow.parquet.ParquetFile(output).iter_batches(columns=["response"])
+        responses = (json.loads(text) for batch in batches for text in batch[0].to_pylist())
+    else:
+        responses = (json.loads(line)["response"] for line in output.open())
+    cached = prompt = 0
+    for response in responses:
+        tokens = response["body"]["usage"]
+        cached += tokens["prompt_tokens_details"]["cached_tokens"]
+        prompt += tokens["prompt_tokens"]
+    return cached / prompt
+
+
+def run_batch(rows: Iterable[dict[str, object]], replicas: int, speed: float, suffix: str = ".jsonl") -> Run:
     """On a mesh that is already up, so that no figure includes the start of Python."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+    # A child's peak memory starts from its parent's, so another process does what needs much.
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1) as apart:
+        source, output = Path(folder, "in.jsonl"), Path(folder, f"out{suffix}")
         with source.open("w") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
+        if suffix == ".parquet":
+            source = apart.submit(to_parquet, source).result()
         up = [DPCTL, "up", "m", "--engine=sim", f"--replicas={replicas}", f"--sim-speed={speed}"]
         up += [
             "--listen=127.0.0.1:0",
@@ -74,14 +104,9 @@ def run_batch(rows: Iterable[dict[str, object]], replicas: int, speed: float) ->
                 mesh.terminate()
         if status:
             sys.exit(said)
-        cached = prompt = 0
-        with output.open() as file:
-            for line in file:
-                tokens = json.loads(line)["response"]["body"]["usage"]
-                cached += tokens["prompt_tokens_details"]["cached_tokens"]
-                prompt += tokens["prompt_tokens"]
+        share = apart.submit(cached_share, output).result()
     seconds = float(re.search(r" in ([\d,.]+) s:", said)[1].replace(",", ""))
-    return Run(seconds, usage.ru_maxrss * 1024 / 1e6, cached / prompt)
+    return Run(seconds, usage.ru_maxrss * 1024 / 1e6, share)
 
 
 def static_split_s(rows: list[Row], replica_of: Callable[[int, int], int], speed: float) -> float:
@@ -147,12 +172,25 @@ def prefixes(traces: Path, speed: float) -> None:
 
 def memory(traces: Path, speed: float) -> None:
     print("Peak memory of `dpctl batch`. Target at 1,000,000 rows: under 300 MB, and at most 1.5x the first.")
+    print_peaks(
+        lambda n: {"custom_id": f"row-{n}", "prompt": f"Say the number {n}.", "max_tokens": 1}, ".jsonl"
+    )
+
+
+def parquet(traces: Path, speed: float) -> None:
+    print("Peak memory from Parquet to Parquet. Target at 1,000,000 rows: at most 2x the first.")
+
+    def row(n: int) -> dict[str, object]:
+        answer = random.Random(n).randbytes(200).hex()  # it does not compress, so the file has 400 MB
+        return {"id": n, "prompt": f"Say the number {n}.", "answer": answer, "max_tokens": 1}
+
+    print_peaks(row, ".parquet")
+
+
+def print_peaks(row: Callable[[int], dict[str, object]], suffix: str) -> None:
     first = 0.0
     for count in (100_000, 1_000_000):
-        rows = (
-            {"custom_id": f"row-{n}", "prompt": f"Say the number {n}.", "max_tokens": 1} for n in range(count)
-        )
-        run = run_batch(rows, 1, 100)
+        run = run_batch(map(row, range(count)), 1, 100, suffix)
         first = first or run.peak_mb
         rate = count / run.seconds
         print(
@@ -162,7 +200,7 @@ def memory(traces: Path, speed: float) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (scaling, prefixes, memory)}
+    parts = {part.__name__: part for part in (scaling, prefixes, memory, parquet)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, nargs="?", default=Path("traces"), metavar="TRACES")
     parser.add_argument("--only", choices=parts)

@@ -1,6 +1,7 @@
 """`dpctl batch` as users run it, on the sim engine."""
 
 import codecs
+import gzip
 import json
 import random
 import signal
@@ -106,6 +107,39 @@ def test_a_mistake_that_would_fail_every_row_writes_none(up, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
+def test_a_pipe_in_gives_a_pipe_out_and_no_file(up, tmp_path):
+    words = ["batch", "-", "-o", "-", "--input-format", "csv", "--prompt-column", "question", "--n", 2]
+    ran = dpctl(
+        *words, "--scheduler", up.scheduler, "--api-key", "key", input="id;Question\n007;Why?\n", cwd=tmp_path
+    )
+    assert ran.returncode == 0
+    (result,) = map(json.loads, ran.stdout.splitlines())
+    assert (result["id"], result["question"], len(result["response"]["body"]["choices"])) == (
+        "007",
+        "Why?",
+        2,
+    )
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_an_output_that_is_cut_short_during_the_run_is_a_failure_and_the_next_run_mends_it(up, tmp_path):
+    source, partial = tmp_path / "in", tmp_path / "out.gz.partial"
+    write(source, 400, max_tokens=60)
+    command = ["batch", source, "-o", tmp_path / "out.gz", "--scheduler", up.scheduler, "--api-key", "key"]
+    with running(THIS_BIN / "dpctl", *command) as run:
+        wait_until(lambda: partial.exists() and partial.stat().st_size)
+        run.popen.send_signal(signal.SIGSTOP)
+        partial.write_bytes(partial.read_bytes()[:50])
+        run.popen.send_signal(signal.SIGCONT)
+        assert run.popen.wait() == 1
+        run.expect("out.gz.partial was cut short by another program")
+    assert dpctl(*command).returncode == 0
+    lines = gzip.decompress((tmp_path / "out.gz").read_bytes()).splitlines()
+    assert [json.loads(line)["custom_id"] for line in lines] == [f"r{n}" for n in range(400)]
+
+
 def interrupted(command, output, lines, number):
     """Sends the signal once the output has that many lines. Returns the whole ones."""
     with running(THIS_BIN / "dpctl", *command) as run:
@@ -171,6 +205,20 @@ def test_a_row_that_kills_engines_is_an_error_row_and_the_others_finish(tmp_path
     assert [(r["custom_id"], r["error"]["code"]) for r in read(output) if r["error"]] == [
         ("r7", "quarantined")
     ]
+
+
+@pytest.mark.extra
+def test_six_rows_that_kill_engines_among_600_are_the_only_errors(tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    rows, killers = write(source, 600), range(50, 600, 100)
+    for number in killers:
+        rows[number]["body"]["prompt"] = f"poison {number}"
+    source.write_text("\n".join(map(json.dumps, rows)))
+    flags = [*OWN, "--replicas", 3, "--sim-crash-on", "poison", "--log-dir", tmp_path]
+    ran = dpctl("batch", source, "-o", output, *flags, limit_s=800)
+    assert "594 answered, 6 failed" in ran.stderr
+    errors = [(r["custom_id"], r["error"]["code"]) for r in read(output) if r["error"]]
+    assert errors == [(f"r{number}", "quarantined") for number in killers]
 
 
 @pytest.mark.slow

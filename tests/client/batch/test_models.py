@@ -53,10 +53,24 @@ async def test_a_resume_may_spell_out_the_model_but_not_change_to_its_adapter(me
         await batch("--name", "adapter")
 
 
+async def test_rows_for_a_hosted_model_stop_the_batch_until_a_flag_overrides_them(mesh, batch, tmp_path):
+    row = {"url": "/v1/completions", "body": {"model": "gpt-4o-mini", "prompt": "Hello"}}
+    (tmp_path / "in").write_text(json.dumps(row))
+    await mesh.start(*FAST)
+    for flags in ([], ["--name", "m"], ["--model", "m"]):  # the last would fail to load, if it tried
+        with pytest.raises(UsageError, match=r"'gpt-4o-mini', but the mesh serves 'm'; --override-model m "):
+            await batch(*flags)
+    with pytest.raises(UsageError, match="give one of those to --override-model"):
+        await batch("--override-model", "other")
+    assert not (tmp_path / "out").exists()
+    assert await batch("--override-model", "m") == ["m"]
+
+
 def test_a_format_is_not_taken_for_the_output_files_name():
     with pytest.raises(UsageError, match=r"write \./json"):
         parse(["batch", "in", "-o", "json"])
     assert parse(["batch", "in", "-o", "./json"]).output.name == "json"
+    assert parse(["batch", "in", "-o", "./-"]).output != parse(["batch", "in", "-o", "-"]).output
 
 
 @pytest.fixture
@@ -64,8 +78,8 @@ def resume(tmp_path, monkeypatch):
     """Runs a batch of two rows with replicas of its own, of which each run answers only one."""
     (tmp_path / "in").write_text('{"prompt": "Hello"}\n' * 2)
 
-    async def answer_one(args, engine, source, output):
-        output.write(next(source.outlines(output.is_done)).key, None, BatchReply("id", 200, b"{}"))
+    async def answer_one(config, source, output):
+        output.write(next(source.outlines(output.is_done)).key, BatchReply("id", 200, b"{}"))
         raise InterruptedError(0, "one row is done")
 
     async def resume(flags):
@@ -86,9 +100,10 @@ async def test_a_resume_may_spell_a_flag_another_way(resume, first, second):
     assert len(await resume(second)) == 2
 
 
-async def test_an_output_that_hashed_short_flags_as_typed_resumes_and_keeps_its_hash(resume, tmp_path):
+async def test_an_output_that_hashed_short_flags_as_typed_resumes(resume, tmp_path):
     (own_id,) = await resume("-ep -q x -tp 2")
     typed = b'{"engine": "sim", "flags": {"ep": [], "q": ["x"]}, "model": "m"}'
     old_hash, output = hashlib.sha256(typed).hexdigest()[:12], tmp_path / "out"
     output.write_text(output.read_text().replace(own_id.split("-")[2], old_hash))
-    assert [row_id.split("-")[2] for row_id in await resume("-ep -q x -tp 2")] == [old_hash] * 2
+    hashes = [row_id.split("-")[2] for row_id in await resume("-ep -q x -tp 2")]
+    assert hashes == [old_hash, own_id.split("-")[2]]

@@ -1,0 +1,1 @@
+"""The output of `dpctl batch`: its formats, and resuming from it."""
