@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-with-vllm test-without-vllm test-extra test-gpu quick chaos chaos-virtual lint docs stubs pins record-release clean
 .PHONY: bench-routing bench-batch bench-live bench-prediction bench-failover bench-standby bench-overhead bench-scale bench-start
-.PHONY: bench-wide bench-autoscale soak interop
+.PHONY: bench-wide bench-autoscale bench-drain bench-rebalancing soak interop
 .SECONDARY:
 
 demo: .venv/$(DEMO_ENV)/installed
@@ -53,6 +53,12 @@ bench-routing: .venv/dev/installed
 
 bench-wide: .venv/dev/installed
 	$(DEV)/python -m bench.wide
+
+bench-drain: $(foreach env,dev vllm,.venv/$(env)/installed)
+	$(DEV)/python -m bench.moves.drain
+
+bench-rebalancing: .venv/dev/installed
+	$(DEV)/python -m bench.moves.rebalancing $(TRACES)
 
 bench-autoscale: .venv/dev/installed
 	$(DEV)/python -m bench.autoscale

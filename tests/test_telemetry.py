@@ -149,6 +149,29 @@ async def test_a_stream_whose_replica_is_killed_has_one_trace_and_logs_that_name
     assert own[-1]["span_id"] == root.span_id.hex()
 
 
+async def test_a_move_shows_with_its_reason_in_the_trace_the_metrics_and_explain(up, collector):
+    trace_id, body = "b2" * 16, {"model": "m", "messages": SECRET, "stream": True, "max_tokens": 1000}
+    flags = ["--engine=sim", "--sim-speed=100", "--replica-id=spare", f"--scheduler={up.scheduler}"]
+    async with up.calling() as caller:
+        await caller.until_ready(1)
+        (first,) = await caller.ready()
+        headers = parent(trace_id) | {"x-request-id": "moving"}
+        async with caller.http.post(up.url + CHAT, json=body, headers=headers) as response:
+            await response.content.readline()
+            with running(THIS_BIN / "dpctl", "replica", "m", *flags):
+                await caller.until_ready(2)
+                await caller.client.drain(first.info.id, now=True)
+                assert (await response.read()).endswith(b"data: [DONE]\n\n")
+        await caller.client.drain(first.info.id, undo=True)
+        metrics = await (await caller.http.get(f"{up.url}/metrics")).text()
+    assert 'dpmesh_request_moves_total{model="m",reason="drain"} 1' in metrics
+    await until(lambda: {"chat m", "moved"} <= collector.names(trace_id))
+    _, children = await collector.trace(trace_id, 4)
+    (moved,) = [attributes(span) for _, span in children if span.name == "moved"]
+    assert moved == {"dpmesh.replica.id": first.info.id, "dpmesh.move.reason": "drain"}
+    assert "since its replica was being emptied" in up.dpctl("explain", "moving").stdout
+
+
 @pytest.mark.parametrize("formatter", [_logs._Text, _logs._Json])
 def test_a_callers_text_cannot_forge_a_log_line(formatter):
     extra = _logs.about("id\n\x1b[2J", trace.INVALID_SPAN, model="m\r\x9b")

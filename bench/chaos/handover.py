@@ -12,7 +12,8 @@ from pathlib import Path
 from random import Random
 
 from bench.chaos import faults, hosts
-from bench.chaos.run import HOSTS, PROMPTS, Run, ask
+from bench.chaos.questions import ask
+from bench.chaos.run import HOSTS, PROMPTS, Run
 from dpmesh import Client, MeshError
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.preference import RETURN_AFTER_S

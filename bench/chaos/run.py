@@ -7,48 +7,35 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
 import psutil
 
 from bench.chaos import faults, hosts
+from bench.chaos.questions import DOORS, ask
 from dpmesh import MeshError
 from dpmesh._net.credentials import Credentials
+from dpmesh.v1.error_pb2 import REPLICA_NOT_FOUND
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_READY
-from dpmesh.v1.inference_pb2 import GenerateRequest, SamplingParams
-from tests.support.caller import CHAT, COMPLETIONS, Caller, calling, joined
+from tests.support.caller import Caller, calling
 from tests.support.waiting import until
 
 HOSTS = 3
-PROMPTS = 100
+PROMPTS = 49
 HUNG_S = 120
 MOST_OPEN = 500  # so that a slow machine gets a longer run, not a growing backlog
 SHORT_S, LONG_S = 2, 12  # on either side of the 10 s after which a silent peer is given up
-
-
-async def ask(caller: Caller, door: str, number: int) -> object:
-    prompt, sampling = f"Question {number}", {"temperature": 0, "max_tokens": 5 + number % 20}
-    if door == "grpc":
-        request = GenerateRequest(model="m", text=prompt, sampling=SamplingParams(**sampling))
-        responses = [response async for response in caller.stub.Generate(request)]
-        return joined(responses), responses[-1].usage.completion_tokens
-    if door == "unstreamed":
-        return (await caller.json(COMPLETIONS, model="m", prompt=prompt, **sampling))["choices"]
-    messages, usage = [{"role": "user", "content": prompt}], {"include_usage": True}
-    *chunks, last, done = await caller.events(
-        CHAT, model="m", messages=messages, stream_options=usage, **sampling
-    )
-    envelopes = len({(chunk["id"], chunk["created"]) for chunk in (*chunks, last)})
-    return [chunk["choices"] for chunk in chunks], last["usage"]["total_tokens"], envelopes, done
 
 
 class Run:
     def __init__(self, args: argparse.Namespace, caller: Caller, logs: Path) -> None:
         self.args, self.caller, self.history = args, caller, logs / "history.log"
         self.faults, self.outcomes = Counter[str](), Counter[str]()
-        self.faults_begun = 0
+        self.faults_begun = self.drains = self.moves = 0
         self.slowest_s = 0.0
 
     def note(self, text: str) -> None:
@@ -91,6 +78,39 @@ class Run:
                 await self.until_whole(f"{key}:")
             choices[key] = service
 
+    async def keep_moving(self) -> None:
+        """Empties one replica after another, whatever else is going on."""
+        rng, client = random.Random(f"{self.args.seed} moves"), self.caller.client
+        while self.wants_faults:
+            await asyncio.sleep(1)
+            ready = []
+            with suppress(MeshError):
+                ready = await self.caller.ready()
+            if len(ready) < 2 * hosts.REPLICAS_PER_HOST:
+                continue
+            chosen = rng.choice(ready).info.id
+            self.note(f"drain --now ({chosen})")
+            with suppress(MeshError):
+                await client.drain(chosen, now=True)
+                self.drains += 1
+            await asyncio.sleep(1)
+            await until(partial(self.undrain, chosen), HUNG_S)
+
+    async def undrain(self, replica_id: str) -> bool:
+        try:
+            await self.caller.client.drain(replica_id, undo=True)
+        except MeshError as error:
+            await asyncio.sleep(0.5)
+            return (
+                error.reason == REPLICA_NOT_FOUND and await self.ready_on() == HOSTS * hosts.REPLICAS_PER_HOST
+            )
+        return True
+
+    async def count_moves(self) -> int:
+        async with self.caller.http.get(f"{self.caller.url}/metrics") as response:
+            lines = (await response.text()).splitlines()
+        return int(sum(float(line.split()[-1]) for line in lines if line.startswith("dpmesh_request_moves")))
+
     async def check(self, question: tuple[str, int], expected: object) -> None:
         began = time.monotonic()
         try:
@@ -108,10 +128,11 @@ class Run:
     async def main(self, schedulers: list[hosts.Service], supervisors: dict[str, hosts.Service]) -> None:
         await self.until_whole()
         await until(self.shim_is_healthy)
-        questions = [(door, number) for door in ("chat", "unstreamed", "grpc") for number in range(PROMPTS)]
+        questions = [(door, number) for door in DOORS for number in range(PROMPTS)]
         unbroken = await asyncio.gather(*(ask(self.caller, *question) for question in questions))
         # Two hosts are under attack at a time, so the third lives. Both schedulers may be down.
         tormenting = asyncio.gather(
+            self.keep_moving(),
             *(self.torment(name, supervisors, faults.ON_HOSTS) for name in ("first", "second")),
             *(
                 self.torment(f"scheduler {n}", {"": each}, faults.ON_SCHEDULERS)
@@ -131,6 +152,7 @@ class Run:
         await self.until_whole()
         await self.caller.until_idle()
         await self.caller.until_queued(0)
+        self.moves = await self.count_moves()
 
     async def shim_is_healthy(self) -> bool:
         try:
@@ -164,10 +186,11 @@ async def main(args: argparse.Namespace, logs: Path) -> bool:
     ]
     print(
         f"{run.outcomes['right']} of {run.outcomes.total()} answers were right through "
-        f"{run.faults.total()} faults (sim engine, seed {args.seed}).\n"
+        f"{run.faults.total()} faults, and {run.moves} moves in {run.drains} quick drains "
+        f"(sim engine, seed {args.seed}).\n"
         f"The slowest took {run.slowest_s:.1f} s. Load returned to zero, and {len(left)} processes were left."
     )
-    return run.outcomes.keys() == {"right"} and not left
+    return run.outcomes.keys() == {"right"} and run.moves > 0 and not left
 
 
 if __name__ == "__main__":

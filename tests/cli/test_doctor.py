@@ -140,6 +140,13 @@ async def test_replicas_that_have_failed_or_that_this_host_cannot_reach(nobody):
     assert (failed.detail, "dpctl replicas logs 'b c'" in failed.fix) == ("b c is failed: no memory", True)
 
 
+async def test_a_replica_that_cannot_continue_every_answer_is_warned_of():
+    abilities = {"a": fleet.CONTINUATION_EXACT, "b": fleet.CONTINUATION_PLAIN, "c": fleet.CONTINUATION_PLAIN}
+    infos = [{"id": name, "capacity": {"continuation": ability}} for name, ability in abilities.items()]
+    _, found = await checks.replicas([fleet.ReplicaStatus(info=info) for info in infos], Credentials())
+    assert (found.result, found.detail.startswith("b and 1 more cannot continue")) == ("warn", True)
+
+
 async def test_the_table_puts_each_fix_under_its_fault_as_plain_text(nobody, capsys):
     with pytest.raises(StartError, match="these checks failed: token"):
         await run("doctor", "--scheduler", nobody, "--engine", "none", "--token-file", "gone\x1b[2J")

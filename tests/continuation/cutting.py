@@ -16,10 +16,12 @@ from dpmesh.client._shim.server import Addresses, serve_shim
 from dpmesh.client._streams.link import Attempt
 from dpmesh.v1.error_pb2 import REPLICA_LOST
 from dpmesh.v1.lease_pb2 import MOVE_REASON_DRAIN
-from tests.continuation.shapes import SHAPES, answer, check_schema
+from tests.continuation.shapes import LONG_SHAPES, SHAPES, answer, check_schema
 from tests.support.caller import calling
 from tests.support.local import ANY_PORT, NO_TRACER
 
+# For the engines that `make test` starts anyway.
+FEW_SHAPES = ["json_schema", "seed and frequency penalty", "prompt list, n=2", "responses with a tool"]
 _HEADER = b"x-cuts"
 _typed_plan = ContextVar("plan", default=None)
 
@@ -100,7 +102,7 @@ def approximately(value):
 
 async def check_cuts(scheduler, name, points, hows=("kill", "move")):
     """Each point is the events before a first cut, and then those before a second."""
-    shape = SHAPES[name]
+    shape = (SHAPES | LONG_SHAPES)[name]
     plans = [Plan(how, *after) for how in hows for after in (points if shape.streams else [(1,), (1, 1)])]
     async with cutting(scheduler) as cutter, cutter.calling() as caller:
         unbroken = await answer(caller, shape)

@@ -132,6 +132,16 @@ SHAPES = {
     "unstreamed responses": Shape("responses", streams=False, tokens=90),
     "unstreamed messages": Shape("messages", streams=False, tokens=90),
 }
+_LONG = " ".join(f"The {word} is wide and the tide comes in." for word in ["sea", "bay", "海", "gulf"] * 4)
+_LONG_CALL = _CALL.replace("Japan", _LONG)
+LONG_SHAPES = {
+    "long reasoning, text and tool": Shape(
+        "chat", {"tools": _TOOLS, **_THINKS}, f"{_LONG}</think>{_LONG}{_LONG_CALL}", tokens=600
+    ),
+    "long messages": Shape(
+        "messages", {"tools": [{"name": "weather", "input_schema": PLACE}]}, _LONG + _LONG_CALL, tokens=600
+    ),
+}
 
 
 async def answer(caller, shape):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.continuation.cutting import approximately, check_cuts
-from tests.continuation.shapes import MARK_ID, SHAPES, answer
+from tests.continuation.shapes import LONG_SHAPES, MARK_ID, SHAPES, answer
 from tests.replica.engines.vllm import tiny
 from tests.support import engines
 from tests.support.processes import starting_up
@@ -52,10 +52,16 @@ def up(request, tmp_path_factory):
 
 async def test_each_shape_is_unchanged_by_two_cuts(up, subtests):
     for name, shape in SHAPES.items():
-        if shape.needs not in up.lacks and os.environ.get("SHAPE", "") in name:
+        if shape.needs not in up.lacks:
             with subtests.test(name):
                 parsed = await check_cuts(up.scheduler, name, POINTS[up.build])
                 assert parsed or up.build == "real"  # whose model may go on until it is out of tokens
+
+
+async def test_a_long_answer_is_unchanged_though_its_replay_joins_deltas(up):
+    if up.build == "timed":  # it can be made to say anything
+        for name in LONG_SHAPES:
+            assert await check_cuts(up.scheduler, name, [(150, 120), (230, 40)])
 
 
 async def test_all_shapes_at_once_outlive_a_quick_drain(up):

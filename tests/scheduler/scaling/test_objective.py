@@ -6,7 +6,7 @@ from dpmesh.scheduler._scaling.objective import Objective
 from tests.scheduler.fleet import Fleet
 
 
-def why(stated, *, long_prompts=0, measured=True):
+def why(stated, *, long_prompts=0, measured=True, tokens_per_step=1):
     """A step takes 5 ms, and a prompt of 8,000 tokens about 200 ms. There are 50 prompts in all."""
     fleet, objective = Fleet(), Objective()
     fleet.join("r")
@@ -16,6 +16,7 @@ def why(stated, *, long_prompts=0, measured=True):
     for number in range(50):
         fleet.wait(1)
         running = fleet.streams("r", 1, tokens=8000 if number < long_prompts else 10, replacing=running)
+        fleet.core.datastore.endpoints["r"].load.tokens_per_step = tokens_per_step
         objective.look(fleet.core.datastore.pools["m"], stated, fleet.now)
     return objective.unattainable
 
@@ -27,6 +28,10 @@ def why(stated, *, long_prompts=0, measured=True):
 def test_a_limit_below_one_step_is_reported_once_the_speed_is_known(stated, fields):
     assert list(why(stated)) == fields
     assert not why(stated, measured=False)
+
+
+def test_speculative_decoding_can_meet_a_tpot_below_one_step():
+    assert not why({"tpot_s": 0.004}, tokens_per_step=2)
 
 
 def test_a_flat_ttft_is_tried_on_the_prompts_that_callers_send():

@@ -11,6 +11,8 @@ import openai
 import pytest
 
 from dpmesh import MeshError
+from tests.continuation.cutting import FEW_SHAPES, check_cuts
+from tests.continuation.journals import check_bad_journals, check_hit_past_the_prompt
 from tests.replica.engines.contract import GREEDY, LIMITS, Contract, collect, ids
 from tests.replica.engines.vllm import tiny
 from tests.replica.engines.vllm.ranks import check_ranks
@@ -160,6 +162,19 @@ async def test_an_adapter_answers_as_on_plain_vllm_and_its_replacement_from_no_c
     with pytest.raises(openai.NotFoundError):
         await caller.openai.completions.create(model="sql", prompt="a")
     assert (await answer("m"))[0] == base
+
+
+@pytest.mark.parametrize("shape", FEW_SHAPES[:2])
+async def test_an_answer_is_unchanged_by_two_lost_connections(up, shape):
+    await check_cuts(up.scheduler, shape, [(4, 3)], hows=["kill"])
+
+
+async def test_a_cache_hit_may_reach_past_the_prompt(caller):
+    await check_hit_past_the_prompt(caller)
+
+
+async def test_a_journal_that_does_not_fit_is_refused_and_the_engine_lives(caller):
+    await check_bad_journals(caller)
 
 
 async def test_after_sigkill_mid_stream_the_text_is_the_same_and_the_replica_returns(up, caller, tmp_path):

@@ -8,12 +8,14 @@ from functools import partial
 import openai
 import pytest
 
-from dpmesh import MeshError
 from dpmesh._tasks import background
 from dpmesh.client._calls.call import calling
 from dpmesh.client._calls.starts import http_start
 from dpmesh.v1.operations_pb2 import UsageRequest
 from dpmesh.v1.operations_pb2_grpc import ShimStub
+from tests.continuation.cutting import FEW_SHAPES, check_cuts
+from tests.continuation.journals import check_bad_journals, check_hit_past_the_prompt
+from tests.continuation.shapes import MARK_ID
 from tests.replica.engines.contract import ENDLESS, LIMITS, SLOTS, Contract, collect, ids
 from tests.replica.engines.vllm.ranks import check_ranks
 from tests.replica.engines.vllm.sliced import check_slices
@@ -34,6 +36,7 @@ def up():
     flags = ["--override-generation-config", '{"temperature": 0.6}']
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--stall-timeout", 10]
     env = {**TIMED_ENV, "TIMED_SPEED": str(SPEED), "TIMED_REQUEST_LOG": "requests.jsonl"}
+    env["TIMED_SCRIPT_MARK"] = str(MARK_ID)
     with starting_up(MODEL, *LIMITS, *TIMED_FLAGS, *flags, bin=timed_bin(), env=env) as up:
         yield up.wait_ready(BOOT_LIMIT_S)
 
@@ -255,30 +258,17 @@ async def has_decoded(caller, tokens):
     return (await caller.loads())[0].decoded_tokens >= tokens
 
 
-async def test_a_stream_continues_inside_a_tool_call_and_not_under_a_grammar(up, caller):
-    """Only the connection breaks here, which needs no reload."""
-    script = await tool_script(caller)
-    body = {"messages": HELLO, "tools": [WEATHER_TOOL], "vllm_xargs": {"script": script}}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    unbroken = await across_a_cut(up, caller, body, after=None)
-    assert unbroken["calls"] == [0, 1]
-    for after in (2, 6):
-        assert await across_a_cut(up, caller, body, after) == unbroken
-    script = (await caller.json("/tokenize", prompt="a" + " a" * 99))["tokens"]
-    body = {"messages": HELLO, "stream": True, "vllm_xargs": {"script": script}, "max_tokens": 99}
-    with pytest.raises(MeshError, match="cannot be continued"):
-        await across_a_cut(up, caller, {**body, "structured_outputs": {"regex": "a( a)*"}}, after=3)
+@pytest.mark.parametrize("shape", [*FEW_SHAPES, "automatic tools", "messages with a tool", "unstreamed chat"])
+async def test_an_answer_is_unchanged_by_two_lost_connections(up, shape):
+    assert await check_cuts(up.scheduler, shape, [(2, 3), (7, 1)], hows=["kill"])
 
 
-async def across_a_cut(up, caller, body, after):
-    router, parts = caller.client._router, []
-    async with calling(router, *http_start(CHAT, json.dumps(body).encode(), {})) as call:
-        async for part in call:
-            parts.append(part)
-            if len(parts) == after:
-                router.link((await caller.ready())[0].info.address).task.cancel()
-    data = [part.decode().removeprefix("data: ").strip() for part in parts]
-    return streamed([*map(json.loads, data[:-1]), data[-1]])
+async def test_a_cache_hit_may_reach_past_the_prompt(caller):
+    await check_hit_past_the_prompt(caller)
+
+
+async def test_a_journal_that_does_not_fit_is_refused_and_the_engine_lives(caller):
+    await check_bad_journals(caller)
 
 
 @pytest.mark.extra
