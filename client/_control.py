@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import grpc
 
@@ -13,6 +13,7 @@ from dpmesh._net.credentials import Credentials
 from dpmesh._tasks import first_of
 from dpmesh.v1 import operations_pb2 as ops
 from dpmesh.v1 import scheduler_pb2 as pb
+from dpmesh.v1 import weights_pb2
 from dpmesh.v1.adapters_pb2 import AdapterStatus, AddAdapterRequest, ListAdaptersRequest, RemoveAdapterRequest
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
 from dpmesh.v1.explain_pb2 import Attempt, ExplainRequest
@@ -23,8 +24,17 @@ from dpmesh.v1.operations_pb2 import LogResponse, ModelProgress
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from dpmesh.v1.scheduler_pb2_grpc import SchedulerStub
 from dpmesh.v1.spec_pb2 import Revision
+from dpmesh.v1.weights_pb2 import WeightsStatus
+from dpmesh.v1.weights_pb2_grpc import WeightsStub
 
 _TIMEOUT_S = 10.0
+PauseMode = Literal["wait", "abort", "keep"]
+
+
+def _mode(mode: str | None) -> weights_pb2.PauseMode.ValueType:
+    if mode not in (None, *get_args(PauseMode)):
+        raise _errors.invalid(f"mode {mode!r:.40} is not wait, abort or keep")
+    return weights_pb2.PauseMode.Value(f"PAUSE_MODE_{(mode or 'unspecified').upper()}")
 
 
 class Control:
@@ -198,6 +208,47 @@ class Control:
         async with self._calling() as channel:
             call = AdaptersStub(channel).ListAdapters(ListAdaptersRequest(), timeout=_TIMEOUT_S)
             return list((await call).adapters)
+
+    async def pause(self, model: str = "", *, mode: PauseMode | None = None) -> WeightsStatus:
+        """Stops the model's engines, while new requests wait. Running ones finish first, unless `mode` is
+        "abort", which ends them as they stand, or "keep", which lets them go on after `resume`."""
+        return await self._order("Pause", weights_pb2.PauseRequest(model=model, mode=_mode(mode)))
+
+    async def resume(self, model: str = "") -> WeightsStatus:
+        """Lets a paused or sleeping model serve again."""
+        return await self._order("Resume", weights_pb2.ResumeRequest(model=model))
+
+    async def sleep(self, model: str = "", *, level: int = 1, mode: PauseMode | None = None) -> WeightsStatus:
+        """Pauses, and frees the GPUs' memory. Level 1 keeps the weights in host memory, and 2 drops them."""
+        if level not in (1, 2):
+            raise _errors.invalid("the level of a sleep must be 1 or 2")
+        return await self._order(
+            "Sleep", weights_pb2.SleepRequest(model=model, mode=_mode(mode), level=level)
+        )
+
+    async def wake(self, model: str = "", *, only_weights: bool = False) -> WeightsStatus:
+        """Undoes `sleep`. With `only_weights`, the KV cache stays away and the model paused."""
+        return await self._order("Resume", weights_pb2.ResumeRequest(model=model, only_weights=only_weights))
+
+    async def update_weights(
+        self, source: str, *, model: str = "", mode: PauseMode | None = None
+    ) -> WeightsStatus:
+        """Has every replica load new weights with no restart. Those in the result's `errors` do not serve.
+
+        `source` is an absolute path on the replicas' hosts, or a name on the Hugging Face Hub. `mode` is as
+        for `pause`, and "keep" lets running requests go on with the new weights.
+        """
+        request = weights_pb2.UpdateWeightsRequest(model=model, mode=_mode(mode), source=source)
+        return await self._order("UpdateWeights", request)
+
+    async def weights(self, model: str = "") -> WeightsStatus:
+        """The model's version of the weights and its pause, and the replicas that have got so far."""
+        return await self._order("GetWeights", weights_pb2.GetWeightsRequest(model=model))
+
+    async def _order(self, method: str, request: object) -> WeightsStatus:
+        async with self._calling() as channel:
+            status: WeightsStatus = await getattr(WeightsStub(channel), method)(request)
+            return status
 
     def _check_usable(self) -> None:
         """A subclass raises here if it may make no more calls."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dpmesh._errors import one_line
-from dpmesh._lifecycle import FAULTY, PENDING, RESTARTING, WARMING
+from dpmesh._lifecycle import DOZING, FAULTY, PENDING, RESTARTING, RESTING, WARMING
 from dpmesh.client._weights import mixed_weights
 from dpmesh.v1.fleet_pb2 import ReplicaInfo, ReplicaState, ReplicaStatus, SloStatus
 from dpmesh.v1.monitor_pb2 import Overview
@@ -67,6 +67,7 @@ def judge(sight: Sight) -> Diagnosis:
         ready = any(model.ready_replicas for model in overview.models)
         # A model that scales to zero is woken by a request, which a load balancer must therefore send.
         wakeable = any(not m.ready_replicas and m.min_replicas == 0 < m.max_replicas for m in overview.models)
+        wakeable |= any(m.paused_replicas or m.dozing_replicas for m in overview.models)  # as vLLM's is up
         problems += _of_fleet(overview)
         if overview.settling and any(each.health not in ("full", "slow") for each in problems):
             text = "Unknown: the scheduler has just started, and the fleet may still be joining it"
@@ -139,7 +140,10 @@ def _of_fleet(overview: Overview) -> Iterator[Problem]:
         yield of_replicas("replica_recovering", "waiting", "starting again after an error", recovering)
     if ordered := [r.info for r in replicas if r.restart_ordered and r.state in (RESTARTING, *WARMING)]:
         yield of_replicas("replica_restarting", "waiting", "restarting, as ordered", ordered)
-    if coming := [m.model for m in models if m.replicas and m.model not in served | ailing]:
+    if paused := [r.info for r in replicas if r.state in RESTING and r.state != DOZING]:
+        yield of_replicas("replica_paused", "waiting", "paused or asleep", paused)
+    resting = {replica.info.models[0] for replica in replicas if replica.state in RESTING}
+    if coming := [m.model for m in models if m.replicas and m.model not in served | ailing | resting]:
         yield of_models("no_ready_replica", "waiting", "No replica is ready", coming)
     if pending := [replica for replica in replicas if replica.state == PENDING]:
         text = f"pending: {pending[0].waiting_for}"

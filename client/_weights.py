@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from dpmesh._errors import MeshError, one_line
+from dpmesh._lifecycle import RESTING
 from dpmesh.client._control import Control
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
 from dpmesh.v1.monitor_pb2 import Overview
@@ -16,7 +17,9 @@ _NAMED_SETS = 3
 def mixed_weights(overview: Overview) -> dict[str, str]:
     """One line for each such model. A rollout mixes them on purpose."""
     by_model = defaultdict[str, list[ReplicaInfo]](list)
-    for info in (activity.status.info for activity in overview.replicas):
+    for info in (
+        activity.status.info for activity in overview.replicas if activity.status.state not in RESTING
+    ):
         if info.weights and info.models[0] not in overview.rolling_out:
             by_model[info.models[0]].append(info)
     found = {model: _sets(infos) for model, infos in sorted(by_model.items())}

@@ -11,6 +11,7 @@ from opentelemetry import trace
 
 from dpmesh._config.model import declared_names
 from dpmesh._errors import MeshError, StartError, UsageError
+from dpmesh._lifecycle import LOADING
 from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net import transport
 from dpmesh._net.address import Address, Schedulers, is_loopback, local_host_towards, own_host
@@ -22,9 +23,12 @@ from dpmesh._requests import new_id
 from dpmesh._tasks import background, first_of, vital
 from dpmesh.replica._control import health
 from dpmesh.replica._control.adapters import AdapterReconciler
+from dpmesh.replica._control.dozing import Dozing
 from dpmesh.replica._control.group import Group, rank_of
 from dpmesh.replica._control.heartbeat import Heartbeat
-from dpmesh.replica._engines.engine import Engine, EngineSpec, engine_module, new_replica_id
+from dpmesh.replica._control.turn import GpuTurn
+from dpmesh.replica._control.weights import WeightsReconciler
+from dpmesh.replica._engines.engine import Engine, EngineSpec, Pausable, engine_module, new_replica_id
 from dpmesh.replica._engines.ranks import read_ranks
 from dpmesh.replica._serving.admission import Admission
 from dpmesh.replica._serving.moves import Moves
@@ -50,6 +54,8 @@ class ReplicaSettings:
     replica_id: str = field(default_factory=new_replica_id)
     credentials: Credentials = field(default_factory=Credentials)
     stall_timeout_s: float = STALL_TIMEOUT_S
+    sleep_after_s: float | None = None
+    gpu_locks: str = ""  # as in LOCKS_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -100,19 +106,26 @@ async def serve_replica(
     if (ranks := read_ranks(spec.flags)) and ranks.is_one:
         info.rank.CopyFrom(rank_of(ranks, info.models[0]))
     admission, gate = Admission(info), Gate(settings.credentials)
-    service = ReplicaService(admission, gate, tracer)
+    service, turn = ReplicaService(admission, gate, tracer), GpuTurn(settings.gpu_locks)
     services: dict[str, transport.Service] = {
         "dpmesh.v1.Inference": (add_InferenceServicer_to_server, service),
         "dpmesh.v1.Replica": (add_ReplicaServicer_to_server, service),
     }
 
     async def load(spec: EngineSpec) -> Engine:
+        engine_stack.callback(turn.give_up)
+        await turn.take()
         engine = await engine_stack.enter_async_context(open_engine(spec, admission.stepped))
         await _warm_up(engine, spec)
         return engine
 
-    async def watch(engine: Engine) -> str:
-        cause = await health.watch(engine, admission, settings.stall_timeout_s)
+    async def watch(engine: Engine, weights: WeightsReconciler | None) -> str:
+        async def obey() -> str:
+            cause = await weights.run() if weights else await asyncio.Future[str]()
+            admission.died(blameless=True)
+            return cause
+
+        cause = await first_of(health.watch(engine, admission, settings.stall_timeout_s), obey())
         admission.died()
         return cause
 
@@ -124,15 +137,27 @@ async def serve_replica(
         info.address = str(_advertised(server.address, settings))
         group = Group(admission, ranks) if ranks and ranks.is_one else None
         async with (
-            _in_the_mesh(admission, service.moves, gate, settings, server) as scheduler,
+            _in_the_mesh(admission, service.moves, gate, settings, server) as (scheduler, heartbeat),
             group.joined(scheduler) if group else nullcontext(),
         ):
             engine = await (group.load(load, spec) if group else load(spec))
             admission.loaded(engine)
+            adapters, weights = AdapterReconciler(admission, engine), None
+            if settings.sleep_after_s and not (
+                isinstance(engine, Pausable) and engine.can_sleep and not group
+            ):
+                raise UsageError("--sleep-after needs --enable-sleep-mode, and no expert-parallel group")
+            if isinstance(engine, Pausable):
+                admission.lifecycle.hold("weights", LOADING)
+                dozing = Dozing(admission, settings.sleep_after_s, turn)
+                weights = WeightsReconciler(admission, engine, adapters, service.moves, dozing)
+                heartbeat.on_wake = weights.wake
             async with (
-                vital(AdapterReconciler(admission, engine).run(scheduler)),
+                vital(adapters.run(scheduler)),
                 vital(service.moves.run()),
-                background(group.watch(watch(engine)) if group else watch(engine)) as watching,
+                background(
+                    group.watch(watch(engine, weights)) if group else watch(engine, weights)
+                ) as watching,
             ):
                 try:
                     yield RunningReplica(admission, engine, service.moves, watching)
@@ -145,7 +170,7 @@ async def serve_replica(
 @asynccontextmanager
 async def _in_the_mesh(
     admission: Admission, moves: Moves, gate: Gate, settings: ReplicaSettings, server: transport.Server
-) -> AsyncIterator[SchedulerConnection]:
+) -> AsyncIterator[tuple[SchedulerConnection, Heartbeat]]:
     def follow(directory: operations_pb2.Directory) -> None:
         gate.learn(directory.keys)
         admission.lifecycle.reached(directory.reachable)
@@ -159,7 +184,7 @@ async def _in_the_mesh(
         heartbeat = Heartbeat(admission, moves, scheduler, server.set_serving)
         async with vital(heartbeat.run()):
             try:
-                yield scheduler
+                yield scheduler, heartbeat
             finally:
                 await heartbeat.leave()
 

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
 
 from dpmesh._config.scheduler import SchedulerSettings
+from dpmesh._lifecycle import PAUSED, READY
 from dpmesh._limits import MAX_PREFIX_HASHES
 from dpmesh._slo import Verdict
 from dpmesh.scheduler._fleet.datastore import Datastore
@@ -128,6 +129,10 @@ class Core:
             return []
         elif introduces:
             datastore.describe(endpoint, heartbeat.info)
+        if heartbeat.state == READY and endpoint.info.weight_version < datastore.weight_versions.get(
+            endpoint.model, 0
+        ):
+            heartbeat.state = PAUSED  # it has yet to hear of an update, or is too old to
         changed = introduces or endpoint.state != heartbeat.state
         heard = endpoint.hear(heartbeat, now)
         for lease_id in heard.acknowledged:
@@ -139,6 +144,8 @@ class Core:
         for leased in heard.ended:
             self._note_end(endpoint, leased)
         datastore.index.trim(replica_id, endpoint.load.free_tokens)
+        if heartbeat.cache_cleared:
+            datastore.index.clear(replica_id)
         if changed:
             datastore.changed(endpoint)
             return self._review(now)
@@ -184,6 +191,12 @@ class Core:
         queued = {self.datastore.served(name).pool for name in self.queues}
         pools = self.datastore.pools.values()
         return [move for pool in pools for move in rebalancing.advice(pool, now, has_queue=pool in queued)]
+
+    def to_wake(self) -> list[str]:
+        """The dozing replicas that requests wait for."""
+        return [
+            key for name in self.queues for pool in self.datastore.served(name).pools for key in pool.dozing
+        ]
 
     def _trace_origin(self, request: Request, move: Move) -> bool:
         """Returns whether some ready replica could take the request over."""

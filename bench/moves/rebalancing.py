@@ -1,4 +1,4 @@
-"""What rebalancing gains and costs in virtual time: stalls, capacity, and the length of an RL rollout step."""
+"""What rebalancing gains and costs in virtual time: stalls, capacity, and the time of a rollout step."""
 
 import argparse
 import random

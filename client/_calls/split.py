@@ -8,6 +8,7 @@ from copy import copy
 from typing import Self
 
 from dpmesh._errors import MeshError
+from dpmesh._headers import WEIGHT_VERSION
 from dpmesh._routes import ROUTES
 from dpmesh._tasks import cancel_and_wait, wait_up_to
 from dpmesh.client._calls.call import Call
@@ -144,11 +145,20 @@ class SplitCall:
                 self._merge = EventMerge()
             else:
                 self._merge = BodyMerge(list(self._calls), self._results) if self._results else TypedMerge()
+        self._add_versions(call)
         self._unbegun -= 1
         if not self._unbegun:
             self._begun.set()
         self._changed.set()
         return self._merge
+
+    def _add_versions(self, call: Call) -> None:
+        """A slice that waited in the queue may have run on later weights than the first."""
+        listed = [value for name, value in (*self.headers, *call.headers) if name == WEIGHT_VERSION]
+        if len(set(listed)) > 1:
+            versions = sorted({int(each) for value in listed for each in value.split(b",")})
+            others = [header for header in self.headers if header[0] != WEIGHT_VERSION]
+            self.headers = [*others, (WEIGHT_VERSION, b",".join(b"%d" % each for each in versions))]
 
     def _take_head(self, call: Call) -> None:
         self.replica_id, self.status = call.replica_id, call.status

@@ -13,6 +13,7 @@ from dpmesh.replica._serving.admission import Admission
 from dpmesh.v1 import adapters_pb2 as pb
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
 from dpmesh.v1.spec_pb2 import SloSpec
+from dpmesh.v1.weights_pb2 import WeightsProgress, WeightsSpec
 
 _log = logging.getLogger(__name__)
 RETRY_INTERVAL_S = 30.0
@@ -20,11 +21,12 @@ _SWEEP_INTERVAL_S = 1.0
 
 
 class AdapterMemory:
-    """Remembers a model's adapters and changes to its SLO. A supervisor runs one, as each replica does."""
+    """Remembers a model's adapters, weights and changes to its SLO. Each supervisor and replica runs one."""
 
     def __init__(self, model: str, replica_id: str = "") -> None:
         self._report = pb.AdapterReport(held=pb.AdapterSet(model=model), replica_id=replica_id)
-        self._report.slo.model = model
+        self._report.slo.model = self._report.weights.model = model
+        self.on_order: Callable[[pb.AdapterOrder], None] = lambda order: None
         self._reportable = asyncio.Event()
         self._save: Callable[[], bool] | None = None
 
@@ -35,6 +37,14 @@ class AdapterMemory:
     @property
     def slo(self) -> SloSpec:
         return self._report.slo
+
+    @property
+    def weights(self) -> WeightsSpec:
+        return self._report.weights
+
+    def report(self, progress: WeightsProgress) -> None:
+        self._report.progress.CopyFrom(progress)
+        self._reportable.set()
 
     def keep_with(self, save: Callable[[], bool]) -> None:
         """`save` writes each new set down, and returns whether it could."""
@@ -54,9 +64,12 @@ class AdapterMemory:
             self.held.CopyFrom(order.wanted)
         if new_slo := order.slo.version > self.slo.version:
             self.slo.CopyFrom(order.slo)
-        if new_slo or (new_adapters and self._save):
+        if new_weights := order.weights.serial > self.weights.serial:
+            self.weights.CopyFrom(order.weights)
+        if new_slo or ((new_adapters or new_weights) and self._save):
             self._report.saved = bool(self._save and self._save())
             self._reportable.set()
+        self.on_order(order)
 
 
 class AdapterReconciler(AdapterMemory):
@@ -111,6 +124,8 @@ class AdapterReconciler(AdapterMemory):
     async def _open(self, name: str, source: str) -> LoadedAdapter:
         self._report.settled = False
         self._reportable.set()
+        if self._admission.is_asleep:
+            raise AdapterError("it is asleep")
         if not self._engine.capacity.max_loras:
             raise AdapterError("it was started without --enable-lora")
         if name in self._engine.models and name not in self._served:
@@ -165,5 +180,7 @@ class AdapterReconciler(AdapterMemory):
 
     async def _sweep(self) -> None:
         for retired in [(adapter, in_use) for adapter, in_use in self._retired if not in_use()]:
+            if self._admission.is_asleep:
+                return
             self._retired.remove(retired)
             await retired[0].unload()

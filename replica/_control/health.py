@@ -84,16 +84,18 @@ async def watch(engine: Engine, admission: Admission, stall_timeout_s: float) ->
     """Returns the cause when the engine is beyond use."""
     return await first_of(
         engine.wait_dead(),
-        _until_frozen(engine, stall_timeout_s),
+        _until_frozen(engine, admission, stall_timeout_s),
         _keep_probing(engine, admission, stall_timeout_s),
     )
 
 
-async def _until_frozen(engine: Engine, timeout_s: float) -> str:
+async def _until_frozen(engine: Engine, admission: Admission, timeout_s: float) -> str:
     stall, interval_s = Stall(timeout_s, engine.capacity.max_num_batched_tokens), min(0.5, timeout_s / 10)
     # Time is counted in turns of this loop, so a pause of this whole process is not held against the engine.
     excused_s, turns = 0.0, cycle(range(_TURNS_PER_LOOK))
     while not stall.is_frozen(engine.load(), interval_s):
+        if admission.is_stopped:
+            stall.stalled_s = 0.0
         if not stall.stalled_s:
             excused_s = 0.0
         elif stall.stalled_s > 4 * interval_s and excused_s < EXCUSE_LIMIT_S and not next(turns):
@@ -111,6 +113,9 @@ async def _keep_probing(engine: Engine, admission: Admission, give_up_s: float) 
     while True:
         steps = engine.load().steps
         await wait_up_to(admission.failing, IDLE_PROBE_INTERVAL_S)
+        if admission.is_stopped:
+            await asyncio.sleep(_RETRY_PROBE_INTERVAL_S)
+            continue
         if engine.load().steps != steps and not admission.failing.is_set():
             continue
         if admission.ejections >= MAX_EJECTIONS:

@@ -37,6 +37,7 @@ class Heartbeat:
         self._moves = moves
         self._scheduler = scheduler
         self._set_serving = set_serving
+        self.on_wake: Callable[[], None] = lambda: None
         self._sequence = count(1)
         self._interval_s = 0.01
         self._obeyed = 0
@@ -93,6 +94,8 @@ class Heartbeat:
                 self._admission.lifecycle.drain(command.drain)
             if command.now:
                 self._moves.empty(MOVE_REASON_DRAIN)
+            if command.wake:
+                self.on_wake()
             if command.moves:
                 self._moves.advise(command.moves)
             self._obeyed = command.number or self._obeyed

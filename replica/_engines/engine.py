@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Literal, Protocol, cast
+from typing import Literal, Protocol, cast, runtime_checkable
 
 from dpmesh._config.engine import EngineSpec as EngineSpec  # part of this contract
 from dpmesh._errors import UsageError
@@ -134,6 +134,40 @@ class Engine(Protocol):
 
     async def explain_silence(self) -> str:
         """What keeps a sound engine from its next step, if anything is known to."""
+
+
+class WeightsError(Exception):
+    """Says why a source has no weights that the engine could load."""
+
+
+@runtime_checkable
+class Pausable(Protocol):
+    """An engine that can stop and change its weights. If a method raises, the engine must be restarted."""
+
+    can_sleep: bool
+
+    async def find_weights(self, source: str) -> tuple[str, int]:
+        """The place to load from and `WeightsSpec.identity`, or a WeightsError. The engine is not touched."""
+
+    async def abort_all(self) -> None:
+        """Ends each sequence as it stands, with the finish reason "abort"."""
+
+    async def pause(self) -> None:
+        """Stops taking steps. Running sequences stay."""
+
+    async def load_weights(self, place: str | None) -> None:
+        """Only while paused. None is for the weights that it loaded last."""
+
+    async def take_version(self, version: int) -> None:
+        """Forgets all that the old weights computed. Running sequences will be computed again."""
+
+    async def sleep(self, level: int) -> None:
+        """Only while paused. Frees the weights' memory and the KV cache."""
+
+    async def wake_weights(self) -> None: ...
+
+    async def resume(self) -> None:
+        """Takes steps again, and first brings back the KV cache if need be."""
 
 
 class EngineModule(Protocol):

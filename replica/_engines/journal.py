@@ -41,6 +41,7 @@ class Journal:
         self.earlier = earlier or pb.Journal()
         self.is_kept = earlier is not None
         self.can_continue = False
+        self.weight_versions = self.earlier.weight_versions[:]
         self.refusal: CannotContinueError | None = None
         self.sources: list[Callable[[], None]] = []  # each records what an unstreamed prompt has gained
         self._delivered = self.earlier.delivered
@@ -51,6 +52,7 @@ class Journal:
         self._delta_sizes: list[int] = []
         self._details: list[pb.DeltaDetail] = []
         self._news: dict[str, int] = {}
+        self._new_versions: list[int] = []
 
     @property
     def is_continued(self) -> bool:
@@ -76,6 +78,11 @@ class Journal:
         if error:
             raise error if self._delivered else self.refuse("its weights have changed")
         self.note(weights=weights)
+
+    def run_on(self, weight_version: int) -> None:
+        if self.weight_versions[-1:] != [weight_version]:
+            self.weight_versions.append(weight_version)
+            self._new_versions.append(weight_version)
 
     def bind_adapter(self, version: int) -> None:
         """The engine calls this with the version of the LoRA adapter that it will use, or zero."""
@@ -164,3 +171,5 @@ class Journal:
                 self._details = []
         while self._news:
             setattr(journal, *self._news.popitem())
+        while self._new_versions:
+            journal.weight_versions.append(self._new_versions.pop(0))

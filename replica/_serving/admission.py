@@ -46,22 +46,38 @@ class Admission:
         self.empty.set()
         self.failing = asyncio.Event()
         self.suspects: int | None = None  # requests that were open when the engine died
+        self.is_stopped = False  # its engine takes no steps, on purpose
+        self.is_asleep = False  # and its weights are not on the GPU
+        self.has_trainers_weights = False  # that it has yet to give a version
         self.ejections = 0  # since a request last succeeded
         self._next = NextHeartbeat()
         self._open: set[OpenRequest] = set()
         self._unsubmitted: set[OpenRequest] = set()  # the engine's own load lacks these
         self._isolated: OpenRequest | None = None
         self._culprit: OpenRequest | None = None
-        self._served = 0
+        self.served = 0
         self._failures: set[int] = set()
 
     def loaded(self, engine: Engine) -> None:
         self.engine = engine
         self.info.models[:] = engine.models
         self.info.adapters[:] = engine.adapters
-        self.info.weights = engine.weights
+        self.info.weights = self.info.weights or engine.weights
         self.info.capacity.CopyFrom(engine.capacity)
         self.lifecycle.hold("load", None)
+
+    def note_order(self, path: str) -> None:
+        """The engine has carried out one of vLLM's administrative routes."""
+        if path == "/reset_prefix_cache":
+            self.cache_cleared()
+        elif path in ("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine"):
+            self.info.has_trainer = path.startswith("/init")
+        elif path == "/finish_weight_update":
+            self.has_trainers_weights = True
+
+    def cache_cleared(self) -> None:
+        self._next.draft.cache_cleared = True
+        self.changed.set()
 
     def watch_open(self) -> Callable[[], bool]:
         """Tells whether any request that is open now still is."""
@@ -98,14 +114,18 @@ class Admission:
         self.failing.clear()
         self.lifecycle.hold("failures", None)
 
-    def admit(self, lease: Lease, demand: Demand, *, isolate: bool = False) -> OpenRequest:
-        """Admits the request or raises. The caller must `close` the entry."""
+    def admit(
+        self, lease: Lease, demand: Demand, *, isolate: bool = False, is_order: bool = False
+    ) -> OpenRequest:
+        """Admits the request or raises. The caller must `close` the entry. An order needs only an engine."""
         sequences = check_sequences(demand.sequences if demand.HasField("sequences") else 1)
         entry = OpenRequest(lease.id, demand.prompt_tokens, sequences)
         self._note_arrival(entry)
         if lease.id:
             self._next.draft.acknowledged.append(lease.id)
-        if (why := self._objection(lease)) or self._is_full(lease, entry):
+        if (why := None if is_order and self.engine else self._objection(lease)) or self._is_full(
+            lease, entry
+        ):
             self._end_lease(entry)
             if why:
                 raise MeshError(REPLICA_REFUSED, f"replica {self.info.id} {why}")
@@ -170,7 +190,7 @@ class Admission:
         if entry is self._isolated:
             self._isolated = None
         if served:
-            self._served += 1
+            self.served += 1
         else:
             self._next.report_steps(_ABORT_STEPS)
         if served and entry.sequences:
@@ -190,11 +210,15 @@ class Admission:
         state = self.lifecycle.state(busy=bool(self._open))
         return self._next.finish(state, self._load(), self.info.capacity.max_num_seqs, time.monotonic())
 
+    def has_sequences(self) -> bool:
+        load = self._load()
+        return bool(load.running or load.waiting)
+
     def _load(self) -> fleet.Load:
         load = fleet.Load()
         if self.engine:
             load.CopyFrom(self.engine.load())
             load.queued_tokens += sum(entry.prompt_tokens for entry in self._unsubmitted)
             load.waiting += sum(entry.sequences for entry in self._unsubmitted)
-            load.served = self._served
+            load.served = self.served
         return load

@@ -5,7 +5,7 @@ from typing import Literal
 
 from dpmesh._lifecycle import DRAINED, DRAINING, LOADING, NEXT, READY, UNHEALTHY, UNREACHABLE, State
 
-Cause = Literal["load", "route", "group", "failures", "drain", "death"]
+Cause = Literal["load", "route", "group", "weights", "failures", "drain", "death"]
 
 
 class Lifecycle:

@@ -112,6 +112,8 @@ class Reply:
             raise MeshError(reasons.TOO_LARGE, f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
         if self._outbox.unsent_bytes > UNSENT_LIMIT_BYTES:
             raise MeshError(reasons.READER_TOO_SLOW, "the client has stopped reading from the replica")
+        if self._head and self.runs_on_engine and (versions := self.journal.weight_versions):
+            self._head.headers.add(name=_headers.WEIGHT_VERSION, value=b",".join(b"%d" % v for v in versions))
         event = self._outbox.frame(size_bytes + 32).events.add(call_id=self._call_id, head=self._head)
         self._head = None
         return event

@@ -16,7 +16,7 @@ from dpmesh._errors import MeshError
 from dpmesh._net.gate import Gate, text_metadata
 from dpmesh._net.outbox import Outbox, PacedOutbox
 from dpmesh._net.transport import Context
-from dpmesh._routes import METRICS, route_of
+from dpmesh._routes import METRICS, RouteKind, route_of
 from dpmesh._tasks import background, cancel_and_wait, wait_up_to
 from dpmesh.replica._engines.engine import Engine, Work
 from dpmesh.replica._engines.journal import CannotContinueError, Journal
@@ -121,10 +121,12 @@ class ReplicaService:
                 return await check(engine, vetted(start.check, trusted), start.request_id, reply)
             if engine and route is METRICS:
                 return await self._metrics.answer(engine, start, reply)
-            with self._admitted("dpmesh.v1.Replica/Exchange", start, reply.journal) as running:
+            is_order = bool(route and route.kind is RouteKind.ADMIN)
+            with self._admitted("dpmesh.v1.Replica/Exchange", start, reply.journal, is_order) as running:
                 reply.journal.bind(self._admission.info.weights, running.engine.adapters.values())
                 if running.entry.sequences:
                     self.moves.replies[reply] = start.lease.id
+                    reply.journal.run_on(self._admission.info.weight_version)
                 if is_typed:
                     async with aclosing(self._generate(start.generate, running)) as responses:
                         async for response in responses:
@@ -133,6 +135,8 @@ class ReplicaService:
                     reply.work, reply.runs_on_engine = running.work, running.entry.sequences > 0
                     await running.engine.http(vetted(start.http, trusted), running.work, reply)
                     running.served = reply.status < 400
+                    if running.served and is_order:
+                        self._admission.note_order(start.http.path)
         except MeshError as error:
             lost = running and error.reason == reasons.REPLICA_LOST
             reply.fail(error, self._admission.suspects_with(running.entry) if running and lost else 0)
@@ -146,20 +150,24 @@ class ReplicaService:
         if request.model and request.model not in (models := running.engine.models):
             message = f"model {request.model[:100]!r} does not exist; this replica serves {models[0]!r}"
             raise MeshError(reasons.MODEL_NOT_FOUND, message)
-        first = True
+        first, info = True, self._admission.info
         async with aclosing(running.engine.generate(request, running.work)) as responses:
             async for response in responses:
                 if first:
                     response.request_id = running.work.request_id
-                    response.replica_id = self._admission.info.id
+                    response.replica_id = info.id
                     first = False
+                if version := info.weight_version:
+                    response.weight_version = version
                 running.served = response.HasField("usage")
                 yield response
 
     @contextmanager
-    def _admitted(self, method: str, start: Start, journal: Journal) -> Iterator[_Running]:
+    def _admitted(
+        self, method: str, start: Start, journal: Journal, is_order: bool = False
+    ) -> Iterator[_Running]:
         admission, task = self._admission, asyncio.current_task()
-        entry = admission.admit(start.lease, start.demand, isolate=start.isolate)
+        entry = admission.admit(start.lease, start.demand, isolate=start.isolate, is_order=is_order)
         assert admission.engine
         assert task
         attributes = {"dpmesh.request.id": start.request_id, "dpmesh.replica.id": admission.info.id}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
-from dpmesh._lifecycle import UNRESPONSIVE, State, awaited_state
+from dpmesh._lifecycle import DOZING, UNRESPONSIVE, State, awaited_state
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.missing import Missing
 from dpmesh.scheduler._fleet.names import ServedName
@@ -31,6 +31,7 @@ class Datastore:
         self.bases: dict[str, str] = {}  # the model of each added adapter, even before a replica has it
         self.unloadable: set[str] = set()  # those that every replica has failed to load
         self.adapter_errors: dict[str, str] = {}  # by replica id: the first that it cannot load, and why
+        self.weight_versions: dict[str, int] = {}  # by model: a replica with an earlier one does not serve
         self.once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
         self.missing = Missing()
         self.settling = False  # it has been deaf, and the fleet may not all have rejoined
@@ -94,6 +95,7 @@ class Datastore:
         if endpoint.model in names:
             del pool.endpoints[endpoint.id]
             pool.ready.pop(endpoint, None)
+            pool.dozing.discard(endpoint.id)
             pool.offer(endpoint, afresh=True)
             if not pool.endpoints:
                 del self.pools[endpoint.model]
@@ -114,6 +116,7 @@ class Datastore:
         """Takes in a change of the replica's state or names."""
         pool = self.pools[endpoint.model]
         pool.ready.setdefault(endpoint) if endpoint.ready else pool.ready.pop(endpoint, None)
+        pool.dozing.add(endpoint.id) if endpoint.state == DOZING else pool.dozing.discard(endpoint.id)
         for name in endpoint.names:
             self._names[name].set_ready(endpoint, endpoint.ready)
         pool.offer(endpoint, afresh=True)

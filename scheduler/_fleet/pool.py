@@ -22,6 +22,7 @@ class Pool:
     def __init__(self, speed: Speed, stated_slo: Mapping[str, float] | None = None) -> None:
         self.endpoints: dict[str, Endpoint] = {}
         self.ready: dict[Endpoint, None] = {}
+        self.dozing: set[str] = set()  # replicas that would wake for a request
         self.speed = speed  # of its faster replicas
         self.stated_slo = stated_slo or {}  # the fields of `Slo` that the operator has set
         self._slo, self._slo_step_s = scaled_slo(speed.base_s, **self.stated_slo), speed.base_s

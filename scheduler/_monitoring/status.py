@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import fmean
 
-from dpmesh._lifecycle import RESTARTING, STARTING, UNRESPONSIVE
+from dpmesh._lifecycle import DOZING, RESTARTING, RESTING, STARTING, UNRESPONSIVE
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._request import QueueEntry, Request
@@ -64,6 +64,9 @@ def _model_status(
         aliases=aliases,
         replicas=len(replicas),
         ready_replicas=len(served.ready),
+        paused_replicas=sum(replica.state in RESTING and replica.state != DOZING for replica in replicas),
+        dozing_replicas=sum(replica.state == DOZING for replica in replicas),
+        max_model_len=min((r.info.capacity.max_model_len for r in replicas if r.state in RESTING), default=0),
         wanted_replicas=desired.wanted_replicas,
         min_replicas=desired.min_replicas,
         max_replicas=desired.max_replicas,

@@ -118,5 +118,9 @@ class PrefixIndex:
             self._caches[replica_id] = Cache(replica_id)
         self._caches[replica_id].shrink(free_tokens, INDEX_BYTES // len(self._caches))
 
+    def clear(self, replica_id: str) -> None:
+        """The replica's engine has dropped all that it had cached."""
+        self._caches[replica_id].shrink(-math.inf, 0)
+
     def forget(self, replica_id: str) -> None:
         self._caches.pop(replica_id).shrink(-math.inf, 0)

@@ -1,63 +1,44 @@
 """Sends operators' changes of LoRA adapters out to the replicas, and gathers the outcomes."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator
 
-from dpmesh import _errors
 from dpmesh._errors import MeshError, invalid
 from dpmesh._net.relay import answer_relay
 from dpmesh._net.transport import Context
 from dpmesh._requests import new_id
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._monitoring.status import replica_statuses
-from dpmesh.scheduler._queueing.refusal import refusal
+from dpmesh.scheduler._rpc.followers import LOAD_LIMIT_S, SAVE_LIMIT_S, Follower, Followers
 from dpmesh.scheduler._rpc.hearing import once_rejoined
+from dpmesh.scheduler._rpc.weights import take_weights
 from dpmesh.scheduler._scaling.catalog import Catalog
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import adapters_pb2 as pb
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1.spec_pb2 import SloSpec
+from dpmesh.v1.weights_pb2 import WeightsSpec
 
 MAX_ADAPTERS = 1024  # of one model
 MAX_NAME_CHARS, MAX_SOURCE_CHARS = 256, 1024
-LOAD_LIMIT_S = 600.0  # which may include a download
-_SAVE_LIMIT_S = 5.0
-_POLL_INTERVAL_S = 0.02
-
-
-@dataclass(eq=False)
-class _Follower:
-    """One FollowAdapters call: the latest report of a replica or supervisor, and any trial load for it."""
-
-    report: pb.AdapterReport
-    trial: pb.AdapterTrial | None = None
-    wake: asyncio.Event = field(default_factory=asyncio.Event)
-    busy: asyncio.Lock = field(default_factory=asyncio.Lock)  # with a trial
 
 
 class AdaptersService:
     """The `dpmesh.v1.Adapters` service. One replica tries a new adapter before the others are told.
 
-    Its streams reach every replica and supervisor of a model, so they carry the changes to its SLO too.
+    Its streams reach every replica and supervisor of a model, so they carry its SLO and its weights too.
     """
 
-    def __init__(self, datastore: Datastore, store: SpecStore) -> None:
+    def __init__(self, datastore: Datastore, store: SpecStore, followers: Followers) -> None:
         self._datastore, self._store = datastore, store
         self._catalog = Catalog(datastore, store)
-        self._followers: dict[_Follower, None] = {}  # oldest first
+        self._followers = followers
 
     async def ListAdapters(self, request: object, context: Context) -> pb.ListAdaptersResponse:
         return pb.ListAdaptersResponse(adapters=self._catalog.statuses())
 
     async def AddAdapter(self, request: pb.AddAdapterRequest, context: Context) -> pb.AdapterStatus:
-        def has_follower() -> bool:
-            endpoints = self._datastore.served(request.model or self._datastore.only_model()).endpoints
-            return any(each.report.replica_id in endpoints for each in self._followers)
-
-        await once_rejoined(self._datastore, has_follower)
-        model = self._base(request.model)
+        model = await self._followers.model_named(request.model)
         self._check(model, request)
         adapter = await self._try(model, pb.Adapter(name=request.name, source=request.source))
         self._check(model, request)  # again, since a trial takes time
@@ -66,7 +47,7 @@ class AdaptersService:
         def status() -> pb.AdapterStatus:
             return self._catalog.find(adapter.name) or pb.AdapterStatus(adapter=adapter, model=model)
 
-        await self._until(lambda: not any(map(self._is_loaded, status().loading)))
+        await self._followers.until(lambda: not any(map(self._is_loaded, status().loading)))
         return await self._once_saved(status())
 
     async def RemoveAdapter(self, request: pb.RemoveAdapterRequest, context: Context) -> pb.AdapterStatus:
@@ -78,7 +59,9 @@ class AdaptersService:
         if not status.adapter.source:
             raise _from_a_flag(name)
         self._change(status.model, name, None)
-        await self._until(lambda: name in self._datastore.bases or not self._datastore.served(name).endpoints)
+        await self._followers.until(
+            lambda: name in self._datastore.bases or not self._datastore.served(name).endpoints
+        )
         return await self._once_saved(pb.AdapterStatus(adapter=status.adapter, model=status.model))
 
     async def _once_saved(self, status: pb.AdapterStatus) -> pb.AdapterStatus:
@@ -86,10 +69,10 @@ class AdaptersService:
         serial = self._catalog.desired(status.model).serial
 
         def saved() -> list[bool]:
-            reports = (each.report for each in self._followers if each.report.held.model == status.model)
+            reports = (each.report for each in self._followers.all if each.report.held.model == status.model)
             return [report.held.serial >= serial for report in reports if report.saved]
 
-        await self._until(lambda: all(saved()), _SAVE_LIMIT_S)
+        await self._followers.until(lambda: all(saved()), SAVE_LIMIT_S)
         status.unsaved = not any(saved())
         return status
 
@@ -97,44 +80,46 @@ class AdaptersService:
         """Waits until the model's followers hold this change, and returns whether any has saved it."""
 
         def reports() -> list[pb.AdapterReport]:
-            return [each.report for each in self._followers if each.report.slo.model == spec.model]
+            return [each.report for each in self._followers.all if each.report.slo.model == spec.model]
 
-        self._wake(spec.model)
-        await self._until(lambda: all(each.slo.version >= spec.version for each in reports()), _SAVE_LIMIT_S)
+        self._followers.wake(spec.model)
+        await self._followers.until(
+            lambda: all(each.slo.version >= spec.version for each in reports()), SAVE_LIMIT_S
+        )
         return any(each.saved and each.slo.version >= spec.version for each in reports())
 
     async def FollowAdapters(self, reports: AsyncIterator[pb.AdapterReport], context: Context) -> None:
         reports = aiter(reports)
-        follower = _Follower(await anext(reports, pb.AdapterReport()))
+        follower = Follower(await anext(reports, pb.AdapterReport()))
         if not (model := follower.report.held.model):
             raise invalid("a report must name its model")
 
         def hear(report: pb.AdapterReport) -> None:
             follower.report = report
             has_newer_slo = report.slo.model == model and self._store.offer(report.slo)
-            if self._catalog.hear(report) or has_newer_slo:
-                self._wake(report.held.model)
+            has_weights = report.weights.model == model
+            has_newer_weights = has_weights and take_weights(self._datastore, self._store, report.weights)
+            if self._catalog.hear(report) or has_newer_slo or has_newer_weights:
+                self._followers.wake(report.held.model)
+            self._followers.heard()
 
         def order() -> pb.AdapterOrder:
-            slo = self._store.get(SloSpec, model)
-            return pb.AdapterOrder(wanted=self._catalog.desired(model), trial=follower.trial, slo=slo)
+            return pb.AdapterOrder(
+                wanted=self._catalog.desired(model),
+                trial=follower.trial,
+                slo=self._store.get(SloSpec, model),
+                weights=self._store.get(WeightsSpec, model),
+                weights_trial=follower.weights_trial,
+            )
 
-        self._followers[follower] = None
+        self._followers.all[follower] = None
         follower.wake.set()
         try:
             hear(follower.report)
             await answer_relay(context, reports, hear, order, follower.wake)
         finally:
-            del self._followers[follower]
+            del self._followers.all[follower]
             self._catalog.left(follower.report)
-
-    def _base(self, name: str) -> str:
-        name = name or self._datastore.only_model()
-        if endpoint := next(iter(self._datastore.served(name).endpoints.values()), None):
-            return endpoint.model
-        if error := refusal(self._datastore, name):
-            raise _errors.from_proto(error)
-        return name
 
     def _check(self, model: str, request: pb.AddAdapterRequest) -> None:
         name = request.name
@@ -160,11 +145,11 @@ class AdaptersService:
         if loaded and not able:
             raise invalid(f"the replicas of {model!r} take no adapters: start them with --enable-lora")
 
-        def unfitness(follower: _Follower) -> tuple[bool, bool, bool]:
+        def unfitness(follower: Follower) -> tuple[bool, bool, bool]:
             report = follower.report
             return not able[report.replica_id].ready, not report.settled, follower.busy.locked()
 
-        if not (followers := [each for each in self._followers if each.report.replica_id in able]):
+        if not (followers := [each for each in self._followers.all if each.report.replica_id in able]):
             problem = f"model {model!r} has no loaded replica to try the adapter on"
             raise MeshError(reasons.NO_REPLICA, f"{problem}; see `dpctl replicas list`")
         follower = min(followers, key=unfitness)
@@ -172,8 +157,8 @@ class AdaptersService:
             trial = follower.trial = pb.AdapterTrial(id=new_id(), adapter=adapter)
             follower.wake.set()
             try:
-                await self._until(
-                    lambda: follower.report.trial.id == trial.id or follower not in self._followers
+                await self._followers.until(
+                    lambda: follower.report.trial.id == trial.id or follower not in self._followers.all
                 )
             finally:
                 follower.trial = None
@@ -190,18 +175,7 @@ class AdaptersService:
 
     def _change(self, model: str, name: str, adapter: pb.Adapter | None) -> None:
         self._catalog.change(model, name, adapter, time.time_ns())
-        self._wake(model)
-
-    def _wake(self, model: str) -> None:
-        for follower in self._followers:
-            if follower.report.held.model == model:
-                follower.wake.set()
-
-    async def _until(self, condition: Callable[[], bool], limit_s: float = 0) -> None:
-        """Polls until the condition holds or time runs out. A condition may look at every replica."""
-        deadline = time.monotonic() + (limit_s or LOAD_LIMIT_S)
-        while not condition() and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(_POLL_INTERVAL_S * (1 + len(self._datastore.endpoints) / 50))
+        self._followers.wake(model)
 
 
 def _from_a_flag(name: str) -> MeshError:

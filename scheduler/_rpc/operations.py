@@ -23,6 +23,7 @@ from dpmesh.scheduler._rpc.adapters import AdaptersService
 from dpmesh.scheduler._rpc.controller import Controller
 from dpmesh.scheduler._rpc.hearing import Hearing, once_rejoined
 from dpmesh.scheduler._rpc.service import SchedulerService
+from dpmesh.scheduler._rpc.weights import WeightsService
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import operations_pb2 as pb
@@ -50,9 +51,15 @@ class OperationsService:
     """The `dpmesh.v1.Operations` service. It leaves scaling and rollouts to the controller."""
 
     def __init__(
-        self, core: Core, store: SpecStore, gate: Gate, service: SchedulerService, adapters: AdaptersService
+        self,
+        core: Core,
+        store: SpecStore,
+        gate: Gate,
+        service: SchedulerService,
+        adapters: AdaptersService,
+        weights: WeightsService,
     ) -> None:
-        self._spread_slo = adapters.spread_slo
+        self._spread_slo, self._forget_updates = adapters.spread_slo, weights.forget_updates
         self._datastore = core.datastore
         self._gate = gate
         self._on_report = service.take_report
@@ -176,7 +183,10 @@ class OperationsService:
         return await self._controller.scale(request)
 
     async def Rollout(self, request: pb.RolloutRequest, context: Context) -> pb.ModelProgress:
-        return await self._controller.rollout(request)
+        progress = await self._controller.rollout(request)
+        if not request.abort and (request.changes.weights or request.reset):
+            self._forget_updates(request.model)
+        return progress
 
     async def SetSlo(self, request: pb.SetSloRequest, context: Context) -> pb.ModelProgress:
         spec, progress = await self._controller.set_slo(request)

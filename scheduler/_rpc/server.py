@@ -1,4 +1,4 @@
-"""Runs the scheduler: one core, and the five gRPC services around it."""
+"""Runs the scheduler: one core, and the six gRPC services around it."""
 
 import logging
 from collections.abc import AsyncIterator, Callable
@@ -13,17 +13,20 @@ from dpmesh._net.gate import Gate
 from dpmesh._tasks import vital
 from dpmesh.scheduler._core import Core
 from dpmesh.scheduler._rpc.adapters import AdaptersService
+from dpmesh.scheduler._rpc.followers import Followers
 from dpmesh.scheduler._rpc.groups import GroupsService
 from dpmesh.scheduler._rpc.monitor import MonitorService
 from dpmesh.scheduler._rpc.operations import OperationsService
 from dpmesh.scheduler._rpc.recording import recording
 from dpmesh.scheduler._rpc.service import SchedulerService
+from dpmesh.scheduler._rpc.weights import WeightsService
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1.adapters_pb2_grpc import add_AdaptersServicer_to_server
 from dpmesh.v1.groups_pb2_grpc import add_GroupsServicer_to_server
 from dpmesh.v1.monitor_pb2_grpc import add_MonitorServicer_to_server
 from dpmesh.v1.operations_pb2_grpc import add_OperationsServicer_to_server
 from dpmesh.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
+from dpmesh.v1.weights_pb2_grpc import add_WeightsServicer_to_server
 
 _log = logging.getLogger(__name__)
 
@@ -38,8 +41,10 @@ async def serve_scheduler(
 ) -> AsyncIterator[Address]:
     core, store, gate = Core(settings), SpecStore(), gate or Gate()
     service = SchedulerService(core, tracer, gate)
-    adapters = AdaptersService(core.datastore, store)
-    operations = OperationsService(core, store, gate, service, adapters)
+    followers = Followers(core.datastore)
+    adapters = AdaptersService(core.datastore, store, followers)
+    weights = WeightsService(core.datastore, store, followers)
+    operations = OperationsService(core, store, gate, service, adapters, weights)
     monitor = MonitorService(core, store)
     services: dict[str, transport.Service] = {
         "dpmesh.v1.Scheduler": (add_SchedulerServicer_to_server, service),
@@ -47,6 +52,7 @@ async def serve_scheduler(
         "dpmesh.v1.Monitor": (add_MonitorServicer_to_server, monitor),
         "dpmesh.v1.Groups": (add_GroupsServicer_to_server, GroupsService()),
         "dpmesh.v1.Adapters": (add_AdaptersServicer_to_server, adapters),
+        "dpmesh.v1.Weights": (add_WeightsServicer_to_server, weights),
     }
     async with (
         recording(core, settings.record_trace, warn) if settings.record_trace else nullcontext(),

@@ -83,6 +83,7 @@ class SchedulerService:
             if (now := time.monotonic()) >= tick_at:
                 tick_at = now + 1
                 self._deliver(self._core.tick(now))
+                self._wake_dozing()
                 for move in self._core.rebalance(now):
                     if stream := self._streams.get(move.replica_id):
                         stream.commands.frame().moves.append(move)
@@ -149,8 +150,16 @@ class SchedulerService:
             parent = parent or request.trace_context
             caller.waiting[request_id] = _telemetry.start_rpc_span(self._tracer, _ASSIGN, parent)
         self._deliver(self._core.request(request, time.monotonic()))
-        if caller.waiting and self._core.wake_at < self._alarm_at:
-            self._alarm_moved.set()
+        if request_id in self._callers:
+            if self._core.wake_at < self._alarm_at:
+                self._alarm_moved.set()
+            if not self._core.datastore.served(request.model or self._core.datastore.only_model()).ready:
+                self._wake_dozing()
+
+    def _wake_dozing(self) -> None:
+        for replica_id in self._core.to_wake():
+            if stream := self._streams.get(replica_id):
+                stream.commands.frame().wake = True
 
     def _release(self, request_id: int) -> None:
         if request_id in self._callers and (span := self._forget(request_id)[1]):

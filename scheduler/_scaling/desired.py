@@ -11,6 +11,7 @@ from dpmesh._lifecycle import (
     LOADING,
     PENDING,
     READY,
+    RESTING,
     STOPPABLE,
 )
 from dpmesh._limits import MAX_REPLICAS
@@ -121,7 +122,10 @@ class DesiredModel:
             reading = self._reader.read(
                 pool, queues, units, verdicts or {}, self._objective.unattainable, now
             )
-            wanted = self._autoscaler.decide(wanted, reading, scaling, now)
+            if any(endpoint.state in RESTING for endpoint in endpoints.values()):
+                wanted = min(max(wanted, scaling.min_replicas), scaling.max_replicas)
+            else:
+                wanted = self._autoscaler.decide(wanted, reading, scaling, now)
             if parts:
                 wanted = max(wanted, loose + self.spec.HasField("previous"))  # a rollout is always tried
                 self._steer(parts, wanted - loose, now)

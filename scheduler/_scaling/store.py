@@ -1,4 +1,4 @@
-"""Holds the desired state that operators have set: each model's spec, its LoRA adapters and its SLO.
+"""Holds the desired state that operators have set: each model's spec, LoRA adapters, SLO and weights.
 
 It is kept in memory only. Supervisors and replicas report their copies, so a new scheduler learns it again.
 """
@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 from dpmesh.scheduler._fleet.datastore import MAX_REMEMBERED_MODELS
 from dpmesh.v1.adapters_pb2 import AdapterSet
 from dpmesh.v1.spec_pb2 import ModelSpec, SloSpec
+from dpmesh.v1.weights_pb2 import WeightsSpec
 
-Spec = TypeVar("Spec", ModelSpec, AdapterSet, SloSpec)
+Spec = TypeVar("Spec", ModelSpec, AdapterSet, SloSpec, WeightsSpec)
 # For each kind: the field that names its model, the field with its version, and that version's unit in ns.
 _FIELDS = {
     ModelSpec: ("name", "version", 1000),
     AdapterSet: ("model", "serial", 1),
     SloSpec: ("model", "version", 1000),
+    WeightsSpec: ("model", "serial", 1),
 }
 
 
@@ -57,7 +59,7 @@ class SpecStore:
         return spec
 
 
-def _tie_break(spec: ModelSpec | AdapterSet | SloSpec) -> tuple[bool, bytes]:
+def _tie_break(spec: ModelSpec | AdapterSet | SloSpec | WeightsSpec) -> tuple[bool, bytes]:
     """A rollout that failed on either side of a partition has failed."""
     return isinstance(spec, ModelSpec) and bool(spec.rollout_error), spec.SerializeToString(
         deterministic=True

@@ -15,6 +15,7 @@ _OF_ONE_HOP |= {b"proxy-authorization", b"proxy-connection", b"content-length", 
 _NOT_IN_REQUESTS = _OF_ONE_HOP | {b"content-encoding", b"accept-encoding", b"traceparent", b"tracestate"}
 _NOT_IN_REPLIES = _OF_ONE_HOP | {b"date", b"server", b"x-request-id"}
 _OF_THE_MESH = b"x-dpmesh-"
+WEIGHT_VERSION = b"x-dpmesh-weight-version"  # a list, if an answer ran on several
 _RANK = b"x-data-parallel-rank"
 
 

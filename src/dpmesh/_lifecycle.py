@@ -22,6 +22,7 @@ STAYS_OUT: set[State] = set()  # it will take no request until an operator acts
 FAULTY: set[State] = set()  # operators see it as broken
 OUT_OF_TOUCH: set[State] = set()  # the scheduler cannot hear it or dial it, though a client might
 EXITED: set[State] = set()  # its engine or its process has ended
+RESTING: set[State] = set()  # its engine is stopped on purpose, so a queue says nothing of the load
 CANNOT_START: set[State] = set()  # its starts keep failing
 
 NEXT: dict[State, list[str]] = {}  # the names of the states that its replica or supervisor may report next
@@ -36,6 +37,8 @@ def _row(name: str, then: str, *properties: set[State]) -> State:
 
 
 _ANY_TIME = "draining drained restarting unreachable"  # can befall a replica whatever it is doing
+_RESTS = "asleep paused dozing"
+_UNDRAINED = f"loading {_RESTS} unhealthy ready {_ANY_TIME}"
 
 # When a replica has cause to be in several states, it reports the one that is highest here.
 FAILED = _row("failed", "starting", STAYS_OUT, FAULTY, EXITED, CANNOT_START)
@@ -47,16 +50,23 @@ STARTING = _row(
 )
 # Only the scheduler says this.
 UNRESPONSIVE = _row("unresponsive", "", AWAITED, STOPPABLE, FAULTY, OUT_OF_TOUCH, MAY_BE_DRAINING)
-DRAINING = _row(
-    "draining", f"loading unhealthy ready {_ANY_TIME}", HOLDS_WEIGHTS, IN_DRAIN, STAYS_OUT, MAY_BE_DRAINING
+DRAINING = _row("draining", _UNDRAINED, HOLDS_WEIGHTS, IN_DRAIN, STAYS_OUT, MAY_BE_DRAINING)
+DRAINED = _row("drained", _UNDRAINED, HOLDS_WEIGHTS, SETTLED, IN_DRAIN, STOPPABLE, STAYS_OUT)
+UNREACHABLE = _row("unreachable", _UNDRAINED, FAULTY, OUT_OF_TOUCH)
+LOADING = _row("loading", f"{_RESTS} unhealthy ready {_ANY_TIME}", AWAITED, COMING, WARMING, STOPPABLE)
+ASLEEP, PAUSED, DOZING = (
+    _row(
+        name,
+        f"{_RESTS.replace(name, '')} unhealthy ready {_ANY_TIME}",
+        AWAITED,
+        HOLDS_WEIGHTS,
+        SETTLED,
+        RESTING,
+    )
+    for name in _RESTS.split()
 )
-DRAINED = _row(
-    "drained", f"loading unhealthy ready {_ANY_TIME}", HOLDS_WEIGHTS, SETTLED, IN_DRAIN, STOPPABLE, STAYS_OUT
-)
-UNREACHABLE = _row("unreachable", f"loading unhealthy ready {_ANY_TIME}", FAULTY, OUT_OF_TOUCH)
-LOADING = _row("loading", f"unhealthy ready {_ANY_TIME}", AWAITED, COMING, WARMING, STOPPABLE)
-UNHEALTHY = _row("unhealthy", f"ready {_ANY_TIME}", AWAITED, FAULTY)
-READY = _row("ready", f"unhealthy crash_loop {_ANY_TIME}", AWAITED, HOLDS_WEIGHTS, SETTLED)
+UNHEALTHY = _row("unhealthy", f"{_RESTS} ready {_ANY_TIME}", AWAITED, FAULTY)
+READY = _row("ready", f"{_RESTS} unhealthy crash_loop {_ANY_TIME}", AWAITED, HOLDS_WEIGHTS, SETTLED)
 
 
 def awaited_state(reported: ReplicaStatus) -> State:

@@ -52,7 +52,9 @@ class Shape:
 
     @property
     def question(self):
-        return f"Repeat this: {MARK}{self.says}{MARK}" if self.says else "Tell me a story about the sea."
+        return (
+            f"Repeat this: {MARK}{self.says}{MARK}" if self.says else "Tell me a story about the sea. It was"
+        )
 
 
 def _held(door, says=_PLACE_JSON, schema=PLACE, streams=True, needs="", **body):

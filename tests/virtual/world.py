@@ -62,13 +62,15 @@ class World:
         async with serve_scheduler(Address(host, 7070), self.settings, NO_TRACER):
             await asyncio.Future()
 
-    def add_replica(self, *flags, model="m", host=None, up=None, **options):
+    def add_replica(self, *flags, model="m", host=None, up=None, open_engine=None, **settings):
         host = host or f"replica{len(self._mains)}"
 
         async def main():
             spec = EngineSpec("sim", model, flags=["--seed=0", *map(str, flags)])
-            settings = ReplicaSettings(spec, parse_schedulers(self.addresses), Address(host, 0), None, host)
-            async with serve_replica(settings, NO_TRACER, **options) as running:
+            where = parse_schedulers(self.addresses), Address(host, 0), None, host
+            async with serve_replica(
+                ReplicaSettings(spec, *where, **settings), NO_TRACER, open_engine
+            ) as running:
                 self.replicas[host] = running
                 if up:
                     up.set()

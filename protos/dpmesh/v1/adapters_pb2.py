@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from dpmesh.v1 import spec_pb2 as dpmesh_dot_v1_dot_spec__pb2
+from dpmesh.v1 import weights_pb2 as dpmesh_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64pmesh/v1/adapters.proto\x12\tdpmesh.v1\x1a\x14\x64pmesh/v1/spec.proto\"8\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x06\"Q\n\nAdapterSet\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12$\n\x08\x61\x64\x61pters\x18\x03 \x03(\x0b\x32\x12.dpmesh.v1.Adapter\"\xa7\x02\n\rAdapterReport\x12#\n\x04held\x18\x01 \x01(\x0b\x32\x15.dpmesh.v1.AdapterSet\x12\x12\n\nreplica_id\x18\x02 \x01(\t\x12\x0f\n\x07settled\x18\x03 \x01(\x08\x12\x0f\n\x07serving\x18\x04 \x03(\x06\x12\x34\n\x06\x65rrors\x18\x05 \x03(\x0b\x32$.dpmesh.v1.AdapterReport.ErrorsEntry\x12&\n\x05trial\x18\x06 \x01(\x0b\x32\x17.dpmesh.v1.AdapterTrial\x12\r\n\x05saved\x18\x07 \x01(\x08\x12\x1f\n\x03slo\x18\x08 \x01(\x0b\x32\x12.dpmesh.v1.SloSpec\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"~\n\x0c\x41\x64\x61pterOrder\x12%\n\x06wanted\x18\x01 \x01(\x0b\x32\x15.dpmesh.v1.AdapterSet\x12&\n\x05trial\x18\x02 \x01(\x0b\x32\x17.dpmesh.v1.AdapterTrial\x12\x1f\n\x03slo\x18\x03 \x01(\x0b\x32\x12.dpmesh.v1.SloSpec\"N\n\x0c\x41\x64\x61pterTrial\x12\n\n\x02id\x18\x01 \x01(\x06\x12#\n\x07\x61\x64\x61pter\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Adapter\x12\r\n\x05\x65rror\x18\x03 \x01(\t\"@\n\x11\x41\x64\x64\x41\x64\x61pterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\"$\n\x14RemoveAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13ListAdaptersRequest\"B\n\x14ListAdaptersResponse\x12*\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x18.dpmesh.v1.AdapterStatus\"\xdb\x01\n\rAdapterStatus\x12#\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x12.dpmesh.v1.Adapter\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x03(\t\x12\x0f\n\x07loading\x18\x04 \x03(\t\x12\x34\n\x06\x65rrors\x18\x05 \x03(\x0b\x32$.dpmesh.v1.AdapterStatus.ErrorsEntry\x12\x0f\n\x07unsaved\x18\x06 \x01(\x08\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xb6\x02\n\x08\x41\x64\x61pters\x12\x44\n\nAddAdapter\x12\x1c.dpmesh.v1.AddAdapterRequest\x1a\x18.dpmesh.v1.AdapterStatus\x12J\n\rRemoveAdapter\x12\x1f.dpmesh.v1.RemoveAdapterRequest\x1a\x18.dpmesh.v1.AdapterStatus\x12O\n\x0cListAdapters\x12\x1e.dpmesh.v1.ListAdaptersRequest\x1a\x1f.dpmesh.v1.ListAdaptersResponse\x12G\n\x0e\x46ollowAdapters\x12\x18.dpmesh.v1.AdapterReport\x1a\x17.dpmesh.v1.AdapterOrder(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x64pmesh/v1/adapters.proto\x12\tdpmesh.v1\x1a\x14\x64pmesh/v1/spec.proto\x1a\x17\x64pmesh/v1/weights.proto\"8\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x06\"Q\n\nAdapterSet\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12$\n\x08\x61\x64\x61pters\x18\x03 \x03(\x0b\x32\x12.dpmesh.v1.Adapter\"\xfe\x02\n\rAdapterReport\x12#\n\x04held\x18\x01 \x01(\x0b\x32\x15.dpmesh.v1.AdapterSet\x12\x12\n\nreplica_id\x18\x02 \x01(\t\x12\x0f\n\x07settled\x18\x03 \x01(\x08\x12\x0f\n\x07serving\x18\x04 \x03(\x06\x12\x34\n\x06\x65rrors\x18\x05 \x03(\x0b\x32$.dpmesh.v1.AdapterReport.ErrorsEntry\x12&\n\x05trial\x18\x06 \x01(\x0b\x32\x17.dpmesh.v1.AdapterTrial\x12\r\n\x05saved\x18\x07 \x01(\x08\x12\x1f\n\x03slo\x18\x08 \x01(\x0b\x32\x12.dpmesh.v1.SloSpec\x12\'\n\x07weights\x18\t \x01(\x0b\x32\x16.dpmesh.v1.WeightsSpec\x12,\n\x08progress\x18\n \x01(\x0b\x32\x1a.dpmesh.v1.WeightsProgress\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd7\x01\n\x0c\x41\x64\x61pterOrder\x12%\n\x06wanted\x18\x01 \x01(\x0b\x32\x15.dpmesh.v1.AdapterSet\x12&\n\x05trial\x18\x02 \x01(\x0b\x32\x17.dpmesh.v1.AdapterTrial\x12\x1f\n\x03slo\x18\x03 \x01(\x0b\x32\x12.dpmesh.v1.SloSpec\x12\'\n\x07weights\x18\x04 \x01(\x0b\x32\x16.dpmesh.v1.WeightsSpec\x12.\n\rweights_trial\x18\x05 \x01(\x0b\x32\x17.dpmesh.v1.WeightsTrial\"N\n\x0c\x41\x64\x61pterTrial\x12\n\n\x02id\x18\x01 \x01(\x06\x12#\n\x07\x61\x64\x61pter\x18\x02 \x01(\x0b\x32\x12.dpmesh.v1.Adapter\x12\r\n\x05\x65rror\x18\x03 \x01(\t\"@\n\x11\x41\x64\x64\x41\x64\x61pterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\"$\n\x14RemoveAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13ListAdaptersRequest\"B\n\x14ListAdaptersResponse\x12*\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x18.dpmesh.v1.AdapterStatus\"\xdb\x01\n\rAdapterStatus\x12#\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x12.dpmesh.v1.Adapter\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x03(\t\x12\x0f\n\x07loading\x18\x04 \x03(\t\x12\x34\n\x06\x65rrors\x18\x05 \x03(\x0b\x32$.dpmesh.v1.AdapterStatus.ErrorsEntry\x12\x0f\n\x07unsaved\x18\x06 \x01(\x08\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xb6\x02\n\x08\x41\x64\x61pters\x12\x44\n\nAddAdapter\x12\x1c.dpmesh.v1.AddAdapterRequest\x1a\x18.dpmesh.v1.AdapterStatus\x12J\n\rRemoveAdapter\x12\x1f.dpmesh.v1.RemoveAdapterRequest\x1a\x18.dpmesh.v1.AdapterStatus\x12O\n\x0cListAdapters\x12\x1e.dpmesh.v1.ListAdaptersRequest\x1a\x1f.dpmesh.v1.ListAdaptersResponse\x12G\n\x0e\x46ollowAdapters\x12\x18.dpmesh.v1.AdapterReport\x1a\x17.dpmesh.v1.AdapterOrder(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,30 +37,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ADAPTERREPORT_ERRORSENTRY']._serialized_options = b'8\001'
   _globals['_ADAPTERSTATUS_ERRORSENTRY']._loaded_options = None
   _globals['_ADAPTERSTATUS_ERRORSENTRY']._serialized_options = b'8\001'
-  _globals['_ADAPTER']._serialized_start=61
-  _globals['_ADAPTER']._serialized_end=117
-  _globals['_ADAPTERSET']._serialized_start=119
-  _globals['_ADAPTERSET']._serialized_end=200
-  _globals['_ADAPTERREPORT']._serialized_start=203
-  _globals['_ADAPTERREPORT']._serialized_end=498
-  _globals['_ADAPTERREPORT_ERRORSENTRY']._serialized_start=453
-  _globals['_ADAPTERREPORT_ERRORSENTRY']._serialized_end=498
-  _globals['_ADAPTERORDER']._serialized_start=500
-  _globals['_ADAPTERORDER']._serialized_end=626
-  _globals['_ADAPTERTRIAL']._serialized_start=628
-  _globals['_ADAPTERTRIAL']._serialized_end=706
-  _globals['_ADDADAPTERREQUEST']._serialized_start=708
-  _globals['_ADDADAPTERREQUEST']._serialized_end=772
-  _globals['_REMOVEADAPTERREQUEST']._serialized_start=774
-  _globals['_REMOVEADAPTERREQUEST']._serialized_end=810
-  _globals['_LISTADAPTERSREQUEST']._serialized_start=812
-  _globals['_LISTADAPTERSREQUEST']._serialized_end=833
-  _globals['_LISTADAPTERSRESPONSE']._serialized_start=835
-  _globals['_LISTADAPTERSRESPONSE']._serialized_end=901
-  _globals['_ADAPTERSTATUS']._serialized_start=904
-  _globals['_ADAPTERSTATUS']._serialized_end=1123
-  _globals['_ADAPTERSTATUS_ERRORSENTRY']._serialized_start=453
-  _globals['_ADAPTERSTATUS_ERRORSENTRY']._serialized_end=498
-  _globals['_ADAPTERS']._serialized_start=1126
-  _globals['_ADAPTERS']._serialized_end=1436
+  _globals['_ADAPTER']._serialized_start=86
+  _globals['_ADAPTER']._serialized_end=142
+  _globals['_ADAPTERSET']._serialized_start=144
+  _globals['_ADAPTERSET']._serialized_end=225
+  _globals['_ADAPTERREPORT']._serialized_start=228
+  _globals['_ADAPTERREPORT']._serialized_end=610
+  _globals['_ADAPTERREPORT_ERRORSENTRY']._serialized_start=565
+  _globals['_ADAPTERREPORT_ERRORSENTRY']._serialized_end=610
+  _globals['_ADAPTERORDER']._serialized_start=613
+  _globals['_ADAPTERORDER']._serialized_end=828
+  _globals['_ADAPTERTRIAL']._serialized_start=830
+  _globals['_ADAPTERTRIAL']._serialized_end=908
+  _globals['_ADDADAPTERREQUEST']._serialized_start=910
+  _globals['_ADDADAPTERREQUEST']._serialized_end=974
+  _globals['_REMOVEADAPTERREQUEST']._serialized_start=976
+  _globals['_REMOVEADAPTERREQUEST']._serialized_end=1012
+  _globals['_LISTADAPTERSREQUEST']._serialized_start=1014
+  _globals['_LISTADAPTERSREQUEST']._serialized_end=1035
+  _globals['_LISTADAPTERSRESPONSE']._serialized_start=1037
+  _globals['_LISTADAPTERSRESPONSE']._serialized_end=1103
+  _globals['_ADAPTERSTATUS']._serialized_start=1106
+  _globals['_ADAPTERSTATUS']._serialized_end=1325
+  _globals['_ADAPTERSTATUS_ERRORSENTRY']._serialized_start=565
+  _globals['_ADAPTERSTATUS_ERRORSENTRY']._serialized_end=610
+  _globals['_ADAPTERS']._serialized_start=1328
+  _globals['_ADAPTERS']._serialized_end=1638
 # @@protoc_insertion_point(module_scope)

@@ -5,6 +5,7 @@ LoRA adapters that are added to a running model."""
 
 from collections import abc as _abc
 from dpmesh.v1 import spec_pb2 as _spec_pb2
+from dpmesh.v1 import weights_pb2 as _weights_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -117,12 +118,14 @@ class AdapterReport(_message.Message):
     TRIAL_FIELD_NUMBER: _builtins.int
     SAVED_FIELD_NUMBER: _builtins.int
     SLO_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
     replica_id: _builtins.str
     """ReplicaInfo.id. Empty from a supervisor."""
     settled: _builtins.bool
     """Its engine is loaded, and it has served or failed each adapter of `held`."""
     saved: _builtins.bool
-    """From a supervisor: it has written `held` to its state folder, and `slo` too."""
+    """From a supervisor: it has written `held` to its state folder, and `slo` and `weights` too."""
     @_builtins.property
     def held(self) -> Global___AdapterSet:
         """The latest set that it has heard of. The model never changes within a call."""
@@ -143,6 +146,14 @@ class AdapterReport(_message.Message):
     def slo(self) -> _spec_pb2.SloSpec:
         """The latest changes to the model's SLO that it has heard of. Unset from one that does not keep them."""
 
+    @_builtins.property
+    def weights(self) -> _weights_pb2.WeightsSpec:
+        """The same for its weights and its pause."""
+
+    @_builtins.property
+    def progress(self) -> _weights_pb2.WeightsProgress:
+        """From a replica: how far it has got with those."""
+
     def __init__(
         self,
         *,
@@ -154,10 +165,12 @@ class AdapterReport(_message.Message):
         trial: Global___AdapterTrial | None = ...,
         saved: _builtins.bool = ...,
         slo: _spec_pb2.SloSpec | None = ...,
+        weights: _weights_pb2.WeightsSpec | None = ...,
+        progress: _weights_pb2.WeightsProgress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "slo", b"slo", "trial", b"trial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held", "progress", b"progress", "slo", b"slo", "trial", b"trial", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "held", b"held", "replica_id", b"replica_id", "saved", b"saved", "serving", b"serving", "settled", b"settled", "slo", b"slo", "trial", b"trial"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "held", b"held", "progress", b"progress", "replica_id", b"replica_id", "saved", b"saved", "serving", b"serving", "settled", b"settled", "slo", b"slo", "trial", b"trial", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -172,6 +185,8 @@ class AdapterOrder(_message.Message):
     WANTED_FIELD_NUMBER: _builtins.int
     TRIAL_FIELD_NUMBER: _builtins.int
     SLO_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_TRIAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def wanted(self) -> Global___AdapterSet:
         """What to serve."""
@@ -184,16 +199,26 @@ class AdapterOrder(_message.Message):
     def slo(self) -> _spec_pb2.SloSpec:
         """Changes to the model's SLO, to keep for the next scheduler."""
 
+    @_builtins.property
+    def weights(self) -> _weights_pb2.WeightsSpec:
+        """The weights to serve, and whether to pause."""
+
+    @_builtins.property
+    def weights_trial(self) -> _weights_pb2.WeightsTrial:
+        """Weights to look at without loading them."""
+
     def __init__(
         self,
         *,
         wanted: Global___AdapterSet | None = ...,
         trial: Global___AdapterTrial | None = ...,
         slo: _spec_pb2.SloSpec | None = ...,
+        weights: _weights_pb2.WeightsSpec | None = ...,
+        weights_trial: _weights_pb2.WeightsTrial | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo", "trial", b"trial", "wanted", b"wanted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo", "trial", b"trial", "wanted", b"wanted", "weights", b"weights", "weights_trial", b"weights_trial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo", "trial", b"trial", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo", "trial", b"trial", "wanted", b"wanted", "weights", b"weights", "weights_trial", b"weights_trial"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -53,10 +53,17 @@ class _ReplicaStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReplicaS
     """
     REPLICA_STATE_PENDING: _ReplicaState.ValueType  # 12
     """Its supervisor has nowhere to run it yet. ReplicaStatus.waiting_for says why."""
+    REPLICA_STATE_PAUSED: _ReplicaState.ValueType  # 13
+    """Its model is paused, or it does not have the model's latest weights."""
+    REPLICA_STATE_ASLEEP: _ReplicaState.ValueType  # 14
+    """Its model has been put to sleep."""
+    REPLICA_STATE_DOZING: _ReplicaState.ValueType  # 15
+    """It has gone to sleep by itself, under --sleep-after, and wakes when a request waits for it."""
 
 class ReplicaState(_ReplicaState, metaclass=_ReplicaStateEnumTypeWrapper):
     """Where a replica is in its life. Only a ready one gets requests. Requests for a model wait in the queue
-    while it has a replica that is pending, starting, loading, restarting, unresponsive or unhealthy.
+    while it has a replica that is pending, starting, loading, restarting, unresponsive, unhealthy, paused,
+    asleep or dozing.
     """
 
 REPLICA_STATE_UNSPECIFIED: ReplicaState.ValueType  # 0
@@ -87,6 +94,12 @@ it only if ReplicaStatus.last_launch_loaded is set.
 """
 REPLICA_STATE_PENDING: ReplicaState.ValueType  # 12
 """Its supervisor has nowhere to run it yet. ReplicaStatus.waiting_for says why."""
+REPLICA_STATE_PAUSED: ReplicaState.ValueType  # 13
+"""Its model is paused, or it does not have the model's latest weights."""
+REPLICA_STATE_ASLEEP: ReplicaState.ValueType  # 14
+"""Its model has been put to sleep."""
+REPLICA_STATE_DOZING: ReplicaState.ValueType  # 15
+"""It has gone to sleep by itself, under --sleep-after, and wakes when a request waits for it."""
 Global___ReplicaState: _TypeAlias = ReplicaState  # noqa: Y015
 
 class _Continuation:
@@ -162,6 +175,8 @@ class ReplicaInfo(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    HAS_TRAINER_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the mesh, and kept across restarts."""
@@ -179,6 +194,10 @@ class ReplicaInfo(_message.Message):
     """The same on replicas that have the same weights and tokenizer, so that a stream can move between them.
     Zero until the model is loaded.
     """
+    weight_version: _builtins.int
+    """WeightsSpec.version of the weights that it has."""
+    has_trainer: _builtins.bool
+    """It has joined a trainer's group, through vLLM's /init_weight_transfer_engine."""
     source: _builtins.str
     """The name on the Hub, or the folder, that its weights came from."""
     @_builtins.property
@@ -211,11 +230,13 @@ class ReplicaInfo(_message.Message):
         weights: _builtins.int = ...,
         rank: Global___Rank | None = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
+        weight_version: _builtins.int = ...,
+        has_trainer: _builtins.bool = ...,
         source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "capacity", b"capacity", "engine", b"engine", "host", b"host", "id", b"id", "incarnation", b"incarnation", "models", b"models", "pid", b"pid", "rank", b"rank", "source", b"source", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "capacity", b"capacity", "engine", b"engine", "has_trainer", b"has_trainer", "host", b"host", "id", b"id", "incarnation", b"incarnation", "models", b"models", "pid", b"pid", "rank", b"rank", "source", b"source", "weight_version", b"weight_version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -456,6 +477,8 @@ class ModelStatus(_message.Message):
     MIN_REPLICAS_FIELD_NUMBER: _builtins.int
     MAX_REPLICAS_FIELD_NUMBER: _builtins.int
     SLO_FIELD_NUMBER: _builtins.int
+    PAUSED_REPLICAS_FIELD_NUMBER: _builtins.int
+    DOZING_REPLICAS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's own name."""
     replicas: _builtins.int
@@ -475,7 +498,7 @@ class ModelStatus(_message.Message):
     running: _builtins.int
     """Sequences running on the replicas."""
     max_model_len: _builtins.int
-    """The shortest max_model_len among the ready replicas; zero without one."""
+    """The shortest max_model_len among the ready replicas, or else those that have loaded; zero without one."""
     wanted_replicas: _builtins.int
     """How many replicas it should have; an expert-parallel group counts as one. If none has a supervisor, this
     is how many its load calls for, at least one, for an autoscaler outside the mesh to act on.
@@ -484,6 +507,10 @@ class ModelStatus(_message.Message):
     """The least that wanted_replicas can be."""
     max_replicas: _builtins.int
     """The most that wanted_replicas can be."""
+    paused_replicas: _builtins.int
+    """Replicas that are paused or asleep."""
+    dozing_replicas: _builtins.int
+    """Replicas that a request would wake."""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its other names."""
@@ -510,10 +537,12 @@ class ModelStatus(_message.Message):
         min_replicas: _builtins.int = ...,
         max_replicas: _builtins.int = ...,
         slo: Global___SloStatus | None = ...,
+        paused_replicas: _builtins.int = ...,
+        dozing_replicas: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["slo", b"slo"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "full", b"full", "limiting_resource", b"limiting_resource", "max_model_len", b"max_model_len", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "model", b"model", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "ready_replicas", b"ready_replicas", "replicas", b"replicas", "running", b"running", "slo", b"slo", "utilization", b"utilization", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "dozing_replicas", b"dozing_replicas", "full", b"full", "limiting_resource", b"limiting_resource", "max_model_len", b"max_model_len", "max_replicas", b"max_replicas", "min_replicas", b"min_replicas", "model", b"model", "paused_replicas", b"paused_replicas", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "ready_replicas", b"ready_replicas", "replicas", b"replicas", "running", b"running", "slo", b"slo", "utilization", b"utilization", "wanted_replicas", b"wanted_replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

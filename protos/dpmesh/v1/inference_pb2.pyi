@@ -32,6 +32,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """The model ended it, or a stop matched."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
     """It reached max_tokens or the end of the context."""
+    FINISH_REASON_ABORT: _FinishReason.ValueType  # 3
+    """An operator paused the model, and chose to abort its requests."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a sequence ended. A failure is never a finish reason: it fails the call."""
@@ -42,6 +44,8 @@ FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """The model ended it, or a stop matched."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """It reached max_tokens or the end of the context."""
+FINISH_REASON_ABORT: FinishReason.ValueType  # 3
+"""An operator paused the model, and chose to abort its requests."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -313,10 +317,13 @@ class GenerateResponse(_message.Message):
     REPLICA_ID_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The id of the request in traces. Only in the first message."""
     replica_id: _builtins.str
     """The replica that began the answer. Only in the first message."""
+    weight_version: _builtins.int
+    """WeightsSpec.version of the weights that made these outputs."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Output]:
         """One entry for each sequence that advanced."""
@@ -332,10 +339,11 @@ class GenerateResponse(_message.Message):
         replica_id: _builtins.str = ...,
         outputs: _abc.Iterable[Global___Output] | None = ...,
         usage: Global___Usage | None = ...,
+        weight_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs", "replica_id", b"replica_id", "request_id", b"request_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs", "replica_id", b"replica_id", "request_id", b"request_id", "usage", b"usage", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

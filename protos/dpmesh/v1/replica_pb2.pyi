@@ -264,6 +264,7 @@ class Journal(_message.Message):
     DETAILS_FIELD_NUMBER: _builtins.int
     SEAMS_FIELD_NUMBER: _builtins.int
     ID_SEED_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSIONS_FIELD_NUMBER: _builtins.int
     delivered: _builtins.int
     """Events sent so far, without server-sent comments. While it is zero, the call can simply be repeated."""
     can_continue: _builtins.bool
@@ -294,6 +295,10 @@ class Journal(_message.Message):
     def seams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The positions of the deltas that did not give exactly one event. Far from these, a replay may join deltas."""
 
+    @_builtins.property
+    def weight_versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each WeightsSpec.version that the answer has run on, in order."""
+
     def __init__(
         self,
         *,
@@ -308,10 +313,11 @@ class Journal(_message.Message):
         details: _abc.Iterable[Global___DeltaDetail] | None = ...,
         seams: _abc.Iterable[_builtins.int] | None = ...,
         id_seed: _builtins.int = ...,
+        weight_versions: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "can_continue", b"can_continue"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "adapter", b"adapter", "cached_tokens", b"cached_tokens", "can_continue", b"can_continue", "created", b"created", "delivered", b"delivered", "delta_sizes", b"delta_sizes", "details", b"details", "id_seed", b"id_seed", "seams", b"seams", "token_ids", b"token_ids", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue", "adapter", b"adapter", "cached_tokens", b"cached_tokens", "can_continue", b"can_continue", "created", b"created", "delivered", b"delivered", "delta_sizes", b"delta_sizes", "details", b"details", "id_seed", b"id_seed", "seams", b"seams", "token_ids", b"token_ids", "weight_versions", b"weight_versions", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__can_continue: _TypeAlias = _typing.Literal["can_continue"]  # noqa: Y015
     _WhichOneofArgType__can_continue: _TypeAlias = _typing.Literal["_can_continue", b"_can_continue"]  # noqa: Y015

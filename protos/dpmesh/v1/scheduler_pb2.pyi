@@ -277,6 +277,7 @@ class HeartbeatRequest(_message.Message):
     ENDED_FIELD_NUMBER: _builtins.int
     OBEYED_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_CLEARED_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each heartbeat of an incarnation. One that does not is ignored."""
     state: _fleet_pb2.ReplicaState.ValueType
@@ -285,6 +286,8 @@ class HeartbeatRequest(_message.Message):
     """ReplicaCommand.number of the latest order on this stream that `state` already reflects. Zero before
     the first, and always from a replica that does not number orders.
     """
+    cache_cleared: _builtins.bool
+    """Its prefix cache has been emptied since the previous heartbeat."""
     @_builtins.property
     def info(self) -> _fleet_pb2.ReplicaInfo:
         """Required in the first heartbeat on a stream, and sent again when it changes."""
@@ -323,10 +326,11 @@ class HeartbeatRequest(_message.Message):
         ended: _abc.Iterable[_builtins.int] | None = ...,
         obeyed: _builtins.int = ...,
         output_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        cache_cleared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "ended", b"ended", "first_tokens", b"first_tokens", "info", b"info", "load", b"load", "obeyed", b"obeyed", "output_tokens", b"output_tokens", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "cache_cleared", b"cache_cleared", "ended", b"ended", "first_tokens", b"first_tokens", "info", b"info", "load", b"load", "obeyed", b"obeyed", "output_tokens", b"output_tokens", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -375,6 +379,7 @@ class ReplicaCommand(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     NOW_FIELD_NUMBER: _builtins.int
     MOVES_FIELD_NUMBER: _builtins.int
+    WAKE_FIELD_NUMBER: _builtins.int
     heartbeat_interval_s: _builtins.float
     """The shortest time to leave between heartbeats. It grows with the fleet."""
     drain: _builtins.bool
@@ -385,6 +390,8 @@ class ReplicaCommand(_message.Message):
     """
     now: _builtins.bool
     """With `drain`: advise every request to move."""
+    wake: _builtins.bool
+    """A request waits for this dozing replica."""
     @_builtins.property
     def moves(self) -> _containers.RepeatedCompositeFieldContainer[_lease_pb2.Move]:
         """Requests to advise to move. A lease that has ended is ignored."""
@@ -397,10 +404,11 @@ class ReplicaCommand(_message.Message):
         number: _builtins.int = ...,
         now: _builtins.bool = ...,
         moves: _abc.Iterable[_lease_pb2.Move] | None = ...,
+        wake: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drain", b"_drain", "_heartbeat_interval_s", b"_heartbeat_interval_s", "drain", b"drain", "heartbeat_interval_s", b"heartbeat_interval_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain", b"_drain", "_heartbeat_interval_s", b"_heartbeat_interval_s", "drain", b"drain", "heartbeat_interval_s", b"heartbeat_interval_s", "moves", b"moves", "now", b"now", "number", b"number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain", b"_drain", "_heartbeat_interval_s", b"_heartbeat_interval_s", "drain", b"drain", "heartbeat_interval_s", b"heartbeat_interval_s", "moves", b"moves", "now", b"now", "number", b"number", "wake", b"wake"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drain: _TypeAlias = _typing.Literal["drain"]  # noqa: Y015
     _WhichOneofArgType__drain: _TypeAlias = _typing.Literal["_drain", b"_drain"]  # noqa: Y015

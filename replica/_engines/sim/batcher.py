@@ -124,11 +124,7 @@ class Batcher:
         """`hidden` is how many of the newest waiting sequences came too late for this step."""
         preempted = False
         while len(self.decoding) > self.kv.free_tokens:
-            seq = next(reversed(self.prefilling or self.decoding))
-            self.on_preempt(seq)
-            self._evict(seq)
-            self.waiting.appendleft(seq)
-            self._waiting_tokens += seq.prompt_tokens + seq.generated
+            self._preempt_newest()
             preempted = True
         cost, decodes = self.hardware.step_time, len(self.decoding)
         self.kv.grow(decodes)
@@ -176,6 +172,19 @@ class Batcher:
         for seq in ended:
             self._evict(seq)
         return begun, ended
+
+    def clear_cache(self) -> None:
+        """Running sequences will be computed again. Call it between steps."""
+        while self.prefilling or self.decoding:
+            self._preempt_newest()
+        self.kv = KvCache(self.hardware.kv_tokens)
+
+    def _preempt_newest(self) -> None:
+        seq = next(reversed(self.prefilling or self.decoding))
+        self.on_preempt(seq)
+        self._evict(seq)
+        self.waiting.appendleft(seq)
+        self._waiting_tokens += seq.prompt_tokens + seq.generated
 
     def _admit(self, seq: Sequence) -> bool:
         """Room for the whole prompt is set aside at once."""

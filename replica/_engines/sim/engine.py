@@ -10,34 +10,19 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
-from dpmesh._errors import MeshError, invalid
-from dpmesh.replica._engines.engine import HttpReply, LoadedAdapter, Work
-from dpmesh.replica._engines.fingerprint import adapter_version, fingerprint
+from dpmesh._errors import MeshError
+from dpmesh.replica._engines.engine import HttpReply, LoadedAdapter, WeightsError, Work
+from dpmesh.replica._engines.fingerprint import adapter_version, fingerprint, identity
 from dpmesh.replica._engines.sim import openai, text
-from dpmesh.replica._engines.sim.batcher import BLOCK_TOKENS, Batcher, Hardware, Sequence
-from dpmesh.replica._engines.sim.choice import SimChoice
+from dpmesh.replica._engines.sim.batcher import BLOCK_TOKENS, Batcher, Sequence
+from dpmesh.replica._engines.sim.choice import SimChoice, output_limit
+from dpmesh.replica._engines.sim.parts import SimAdapter, SimSettings
 from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND, REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import Load
 from dpmesh.v1.replica_pb2 import HttpRequest
 
-_MAX_LOGPROBS = 20
 _DELTAS_PER_TURN = 64  # of the event loop, in a replay
-
-
-@dataclass(frozen=True)
-class SimSettings:
-    """What the sim engine's flags have set."""
-
-    model: str
-    aliases: tuple[str, ...] = ()
-    weights: int = 1
-    max_loras: int = 1
-    hardware: Hardware = field(default_factory=Hardware)
-    max_model_len: int = 131_072
-    seed: int = 0
-    crash_on: str | None = None
-    freeze_on: str | None = None
 
 
 @dataclass(eq=False)
@@ -49,24 +34,6 @@ class _Generation:
     unbegun: set[int]  # the prompts that have yet to give a token here
     outputs: deque[pb.Output] = field(default_factory=deque)
     ready: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-@dataclass
-class _Adapter:
-    """A LoRA adapter on the sim engine, where it only changes which tokens are made up."""
-
-    offered: dict[str, int]
-    name: str
-    version: int
-
-    def serve(self) -> None:
-        self.offered[self.name] = self.version
-
-    def withdraw(self) -> None:
-        del self.offered[self.name]
-
-    async def unload(self) -> None:
-        """It holds nothing."""
 
 
 class SimEngine:
@@ -82,7 +49,9 @@ class SimEngine:
         self._batcher = Batcher(settings.hardware)
         self._choices: dict[Sequence, tuple[_Generation, SimChoice]] = {}
         self._rng = random.Random(settings.seed)
-        self._frozen = False
+        self._frozen = self._paused = False
+        self._stepping = asyncio.Lock()
+        self.can_sleep = True
         self._has_work = asyncio.Event()
         self._dead = asyncio.Event()
 
@@ -96,7 +65,7 @@ class SimEngine:
     async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
         """A folder must look like an adapter. Any other name is taken on trust, as a model's is."""
         version = adapter_version(name, Path(source)) if os.path.isabs(source) else fingerprint(name, source)
-        return _Adapter(self.adapters, name, version)
+        return SimAdapter(self.adapters, name, version)
 
     async def explain_silence(self) -> str:
         return ""
@@ -106,7 +75,50 @@ class SimEngine:
         return "a prompt matched --sim-crash-on"
 
     async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
+        if request.path == "/reset_prefix_cache":
+            await self.take_version(0)
+            reply.start(200, "application/json")
+            return reply.write(b'{"success":true}', last=True)
         await openai.answer(self._generate, self.models[0], request, work, reply)
+
+    async def find_weights(self, source: str) -> tuple[str, int]:
+        """A folder must exist. Any other name is taken on trust, as a model's is."""
+        if os.path.isabs(source) and not os.path.isdir(source):  # noqa: ASYNC240
+            raise WeightsError(f"there is no folder {source}")
+        return source, fingerprint(identity(source, None), self._settings.quantization)
+
+    async def abort_all(self) -> None:
+        for seq, (stream, choice) in list(self._choices.items()):
+            del self._choices[seq]
+            self._batcher.remove(seq)
+            stream.outputs.append(pb.Output(index=choice.index, finish_reason=pb.FINISH_REASON_ABORT))
+            stream.ready.set()
+
+    async def pause(self) -> None:
+        self._paused = True
+        async with self._stepping:
+            pass
+
+    async def load_weights(self, place: str | None) -> None:
+        if place and self._settings.crash_on and self._settings.crash_on in place:
+            raise RuntimeError("the weights' name matches --sim-crash-on")
+        self.weights = (await self.find_weights(place))[1] if place else self.weights
+
+    async def take_version(self, version: int) -> None:
+        async with self._stepping:
+            self._batcher.clear_cache()
+        for _, choice in self._choices.values():
+            choice.sampler.use(choice.tokens, self.weights ^ choice.adapter)
+
+    async def sleep(self, level: int) -> None:
+        self._batcher.clear_cache()
+
+    async def wake_weights(self) -> None:
+        """It holds nothing."""
+
+    async def resume(self) -> None:
+        self._paused = False
+        self._has_work.set()
 
     def can_check(self, request: HttpRequest) -> bool:
         return True
@@ -115,11 +127,12 @@ class SimEngine:
         loop = asyncio.get_running_loop()
         while await self._has_work.wait():
             due = loop.time()
-            while self._choices and not self._frozen and not self._dead.is_set():
-                # Timers fire late, so each step is timed from when the last one was due.
-                due = max(due, loop.time() - 0.002) + self._batcher.plan()
-                await asyncio.sleep(due - loop.time())
-                _, ended = self._batcher.finish()
+            while self._choices and not (self._frozen or self._paused or self._dead.is_set()):
+                async with self._stepping:
+                    # Timers fire late, so each step is timed from when the last one was due.
+                    due = max(due, loop.time() - 0.002) + self._batcher.plan()
+                    await asyncio.sleep(due - loop.time())
+                    _, ended = self._batcher.finish()
                 for seq in (*self._batcher.decoding, *ended):
                     self._emit(seq)
                 self._on_step()
@@ -136,7 +149,7 @@ class SimEngine:
             self._drill("\n".join(map(text.prompt_text, requests)))
         request, prompts = requests[0], list(map(text.prompt_ids, requests))
         params, journal, n = request.sampling, work.journal, request.sampling.n or 1
-        limits = [self._check(len(prompt), params) for prompt in prompts]
+        limits = [output_limit(len(prompt), params, self.capacity.max_model_len) for prompt in prompts]
         if request.model and request.model not in self.models:
             raise MeshError(MODEL_NOT_FOUND, f"model {request.model[:100]!r} does not exist")
         await work.stop_if_check()
@@ -152,6 +165,7 @@ class SimEngine:
                 text.Sampler(prompt, weights, self._random_stream(params, index)),
                 text.StopFilter(params.stop[:]),
                 limit,
+                adapter,
             )
             for number, (prompt, limit) in enumerate(zip(prompts, limits, strict=True))
             for index in range(n)
@@ -183,7 +197,6 @@ class SimEngine:
                     or token_id not in text.TEXTS
                 ):
                     raise journal.refuse("its journal is of another kind of engine or request")
-                choices[delta.choice].tokens.append(token_id)
                 yield choices[delta.choice].next(token_id)
             if delta.position % _DELTAS_PER_TURN == _DELTAS_PER_TURN - 1:
                 await asyncio.sleep(0)
@@ -228,25 +241,6 @@ class SimEngine:
     def _check_alive(self) -> None:
         if self._dead.is_set():
             raise MeshError(REPLICA_LOST, "the engine died: a prompt matched --sim-crash-on")
-
-    def _check(self, prompt_tokens: int, params: pb.SamplingParams) -> int:
-        """Returns how many tokens to generate."""
-        limit = self.capacity.max_model_len
-        wanted = params.max_tokens if params.HasField("max_tokens") else 1
-        rules = {
-            "the prompt is empty": prompt_tokens > 0,
-            "max_tokens must be at least 1": wanted > 0,
-            "temperature must not be negative": params.temperature >= 0,
-            "top_p must be in (0, 1]": 0 < params.top_p <= 1 or not params.HasField("top_p"),
-            "a stop string is empty": all(params.stop),
-            f"logprobs must be at most {_MAX_LOGPROBS}": params.logprobs <= _MAX_LOGPROBS,
-            f"this model's maximum context length is {limit} tokens, but the request has {prompt_tokens} "
-            f"in the prompt and {wanted} in the output": prompt_tokens < limit and wanted <= limit,
-        }
-        for problem, holds in rules.items():
-            if not holds:
-                raise invalid(problem)
-        return min(params.max_tokens or text.NATURAL_END_TOKENS, limit - prompt_tokens)
 
     def _random_stream(self, params: pb.SamplingParams, index: int) -> random.Random | None:
         if params.HasField("temperature") and params.temperature == 0:

@@ -13,7 +13,8 @@ from dpmesh.replica._engines.engine import Engine, EngineSpec, Footprint
 from dpmesh.replica._engines.fingerprint import fingerprint, identity
 from dpmesh.replica._engines.ranks import read_ranks
 from dpmesh.replica._engines.sim.batcher import Hardware
-from dpmesh.replica._engines.sim.engine import SimEngine, SimSettings
+from dpmesh.replica._engines.sim.engine import SimEngine
+from dpmesh.replica._engines.sim.parts import SimSettings
 
 
 class _SimParser(argparse.ArgumentParser):
@@ -43,7 +44,8 @@ def _parse(spec: EngineSpec) -> tuple[SimSettings, argparse.Namespace]:
     parser.add_argument(*spellings("served-model-name"), nargs="+", default=[])
     parser.add_argument(*spellings("seed"), type=int)
     parser.add_argument(*spellings("enable-lora"), action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument(*spellings("enable-expert-parallel"), action="store_true")
+    for name in ("enable-expert-parallel", "enable-sleep-mode"):
+        parser.add_argument(*spellings(name), action="store_true")
     args = parser.parse_args(ranks.other_flags if (ranks := read_ranks(spec.flags)) else spec.flags)
     for name in sizes:
         if not 0 < getattr(args, name.replace("-", "_")) < 2**31:
@@ -53,6 +55,7 @@ def _parse(spec: EngineSpec) -> tuple[SimSettings, argparse.Namespace]:
         model=model,
         aliases=tuple(aliases),
         weights=fingerprint(identity(spec.model, args.revision), args.quantization),
+        quantization=args.quantization,
         max_loras=args.max_loras if args.enable_lora else 0,
         hardware=Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.sim_kv_tokens, args.sim_speed),
         max_model_len=args.max_model_len,

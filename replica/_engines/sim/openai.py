@@ -15,7 +15,7 @@ from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.replica_pb2 import HttpRequest
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_FINISH = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
+_FINISH = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length", pb.FINISH_REASON_ABORT: "abort"}
 Json = dict[str, Any]
 Generate = Callable[[list[pb.GenerateRequest], Work], AsyncGenerator[pb.GenerateResponse, None]]
 

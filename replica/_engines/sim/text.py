@@ -70,6 +70,9 @@ class Sampler:
 
     def __init__(self, prompt: Sequence[int], weights: int, rng: random.Random | None) -> None:
         self._rng = rng
+        self.use(prompt, weights)
+
+    def use(self, prompt: Sequence[int], weights: int) -> None:
         self._state = _fold(1, weights)
         for token_id in prompt:
             self._state = _fold(self._state, token_id)

@@ -31,6 +31,7 @@ from dpmesh.replica._engines.scratch import scratch_folder
 from dpmesh.replica._engines.vllm import adapters, asgi, compat, extending, flags, neighbours, typed
 from dpmesh.replica._engines.vllm.continuing.trial import find_continuation
 from dpmesh.replica._engines.vllm.offline.routes import add_routes
+from dpmesh.replica._engines.vllm.pausing import VllmPausing
 from dpmesh.replica._engines.vllm.progress import PrefillProgress
 from dpmesh.replica._engines.vllm.proxy import EngineProxy
 from dpmesh.replica._engines.vllm.silence import Silence, compile_caches
@@ -41,7 +42,8 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 
 _DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
 _MEDIA = re.compile(r'"\w*(image|audio|video|file|source|embeds|features|uuid)\w*":')  # as a key in JSON
-_SLOW_ORDERS = ("/start_profile", "/stop_profile")  # the engine takes no step while it writes a profile
+# The engine takes no step while it carries these out.
+_SLOW_ORDERS = ("/start_profile", "/stop_profile", "/collective_rpc", "/init_weight_transfer_engine")
 _UNKNOWN_STEP = PrefillProgress(0, 0, 0)  # under a --scheduler-cls that does not derive from vLLM's
 
 
@@ -74,7 +76,7 @@ class _StepListener(StatLoggerBase):
             self._on_step()
 
 
-class VllmEngine:
+class VllmEngine(VllmPausing):
     """The default `Engine`. Making one loads the model, and `serving` starts its app."""
 
     def __init__(self, spec: EngineSpec, on_step: Callable[[], None]) -> None:
@@ -207,7 +209,7 @@ class VllmEngine:
 
     async def explain_silence(self) -> str:
         if self._orders:
-            return "it is starting or saving a profile"
+            return "it is carrying out an order, such as saving a profile"
         return await asyncio.get_running_loop().run_in_executor(self._looking, self._silence.reason)
 
     async def wait_dead(self) -> str:

@@ -56,6 +56,7 @@ class EngineProxy:
         self._prefilling: dict[str, Work] = {}
         self._followers: dict[str, Callable[[Any], None]] = {}
         self._core_aborts = False
+        self._aborted: set[str] = set()  # on purpose
         self.adapter_versions: dict[int, int] = {}  # by vLLM's id
         self.continuation = CONTINUATION_NONE
         processor, add_request = llm.output_processor, llm.output_processor.add_request
@@ -129,6 +130,10 @@ class EngineProxy:
         work = _current.get().work
         return self._submit(self._llm.encode, work, prompt, pooling_params, request_id, options, 0, None)
 
+    async def abort_all(self) -> None:
+        self._aborted.update(running := list(self._llm.output_processor.external_req_ids))
+        await self._llm.abort(running)
+
     def report_first_tokens(self) -> None:
         """Call it after each step. An unstreamed request yields nothing until its end."""
         processor = self._llm.output_processor
@@ -172,7 +177,7 @@ class EngineProxy:
                     if isinstance(output.outputs, list):
                         for completion in output.outputs:
                             work.output_tokens += len(completion.token_ids)
-                        if output.finished:
+                        if output.finished and engine_id not in self._aborted:
                             self._check_not_aborted(output.outputs)
                     output.request_id = request_id
                     yield output
@@ -183,6 +188,7 @@ class EngineProxy:
         finally:
             self._prefilling.pop(engine_id, None)
             self._followers.pop(engine_id, None)
+            self._aborted.discard(engine_id)
             # vLLM counts a request for ever if it fails, or is cancelled, on the way to the engine core.
             if not started and not self._llm.errored:
                 await self._llm.abort(engine_id)

@@ -21,6 +21,7 @@ _FINISH = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
+    "abort": pb.FINISH_REASON_ABORT,
 }
 _REASONS = {
     400: reasons.INVALID_REQUEST,

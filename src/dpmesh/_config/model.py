@@ -53,6 +53,11 @@ class ModelConfig:
         f"how long the load must stay low before replicas are removed (default: {SCALE_DOWN_AFTER_S:g})",
         number(float, 1, MAX_WAIT_S),
     )
+    sleep_after_s: float | None = setting(
+        None,
+        "a replica that has been idle this long sleeps until a request comes; such models may share GPUs",
+        number(float, 1, MAX_WAIT_S),
+    )
     slo: SloSettings = field(default_factory=SloSettings)
     locate: Callable[[str], str] = str  # adds to an error's message where its cause was written
 

@@ -20,6 +20,7 @@ from dpmesh._limits import MAX_REPLICAS
 from dpmesh.v1.adapters_pb2 import AdapterSet
 from dpmesh.v1.operations_pb2 import ModelPlan
 from dpmesh.v1.spec_pb2 import SloSpec
+from dpmesh.v1.weights_pb2 import WeightsSpec
 
 FORMAT = 1
 FILE_NAME = "state.json"
@@ -34,6 +35,7 @@ class SavedModel:
     plan: ModelPlan  # with only its spec, this supervisor's share and the aliases
     adapters: AdapterSet
     slo: SloSpec = field(default_factory=SloSpec)
+    weights: WeightsSpec = field(default_factory=WeightsSpec)  # from `lasting`
 
     def changes(self) -> str:
         """In words, or nothing if there are none."""
@@ -52,7 +54,15 @@ class SavedModel:
             found.append(f"the adapter(s) {', '.join(names[:5])}{more}")
         if stated := from_proto(self.slo.stated):
             found.append(f"the SLO {as_flags(stated)}")
+        if self.weights.version:
+            found.append(f"version {self.weights.version} of the weights, from {self.weights.source}")
         return "; ".join(found)
+
+
+def lasting(spec: WeightsSpec) -> WeightsSpec:
+    """The part that should outlast a restart: no pause, and no weights that only the engines had."""
+    kept = ("model", "serial", *(("version", "source", "identity", "lineage") if spec.source else ()))
+    return WeightsSpec(**{name: getattr(spec, name) for name in kept})
 
 
 def command_digest(model: ModelConfig) -> str:
@@ -150,7 +160,7 @@ def _checksum(body: object) -> str:
 
 
 def _to_json(model: SavedModel) -> dict[str, Any]:
-    parts = {"plan": model.plan, "adapters": model.adapters, "slo": model.slo}
+    parts = {"plan": model.plan, "adapters": model.adapters, "slo": model.slo, "weights": model.weights}
     written = {key: MessageToDict(part, preserving_proto_field_name=True) for key, part in parts.items()}
     return {"command": model.command, **written}
 
@@ -160,7 +170,8 @@ def _from_json(name: str, found: dict[str, Any]) -> SavedModel:
     plan = ParseDict(found["plan"], ModelPlan(), ignore_unknown_fields=True)
     adapters = ParseDict(found["adapters"], AdapterSet(), ignore_unknown_fields=True)
     slo = ParseDict(found.get("slo", {}), SloSpec(), ignore_unknown_fields=True)
-    misnamed = not plan.spec.name == adapters.model == (slo.model or name) == name
+    weights = ParseDict(found.get("weights", {}), WeightsSpec(), ignore_unknown_fields=True)
+    misnamed = not plan.spec.name == adapters.model == (slo.model or name) == (weights.model or name) == name
     if misnamed or plan.replicas > MAX_REPLICAS or fault(slo.stated):
         raise ValueError(f"its entry for {name[:100]!r} makes no sense")
-    return SavedModel(str(found["command"]), plan, adapters, slo)
+    return SavedModel(str(found["command"]), plan, adapters, slo, weights)

@@ -161,8 +161,9 @@ class ContinuedPrompt:
             async for _, output in outputs:
                 for completion in output.outputs:
                     self._choices[completion.index].last.finish_reason = completion.finish_reason
-                    for span in (getattr(completion, "weight_versions", None) or ())[:1]:
-                        span.start = 0
+                    if len(self._work.journal.weight_versions) < 2:  # or where each began is not known
+                        for span in (getattr(completion, "weight_versions", None) or ())[:1]:
+                            span.start = 0
                     if not self._streams:
                         recorder.ended[completion.index] = completion
                 if is_first := self._first is None:

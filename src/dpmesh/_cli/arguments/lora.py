@@ -9,12 +9,14 @@ def add(commands: Commands) -> None:
     adding = command(
         verbs,
         "add",
-        "lora:add",
+        "loaded.lora:add",
         "serve an adapter on every replica of a model, or replace one",
         "dpctl lora add sql /models/sql-lora  # requests then give sql as their model",
         "dpctl lora add sql my-org/sql-lora --model Qwen/Qwen3-8B -o json",
     )
-    removing = command(verbs, "remove", "lora:remove", "stop serving an adapter", "dpctl lora remove sql")
+    removing = command(
+        verbs, "remove", "loaded.lora:remove", "stop serving an adapter", "dpctl lora remove sql"
+    )
     for parser in (adding, removing):
         parser.add_argument("name", type=text, metavar="NAME", help="what requests give as their model")
     adding.add_argument(
@@ -29,7 +31,7 @@ def add(commands: Commands) -> None:
     listing = command(
         verbs,
         "list",
-        "lora:list_adapters",
+        "loaded.lora:list_adapters",
         "show each adapter, and the replicas that serve it",
         "dpctl lora list",
         "dpctl lora list -o json",

@@ -3,13 +3,15 @@
 from dpmesh._cli.arguments.kinds import Commands, Parser, add_credentials, add_output, command, group
 from dpmesh._config.mesh import address
 from dpmesh._config.setting import number, text
+from dpmesh._config.shim import ShimSettings
+from dpmesh._net.address import Address
 
 
 def add(commands: Commands) -> None:
     verbs = group(commands, "replicas", "list, drain or restart replicas, or read their logs")
     for add_verb in (_list, _drain, _restart, _logs):
         add_verb(verbs)
-    for add_command in (_status, _top, _explain, _wait, _generate, _drain_shim):
+    for add_command in (_status, _top, _explain, _wait, _generate, _drain_shim, _usage):
         add_command(commands)
 
 
@@ -126,3 +128,14 @@ def _drain_shim(commands: Commands) -> None:
     parser.add_argument("shim", type=address, metavar="HOST:PORT", help="its gRPC port")
     add_credentials(parser)
     _add_drain(parser)
+
+
+def _usage(commands: Commands) -> None:
+    summary = "show the requests and tokens of each tenant"
+    examples = ["dpctl usage", "dpctl usage 10.0.0.1:7071 10.0.0.2:7071 -o json"]
+    parser = command(commands, "usage", "operate:usage", summary, *examples)
+    parser.epilog = "The scheduler is not asked. Its address only finds a token that `dpctl up` made."
+    own = Address(ShimSettings.host, ShimSettings.grpc_port)
+    explained = f"the gRPC port of each shim to add up (default: {own})"
+    parser.add_argument("shims", type=address, nargs="*", default=[own], metavar="HOST:PORT", help=explained)
+    add_output(parser)

@@ -107,6 +107,7 @@ def _add_replica(parser: Parser, models: str | None = None) -> None:
     parser.add_argument("--name", type=text, metavar="ALIAS", help="serve the model under this name")
     add_engine(parser, default="vllm")
     add_settings(parser, MeshConfig, "drain_timeout", "stall_timeout")
+    add_settings(parser, ModelConfig, "sleep_after")
 
 
 def _add_keys(parser: Parser) -> None:

@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 from dpmesh._cli import access, tables
 from dpmesh._errors import MeshError, StartError, UsageError, printable
-from dpmesh._lifecycle import FAILED, READY
+from dpmesh._lifecycle import DOZING, FAILED, READY
 from dpmesh.client._control import Control
 from dpmesh.client._health import Sight, judge
 from dpmesh.v1 import fleet_pb2 as fleet
@@ -72,7 +72,7 @@ def _count_ready(replicas: list[fleet.ReplicaStatus], wanted: int) -> int:
         cause, _, last_lines = failed[0].last_error.partition("\n")
         print(printable(last_lines), file=sys.stderr)
         raise StartError(f"replica {failed[0].info.id} failed: {cause}")
-    return sum(replica.state == READY for replica in replicas)
+    return sum(replica.state in (READY, DOZING) for replica in replicas)
 
 
 async def generate(args: Namespace) -> None:

@@ -114,6 +114,7 @@ async def shim(args: Namespace) -> None:
 
 
 async def replica(args: Namespace) -> None:
+    from dpmesh.replica._control.turn import LOCKS_VARIABLE
     from dpmesh.replica._engines.engine import EngineSpec, new_replica_id
     from dpmesh.replica._server import ReplicaSettings, serve_replica
 
@@ -129,6 +130,8 @@ async def replica(args: Namespace) -> None:
         args.replica_id or new_replica_id(),
         credentials,
         args.stall_timeout,
+        args.sleep_after,
+        os.environ.get(LOCKS_VARIABLE, ""),
     )
     with _telemetry.tracing("dpmesh-replica") as tracer:
         async with serve_replica(settings, tracer) as running, background(liveness.pulse()):
