@@ -8,7 +8,6 @@ from dpmesh._requests import new_request_id
 from dpmesh.replica._engines.engine import Engine, Work
 from dpmesh.replica._engines.journal import Journal
 from dpmesh.replica._engines.vllm.continuing import resuming
-from dpmesh.replica._engines.vllm.proxy import EngineProxy
 from dpmesh.v1 import replica_pb2
 from dpmesh.v1.fleet_pb2 import CONTINUATION_EXACT, CONTINUATION_NONE, CONTINUATION_PLAIN
 from dpmesh.v1.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
@@ -17,7 +16,7 @@ _log = logging.getLogger(__name__)
 _EARLIER = (1, 2, 3)
 
 
-async def find_continuation(engine: Engine, proxy: EngineProxy, *, resumes: bool) -> None:
+async def find_continuation(engine: Engine, proxy: Any, *, resumes: bool) -> None:
     """Sets `proxy.continuation` to the most that works. `resumes` is as `extend` returned it."""
     config = proxy.vllm_config
     if "generate" not in await proxy.get_supported_tasks():

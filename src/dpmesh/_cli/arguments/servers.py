@@ -70,6 +70,7 @@ def add(commands: Commands) -> None:
     _add_keys(shim)
     add_settings(shim, MeshConfig, "drain_timeout")
     _add_replica(replica)
+    add_settings(replica, ModelConfig, "sleep_after")
     replica.add_argument(
         "--listen",
         type=address,
@@ -107,7 +108,6 @@ def _add_replica(parser: Parser, models: str | None = None) -> None:
     parser.add_argument("--name", type=text, metavar="ALIAS", help="serve the model under this name")
     add_engine(parser, default="vllm")
     add_settings(parser, MeshConfig, "drain_timeout", "stall_timeout")
-    add_settings(parser, ModelConfig, "sleep_after")
 
 
 def _add_keys(parser: Parser) -> None:
