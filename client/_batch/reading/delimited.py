@@ -1,7 +1,6 @@
 """Reads CSV as spreadsheets and people save it. Every cell stays text."""
 
 import csv
-import re
 from collections.abc import Iterator
 from itertools import chain, islice
 
@@ -44,14 +43,10 @@ def read_records(name: str, lines: Iterator[str], recipe: Recipe) -> Iterator[tu
 def _find_header(name: str, top: list[str], recipe: Recipe) -> tuple[int, str, list[str]]:
     """The first line with the prompt's columns, in any case and spacing. What stands above it is a title."""
     needed = [recipe.named_columns] if recipe.named_columns else [["prompt"], ["messages"], ["url", "body"]]
-    known = {_plain(key): key for key in chain(recipe.settings, ["custom_id", "method"], *needed)}
     for above, line in enumerate(top):
         for separator in _SEPARATORS:
-            cells = [
-                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ]
-            spelt = (known.get(_plain(cell), cell) for cell in cells)
-            header = [cell if key in cells else key for cell, key in zip(cells, spelt, strict=True)]
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            header = recipe.respelt(cells)
             if any(set(columns) <= set(header) for columns in needed):
                 if len(set(header) - {""}) < len(header) - header.count(""):
                     raise UsageError(f"{name}, line {above + 1}: the header has two columns of one name")
@@ -62,7 +57,3 @@ def _find_header(name: str, top: list[str], recipe: Recipe) -> tuple[int, str, l
         f"{name} has no header with {wanted}; it begins {first[:120]!r}. "
         "Name its columns in --prompt-column or --prompt-template"
     )
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).casefold()

@@ -138,7 +138,7 @@ def _records(name: str, format: str, file: IO[bytes], recipe: Recipe) -> _Record
         need_pyarrow()
         from dpmesh.client._batch.reading.parquet import read_rows
 
-        return enumerate(read_rows(file, name, MAX_ROWS), 1)
+        return enumerate(read_rows(file, name, recipe, MAX_ROWS), 1)
     lines = _lines(name, file)
     if format == "csv":
         return read_records(name, lines, recipe)

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dpmesh._errors import UsageError
+from dpmesh.client._batch.reading.recipe import Recipe
 
 PIECE_ROWS = 4096
 PIECE_BYTES = 8 << 20
@@ -35,11 +36,11 @@ def pieces(table: Any, columns: list[str] | None = None) -> Iterator[Any]:
         yield from table.iter_batches(rows, [number], columns, use_threads=False)
 
 
-def read_rows(file: IO[bytes], name: str, max_rows: int) -> Iterator[dict[str, Any]]:
+def read_rows(file: IO[bytes], name: str, recipe: Recipe, max_rows: int) -> Iterator[dict[str, Any]]:
     with opened(file, name) as table:
         if table.metadata.num_rows > max_rows:
             raise UsageError(f"{name} is over the limit of {max_rows:,} rows; split it")
-        names = table.schema_arrow.names
+        names = recipe.respelt(table.schema_arrow.names)
         if len(set(names)) < len(names):
             raise UsageError(f"{name} has two columns of one name")
         for piece in pieces(table):

@@ -1,6 +1,7 @@
 """Says how the columns of a row become a request: which is the prompt, which are settings, and which data."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from string import Formatter
@@ -88,6 +89,13 @@ class Recipe:
             return frozenset(self.setting_columns)
         return frozenset(() if self.named_columns else SETTINGS)
 
+    def respelt(self, header: Sequence[str]) -> list[str]:
+        """A table's names, with those that mean something spelt as expected: "Max Tokens" is max_tokens."""
+        expected = self.named_columns or ("prompt", "messages", "method", "url", "body")
+        names = [name if name in expected else name.strip() for name in header]
+        known = {_plain(key): key for key in ("custom_id", *self.settings, *expected) if key not in names}
+        return [name if name in expected else known.get(_plain(name), name) for name in names]
+
     def request(self, columns: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
         """The route and the body for a plain row. Raises ValueError."""
         name, prompt = self._prompt(columns)
@@ -126,6 +134,10 @@ class Recipe:
                 "Choose the prompt with --prompt-column or --prompt-template"
             )
         return given[0], columns[given[0]]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
 
 
 def _as_text(value: object) -> str:

@@ -52,6 +52,7 @@ SAVED = {
     "misnamed.txt": jsonl(ROWS),
     "clean.parquet": parquet(TABLE),
     "unnamed": parquet(TABLE, compression="zstd", row_group_size=1),
+    "worded.parquet": parquet(TABLE.rename_columns(["id ", "PROMPT", "Max Tokens", "stop"])),
     "coded.parquet": parquet(TABLE.set_column(1, "prompt", TABLE["prompt"].dictionary_encode())),
 }
 
