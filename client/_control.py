@@ -245,6 +245,13 @@ class Control:
         """The model's version of the weights and its pause, and the replicas that have got so far."""
         return await self._order("GetWeights", weights_pb2.GetWeightsRequest(model=model))
 
+    async def _receive_weights(self, model: str, *, receiving: bool) -> WeightsStatus:
+        """Comes before and after a trainer's transfer. As in vLLM, only a pause ends running requests."""
+        is_paused = (await self.weights(model)).spec.paused
+        mode = _mode(None if is_paused else "keep")
+        request = weights_pb2.UpdateWeightsRequest(model=model, mode=mode, receiving=receiving)
+        return await self._order("UpdateWeights", request)
+
     async def _order(self, method: str, request: object) -> WeightsStatus:
         async with self._calling() as channel:
             status: WeightsStatus = await getattr(WeightsStub(channel), method)(request)

@@ -119,9 +119,11 @@ def route_table():
         RouteKind.SHIM: "The shim answers",
         RouteKind.ADMIN: "They are administrative, and need the mesh token",
     }
+    for_trainers = "They are [for trainers](../tasks/weights.md#drive-the-mesh-from-a-trainer)"
     paths = defaultdict(list)
     for route in ROUTES.values():
-        paths[kinds.get(route.kind) or f"Closed: {route.reason}"].append(route.path)
+        how = for_trainers if route.is_for_trainers else kinds.get(route.kind)
+        paths[how or f"Closed: {route.reason}"].append(route.path)
     return table(("Routes", "How they are served"), [(codes(each), how) for how, each in paths.items()])
 
 

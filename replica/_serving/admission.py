@@ -72,6 +72,7 @@ class Admission:
             self.cache_cleared()
         elif path in ("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine"):
             self.info.has_trainer = path.startswith("/init")
+            self.changed.set()
         elif path == "/finish_weight_update":
             self.has_trainers_weights = True
 

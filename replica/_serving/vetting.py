@@ -16,7 +16,9 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 def vetted(request: HttpRequest, trusted: bool) -> HttpRequest:
     """The request as the engine may have it. A caller with a key gets the checks that a shim makes."""
     route = route_of(request.path)
-    if not route or (route.kind in (RouteKind.SHIM, RouteKind.CLOSED) and route is not METRICS):
+    if not route or (
+        route.kind in (RouteKind.SHIM, RouteKind.PAUSING, RouteKind.CLOSED) and route is not METRICS
+    ):
         raise invalid(f"{request.path!r} is not an inference route")
     request.method = request.method or route.methods[0]
     if request.method not in route.methods:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
+DEV_MODE_VARIABLE = "VLLM_SERVER_DEV_MODE"
+
 
 class RouteKind(Enum):
     """How the mesh serves a route."""
@@ -17,6 +19,7 @@ class RouteKind(Enum):
     STORED = auto()  # the replica that holds the stored response answers it
     SHIM = auto()  # the shim answers it for the whole mesh
     ADMIN = auto()  # it needs the mesh token, and goes to every replica
+    PAUSING = auto()  # it needs the mesh token, and the scheduler carries it out for the whole model
     CLOSED = auto()  # it needs the mesh token, and is then refused with its `reason`
 
 
@@ -35,6 +38,7 @@ class HttpRoute:
     results: str = ""  # the reply's list with an entry for each sequence, if replicas can share a request
     is_form: bool = False  # its body is multipart/form-data, and not JSON
     is_public: bool = False  # it needs no key
+    is_for_trainers: bool = False  # a shim serves it only under DEV_MODE_VARIABLE
     reason: str = ""
 
     @cached_property
@@ -50,17 +54,19 @@ _GET = ("GET",)
 _PAIRS = ("text_1", "data_1", "queries", "query", "text_2", "data_2", "items", "documents")
 _RERANK = ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/generative_scoring")
 _RENDERED = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/cohere/v2/chat")
+_TRANSFERS = (
+    "/init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update /update_weights "
+    "/finish_weight_update /update_weight_version /collective_rpc"
+)
 _CLOSED = {
     "use `dpctl lora add` and `dpctl lora remove`, which reach every replica and last through restarts": (
         "/v1/load_lora_adapter /v1/unload_lora_adapter /adapters /adapters/{adapter_name}"
     ),
-    "the mesh would take a paused engine for a frozen one; use `dpctl replicas drain`": (
-        "/pause /resume /sleep /wake_up /release_kv_cache_memory /checkpoint/prepare /checkpoint/restore"
+    "the mesh would take the engine for a frozen one; use /sleep": (
+        "/release_kv_cache_memory /checkpoint/prepare /checkpoint/restore"
     ),
-    "the mesh must know which weights each replica has; use `dpctl rollout`": (
-        "/collective_rpc /init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update "
-        "/start_draft_weight_update /update_weights /finish_weight_update /update_weight_version "
-        "/weight_checker"
+    "the mesh must know which weights each replica has; use `dpctl weights`": (
+        "/start_draft_weight_update /weight_checker"
     ),
     "the mesh would take the aborts for a crash; a request ends when its caller disconnects": (
         "/abort_requests /inference/v1/abort_requests"
@@ -147,9 +153,12 @@ _ROWS = (
         HttpRoute(path, RouteKind.ADMIN)
         for path in ("/start_profile", "/stop_profile", "/is_scaling_elastic_ep")
     ),
+    *(HttpRoute(path, RouteKind.ADMIN, _GET) for path in ("/server_info", "/kv_event_sources")),
+    HttpRoute("/get_world_size", RouteKind.ADMIN, _GET, is_for_trainers=True),
+    *(HttpRoute(path, RouteKind.ADMIN, is_for_trainers=True) for path in _TRANSFERS.split()),
     *(
-        HttpRoute(path, RouteKind.ADMIN, _GET)
-        for path in ("/server_info", "/kv_event_sources", "/get_world_size")
+        HttpRoute(path, RouteKind.PAUSING, is_for_trainers=True)
+        for path in ("/pause", "/resume", "/sleep", "/wake_up")
     ),
     *(HttpRoute(path, RouteKind.ADMIN, _GET) for path in ("/is_sleeping", "/is_paused", "/weight_info")),
     *(

@@ -51,7 +51,11 @@ RPCS = {
     "Operations/WatchDirectory": CALLER,
 }
 PUBLIC_ROUTES = {"/health", "/ping", "/health_generate"}
-ADMIN_ROUTES = {path for path, route in ROUTES.items() if route.kind in (RouteKind.ADMIN, RouteKind.CLOSED)}
+ADMIN_ROUTES = {
+    path
+    for path, route in ROUTES.items()
+    if route.kind in (RouteKind.ADMIN, RouteKind.PAUSING, RouteKind.CLOSED)
+}
 
 
 def closed(tls=None, **key):

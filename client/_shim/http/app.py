@@ -1,5 +1,6 @@
 """Puts the shim's routes together, behind the check of the caller's key."""
 
+import os
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ from aiohttp import web
 from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import MeshError
 from dpmesh._net.gate import Role
-from dpmesh._routes import METRICS, ROUTES, HttpRoute, RouteKind, route_of
+from dpmesh._routes import DEV_MODE_VARIABLE, METRICS, ROUTES, HttpRoute, RouteKind, route_of
 from dpmesh.client._control import Control
 from dpmesh.client._shim.admission import ShimAdmission
 from dpmesh.client._shim.health import HealthRoutes
@@ -28,18 +29,20 @@ class Routes:
         self._admission = admission
         self._root_path = (settings.root_path or "").rstrip("/")
         self._cors = Cors(settings)
-        self.forwarding = Forwarding(admission, self._root_path)
+        self.forwarding = Forwarding(control, admission, self._root_path)
         self.app = web.Application()
         if self._cors.is_on:
             self.app.on_response_prepare.append(self._cors.mark)
 
+        serves_trainers = os.environ.get(DEV_MODE_VARIABLE, "0") not in ("", "0")
         defined = [
             *HealthRoutes(control, admission).routes(),
             *ModelRoutes(control, admission.router.directory).routes(),
             *Monitoring(control, admission).routes(),
         ]
         for route in (route for route in ROUTES.values() if route.kind is not RouteKind.SHIM):
-            handler = _refuse if route.kind is RouteKind.CLOSED else self.forwarding.forward
+            is_off = route.kind is RouteKind.CLOSED or (route.is_for_trainers and not serves_trainers)
+            handler = _refuse if is_off else self.forwarding.forward
             # Without HEAD, which aiohttp would add to each GET and vLLM does not take.
             options = {"allow_head": False} if route.methods == ("GET",) else {}
             defined += [
@@ -92,10 +95,11 @@ class Routes:
 
 def _role(path: str) -> Role:
     route = ROUTES.get(path)
-    if route and route.kind in (RouteKind.ADMIN, RouteKind.CLOSED):
+    if route and route.kind in (RouteKind.ADMIN, RouteKind.PAUSING, RouteKind.CLOSED):
         return Role.ADMIN
     return Role.ANYONE if route and route.is_public else Role.CALLER
 
 
 async def _refuse(route: HttpRoute, request: web.Request) -> web.Response:
-    return status_response(404, f"dpmesh does not serve {route.path}: {route.reason}", route.path)
+    reason = route.reason or f"start the shim and the replicas with {DEV_MODE_VARIABLE}=1"
+    return status_response(404, f"dpmesh does not serve {route.path}: {reason}", route.path)

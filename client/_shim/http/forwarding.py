@@ -12,26 +12,31 @@ from dpmesh._errors import MeshError
 from dpmesh._routes import RESPONSES, HttpRoute, RouteKind
 from dpmesh.client._calls.call import Call
 from dpmesh.client._calls.demand import demand_of_http, order_of
+from dpmesh.client._calls.direct import HttpAnswer
+from dpmesh.client._control import Control
+from dpmesh.client._orders.engines import Engines
+from dpmesh.client._orders.training import Training
 from dpmesh.client._shim.admission import AdmittedRequest, ShimAdmission
 from dpmesh.client._shim.http.body import form_fields, read_body
 from dpmesh.client._shim.http.chunks import Chunks
-from dpmesh.client._shim.http.direct import Answer, StoredResponses, ask_each
 from dpmesh.client._shim.http.errors import error_response
 from dpmesh.client._shim.http.relay import Relay, header_text
+from dpmesh.client._shim.http.stored import StoredResponses
 from dpmesh.client._shim.http.waiting import RequestWatch, Watched
-from dpmesh.v1.error_pb2 import NO_REPLICA, REPLICA_NOT_FOUND
 from dpmesh.v1.operations_pb2 import ApiKey, Route
 from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
 KEY = web.RequestKey[ApiKey | None]("key")
 _CALLERS_ID = re.compile(r"[\x21-\x7e]{1,128}")
 _CREDENTIALS = (b"authorization", b"x-api-key")
+_REPLICA = "x-dpmesh-replica"
 
 
 class Forwarding:
     """The handler of every route that a replica answers."""
 
-    def __init__(self, admission: ShimAdmission, root_path: str) -> None:
+    def __init__(self, control: Control, admission: ShimAdmission, root_path: str) -> None:
+        self._control = control
         self._admission = admission
         self._router = admission.router
         self._root_path = root_path
@@ -68,8 +73,8 @@ class Forwarding:
                     fields.get("previous_response_id") if route.path.startswith(RESPONSES.path) else None
                 )
                 del body, fields
-                if route.kind is RouteKind.ADMIN:
-                    return await relay.whole(*await self._ask_all(request, start.http, headers))
+                if route.kind in (RouteKind.ADMIN, RouteKind.PAUSING):
+                    return await relay.whole(*await self._order(route, request, start.http, headers))
                 only = await self._stored.holder(stored_id, start.http) if stored_id else None
                 return await self._answer(route, admitted, model, start, relay, callers_id, only)
         except MeshError as error:
@@ -143,20 +148,14 @@ class Forwarding:
             self.watch.open.remove(watched)
             await relay.dismiss_helpers()
 
-    async def _ask_all(self, request: web.Request, http: HttpRequest, headers: CIMultiDict[str]) -> Answer:
-        """The first failure among the replicas, or else the first one's answer."""
-        replicas = self._router.directory.routes(request.query.get("model"))
-        if named := request.headers.get("x-dpmesh-replica"):
-            replicas = [replica for replica in replicas if replica.replica_id == named]
-            if not replicas:
-                raise MeshError(REPLICA_NOT_FOUND, f"no ready replica has the id {named!r}")
-        if not replicas:
-            raise MeshError(NO_REPLICA, "no replica is ready")
-        answers = zip(replicas, await ask_each(self._router, replicas, http, None), strict=True)
-        replica, worst = max(
-            answers, key=lambda pair: isinstance(pair[1], MeshError) or pair[1].status >= 400
+    async def _order(
+        self, route: HttpRoute, request: web.Request, http: HttpRequest, headers: CIMultiDict[str]
+    ) -> HttpAnswer:
+        engines = Engines(
+            self._control, self._router, request.query.get("model", ""), request.headers.get(_REPLICA, "")
         )
-        if isinstance(worst, MeshError):
-            raise worst
-        headers["x-dpmesh-replica"] = header_text(replica.replica_id)
-        return worst
+        if route.is_for_trainers:
+            return await Training(engines).answer(http)
+        replica_id, answer = await engines.answer(http)
+        headers[_REPLICA] = header_text(replica_id)
+        return answer

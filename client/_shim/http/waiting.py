@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 from dpmesh._errors import MeshError
+from dpmesh.client._calls.direct import HttpAnswer, ask
 from dpmesh.client._calls.router import Router
-from dpmesh.client._shim.http.direct import Answer, ask
 from dpmesh.client._shim.http.relay import Relay
 from dpmesh.v1.replica_pb2 import Start
 
@@ -26,7 +26,7 @@ class Watched:
     model: str
     unchecked: Start | None
     handler: "asyncio.Task[Any] | None"
-    refusal: Answer | None = None
+    refusal: HttpAnswer | None = None
     was_seen: bool = False
 
 

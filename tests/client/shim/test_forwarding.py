@@ -126,7 +126,7 @@ async def test_an_administrative_route_reaches_every_replica_and_reports_a_failu
     assert (await caller.http.post(f"{caller.url}/reset_prefix_cache", headers={"x-dpmesh-replica": "r2"})).ok
     assert [sum(r.path == "/reset_prefix_cache" for r in engine.requests) for engine in engines] == [1, 1, 2]
     async with caller.post("/sleep") as got:
-        assert (got.status, "dpctl replicas drain" in await got.text()) == (404, True)
+        assert (got.status, "VLLM_SERVER_DEV_MODE=1" in await got.text()) == (404, True)
     assert (await caller.post("/a_route_of_a_later_vllm")).status == 404
     assert not any(r.path in ("/sleep", "/a_route_of_a_later_vllm") for e in engines for r in e.requests)
 

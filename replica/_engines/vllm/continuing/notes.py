@@ -21,7 +21,7 @@ class PromptNotes(NamedTuple):
 
 @dataclass(slots=True)
 class Notes:
-    """`DeltaDetail.notes`."""
+    """What a delta holds besides its tokens, as kept in `DeltaDetail.notes`."""
 
     logprobs: Rows | None = None
     finish_reason: str | None = None
