@@ -43,25 +43,30 @@ def up(request, tmp_path_factory):
     with starting_up(engines.MODEL, "--tokenizer", folder, *FLAGS, *flags, bin=bin, env=env) as up:
         up.wait_ready(engines.BOOT_LIMIT_S)
         assert up.dpctl("wait", "--ready", 2, limit_s=engines.BOOT_LIMIT_S).returncode == 0
-        up.build, up.lacks = request.param, () if is_real else ("adapter", "weights")
+        up.build = request.param
         if is_real:
             added = up.dpctl("lora", "add", "sql", tiny.adapter(folder / "sql", seed=1, spread=0.1))
             assert added.returncode == 0, added.stderr
         yield up
 
 
-async def test_each_shape_is_unchanged_by_two_cuts(up, subtests):
-    for name, shape in SHAPES.items():
-        if shape.needs not in up.lacks:
-            with subtests.test(name):
-                parsed = await check_cuts(up.scheduler, name, POINTS[up.build])
-                assert parsed or up.build == "real"  # whose model may go on until it is out of tokens
+def shapes_of(build):
+    lacks = () if build == "real" else ("adapter", "weights")
+    return {name: shape for name, shape in SHAPES.items() if shape.needs not in lacks}
 
 
-async def test_a_long_answer_is_unchanged_though_its_replay_joins_deltas(up):
-    if up.build == "timed":  # it can be made to say anything
-        for name in LONG_SHAPES:
-            assert await check_cuts(up.scheduler, name, [(150, 120), (230, 40)])
+@pytest.mark.parametrize(
+    ("up", "name"), [(b, name) for b in POINTS for name in shapes_of(b)], indirect=["up"]
+)
+async def test_a_shape_is_unchanged_by_two_cuts(up, name):
+    parsed = await check_cuts(up.scheduler, name, POINTS[up.build])
+    assert parsed or up.build == "real"  # whose model may go on until it is out of tokens
+
+
+@pytest.mark.parametrize("name", LONG_SHAPES)
+@pytest.mark.parametrize("up", ["timed"], indirect=True)  # it can be made to say anything
+async def test_a_long_answer_is_unchanged_though_its_replay_joins_deltas(up, name):
+    assert await check_cuts(up.scheduler, name, [(150, 120), (230, 40)])
 
 
 async def test_all_shapes_at_once_outlive_a_quick_drain(up):
@@ -73,7 +78,7 @@ async def test_all_shapes_at_once_outlive_a_killed_replica(up):
 
 
 async def check_all_at_once(up, fault):
-    shapes = {name: shape for name, shape in SHAPES.items() if shape.needs not in up.lacks}
+    shapes = shapes_of(up.build)
     async with up.calling() as caller:
 
         async def answers():

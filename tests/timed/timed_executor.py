@@ -6,7 +6,8 @@ both. As in vLLM's V2 runner, seeded noise depends on the position, and a penalt
 
 TIMED_SPEED scales the pace, TIMED_STEP_US lists other step costs, TIMED_KV_TOKENS sizes
 the cache, TIMED_FIRST_WORD shifts the tokens, and TIMED_REQUEST_LOG names a file that gets each request's
-sampling parameters.
+sampling parameters. Reloading takes TIMED_RELOAD_S, after which a file named `salt` among the weights changes
+the greedy tokens.
 """
 
 import json
@@ -14,6 +15,7 @@ import os
 import random
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -35,7 +37,7 @@ KV_TOKENS = int(os.environ.get("TIMED_KV_TOKENS", 467_280))
 
 
 class Request:
-    def __init__(self, new, engine_rng):
+    def __init__(self, new, engine_rng, salt):
         params = new.sampling_params
         self.length = len(new.prefill_token_ids)
         self.prompt_length = len(new.prompt_token_ids)
@@ -46,6 +48,7 @@ class Request:
         self.top = params.logprobs
         self.rng, self.seed = params.temperature and engine_rng, params.seed
         self.digest = self.prompt_length if params.presence_penalty or params.frequency_penalty else 0
+        self.salt = salt
         for token in new.prefill_token_ids:
             self.digest = hash((self.digest, token))
         if path := os.environ.get("TIMED_REQUEST_LOG"):
@@ -63,7 +66,7 @@ class Request:
                 WORDS
             )
         else:
-            token = WORDS[self.digest % len(WORDS)]
+            token = WORDS[(self.digest + self.salt()) % len(WORDS)]
         if mask is not None and not mask[token >> 5] >> (token & 31) & 1:
             allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
             token = int(allowed[(self.digest + token) % len(allowed)])
@@ -82,7 +85,7 @@ class TimedExecutor(Executor):
     """It works on a thread, like a device, so the async scheduler plans a step ahead as on a GPU."""
 
     def _init_executor(self):
-        self.requests = {}
+        self.requests, self.salt = {}, 0
         self.rng = random.Random(self.model_config.seed)
         self.device = ThreadPoolExecutor(1)
         self.free_at = 0.0
@@ -106,6 +109,10 @@ class TimedExecutor(Executor):
         pass
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
+        if method == "reload_weights":
+            time.sleep(float(os.environ.get("TIMED_RELOAD_S", 0)))
+            if folder := (kwargs or {}).get("weights_path"):
+                self.salt = int(Path(folder, "salt").read_text())
         answer = [self.answers.get(method)]
         return resolved(answer) if non_block else answer
 
@@ -144,7 +151,7 @@ class TimedExecutor(Executor):
         cached = plan.scheduled_cached_reqs
         computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for new in plan.scheduled_new_reqs:
-            self.requests[new.req_id] = Request(new, self.rng)
+            self.requests[new.req_id] = Request(new, self.rng, lambda: self.salt)
             computed[new.req_id] = new.num_computed_tokens
 
         cost, due = STEP_TIME, {}

@@ -74,3 +74,11 @@ def model(folder, experts=4):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     return str(folder)
+
+
+def salted(folder, salt):
+    """Weights for the timed executor, which reads only their salt."""
+    folder.mkdir(exist_ok=True)
+    write_tensors(folder / "model.safetensors", {"weight": [16]}, salt, 1)
+    (folder / "salt").write_text(str(salt))
+    return str(folder)
