@@ -12,12 +12,13 @@ _POLL_INTERVAL_S = 0.1
 
 
 async def ready_models(client: Client, name: str = "") -> list[ModelStatus]:
-    """The mesh's models, once the one of this name, or else any one, can take requests."""
+    """The mesh's models, once the one of this name, or else any one, has a loaded replica."""
     while True:
         models = await client.status()
         named = [model for model in models if name in (model.model, *model.aliases)]
         # The names of aliases and adapters are known only when a replica has loaded.
-        if any(model.ready_replicas for model in named or models) or not models:
+        loaded = (m.ready_replicas + m.dozing_replicas + m.paused_replicas for m in named or models)
+        if any(loaded) or not models:
             return models
         if not any(model.wanted_replicas for model in named or models):
             if len(named or models) > 1:

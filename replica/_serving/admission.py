@@ -32,6 +32,7 @@ class OpenRequest:
     sequences: int
     has_output: bool = False
     isolated_until_step: float = 0
+    is_held: bool = False  # a suspect that the engine has not been given yet
 
 
 class Admission:
@@ -56,6 +57,7 @@ class Admission:
         self._isolated: OpenRequest | None = None
         self._culprit: OpenRequest | None = None
         self.served = 0
+        self._progress = asyncio.Event()  # a request has had its first token, or has closed
         self._failures: set[int] = set()
 
     def loaded(self, engine: Engine) -> None:
@@ -87,12 +89,26 @@ class Admission:
 
     def died(self, *, blameless: bool = False) -> None:
         if self.suspects is None:
-            self.suspects, self._culprit = (0, None) if blameless else (len(self._open), self._in_isolation())
+            self.suspects, self._culprit = (0, None) if blameless else self._blame()
             self.lifecycle.hold("death", RESTARTING)
+
+    def _blame(self) -> tuple[int, OpenRequest | None]:
+        given, isolated = [entry for entry in self._open if not entry.is_held], self._in_isolation()
+        return len(given), isolated if isolated in given else None
 
     def suspects_with(self, entry: OpenRequest) -> int:
         """Returns the `Error.suspects` for this request. One that ran in isolation takes the whole blame."""
+        if entry.is_held:
+            return 0
         return int(entry is self._culprit) if self._culprit else self.suspects or 0
+
+    async def hold(self, suspect: OpenRequest) -> None:
+        """Waits until the others have had a token, since one that has not may be about to kill the engine."""
+        suspect.is_held = True
+        while any(each.sequences and not (each.has_output or each is suspect) for each in self._open):
+            self._progress.clear()
+            await self._progress.wait()
+        suspect.is_held = self.suspects is not None
 
     def _in_isolation(self) -> OpenRequest | None:
         if self._isolated and self.engine and self.engine.load().steps >= self._isolated.isolated_until_step:
@@ -182,12 +198,14 @@ class Admission:
         if entry is self._isolated and self.engine and not entry.has_output:
             entry.isolated_until_step = self.engine.load().steps + ISOLATION_STEPS
         entry.has_output = True
+        self._progress.set()
         self.changed.set()
 
     def close(self, entry: OpenRequest, *, served: bool, output_tokens: int = 0) -> None:
         self._unsubmitted.discard(entry)
         self._end_lease(entry, output_tokens)
         self._open.remove(entry)
+        self._progress.set()
         if entry is self._isolated:
             self._isolated = None
         if served:

@@ -123,6 +123,8 @@ class ReplicaService:
                 return await self._metrics.answer(engine, start, reply)
             is_order = bool(route and route.kind is RouteKind.ADMIN)
             with self._admitted("dpmesh.v1.Replica/Exchange", start, reply.journal, is_order) as running:
+                if start.isolate:
+                    await self._admission.hold(running.entry)
                 reply.journal.bind(self._admission.info.weights, running.engine.adapters.values())
                 if running.entry.sequences:
                     self.moves.replies[reply] = start.lease.id

@@ -1,12 +1,15 @@
 """A batch in which some rows kill engines: those are named, and every other is answered."""
 
+import asyncio
 import random
+from contextlib import suppress
 
 import pytest
 
 from dpmesh._bodies import to_json
-from dpmesh._errors import reason_name
+from dpmesh._errors import MeshError, reason_name
 from dpmesh.client._batch.dispatch import BatchRequest, Dispatcher
+from dpmesh.replica._engines.sim.engine import SimEngine
 from tests.virtual.traffic import serving
 from tests.virtual.world import simulate
 
@@ -54,4 +57,22 @@ def test_rows_that_wait_too_long_behind_suspects_do_not_stop_the_batch(monkeypat
 def test_a_batch_full_of_killers_is_worked_off_a_part_at_a_time(monkeypatch):
     monkeypatch.setattr("dpmesh.client._batch.dispatch._BACKLOG_REQUESTS", 8)
     killers, errors, _ = run_batch(0, rows=100, killers=12, slots=32)
+    assert errors == dict.fromkeys(killers, "quarantined")
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.extra) for n in range(1, 5))])
+def test_a_suspect_is_not_blamed_for_a_killer_that_the_engine_was_given_just_before_it(seed, monkeypatch):
+    """The sim engine dies as it is given the prompt, but a real one only when its next step runs."""
+    drill = SimEngine._drill
+
+    def later(engine, prompt):
+        def die():
+            with suppress(MeshError):
+                drill(engine, prompt)
+
+        asyncio.get_running_loop().call_later(0.002, die)
+        engine._check_alive()
+
+    monkeypatch.setattr(SimEngine, "_drill", later)
+    killers, errors, _ = run_batch(seed, rows=100, killers=6, slots=16)
     assert errors == dict.fromkeys(killers, "quarantined")

@@ -167,7 +167,9 @@ class MeshProcesses:
         command = self._commands[slot.name]
         self._commands[slot.name] = replace(command, args=[*command.args, *flags])
 
-    def replica_command(self, spec: EngineSpec, replica_id: str, env: Mapping[str, str]) -> Command:
+    def replica_command(
+        self, spec: EngineSpec, replica_id: str, env: Mapping[str, str], sleep_after_s: float | None
+    ) -> Command:
         config = self.config
         flags = [
             f"--replica-id={replica_id}",
@@ -175,6 +177,8 @@ class MeshProcesses:
             f"--stall-timeout={config.stall_timeout_s}",
             f"--drain-timeout={config.drain_timeout_s}",
         ]
+        if sleep_after_s:
+            flags.append(f"--sleep-after={sleep_after_s}")
         if config.advertise:
             wildcard = "::" if ":" in config.advertise else "0.0.0.0"
             flags += [f"--listen={Address(wildcard, 0)}", f"--advertise={Address(config.advertise, 0)}"]

@@ -13,7 +13,7 @@ from dpmesh._config.mesh import MeshConfig
 from dpmesh._config.model import ModelConfig
 from dpmesh._config.serve_flags import warnings_about
 from dpmesh._config.slo import to_proto
-from dpmesh._config.state import SavedModel, StateFolder, command_digest, holding_state
+from dpmesh._config.state import SavedModel, StateFolder, command_digest, holding_state, lasting
 from dpmesh._errors import UsageError
 from dpmesh._lifecycle import FAILED, READY
 from dpmesh._net.connection import SchedulerConnection
@@ -155,6 +155,7 @@ class _Replicas:
                 model.resume(saved.plan)
                 memory.held.CopyFrom(saved.adapters)
                 memory.slo.MergeFrom(saved.slo)
+                memory.weights.MergeFrom(saved.weights)
         if state and not self._save():
             raise UsageError(self._save_error)
         for memory in self._adapters:
@@ -167,7 +168,9 @@ class _Replicas:
         models = {}
         for model, memory, command in zip(self._models, self._adapters, self._commands, strict=True):
             plan = ModelPlan(spec=model.plan.spec, replicas=model.plan.replicas, aliases=model.plan.aliases)
-            models[model.name] = SavedModel(command, plan, copy(memory.held), copy(memory.slo))
+            models[model.name] = SavedModel(
+                command, plan, copy(memory.held), copy(memory.slo), lasting(memory.weights)
+            )
         said, self._save_error = self._save_error, ""
         try:
             self._state.save(models)

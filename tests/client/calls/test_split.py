@@ -42,7 +42,7 @@ async def fleet(mesh, *flags, replicas=4, **options):
 
 
 def served(mesh):
-    return sum(replica.admission._served for replica in mesh.replicas)
+    return sum(replica.admission.served for replica in mesh.replicas)
 
 
 def sequences(mesh):

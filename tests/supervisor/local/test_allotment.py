@@ -90,13 +90,22 @@ def test_the_room_that_is_reported_is_what_replicas_added_one_by_one_find(others
 @pytest.fixture
 def shares(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    return lambda: GpuShares("vllm", {"0": "GPU-aa", "1": "GPU-bb"})
+    return lambda sleeper=None: GpuShares("vllm", {"0": "GPU-aa", "1": "GPU-bb"}, sleeper)
 
 
 def test_a_claim_shows_under_either_name_of_its_gpu_for_as_long_as_it_is_held(shares):
     with shares().holding([Claim("0", 0.5, "a"), Claim("1", 0.2, "a")]):
         assert shares().claims(["GPU-aa"]) == [Claim("GPU-aa", 0.5, "a")]
     assert shares().claims(["0", "1"]) == []
+
+
+def test_a_sleeping_model_leaves_its_gpu_only_to_other_sleeping_models(shares):
+    with shares("a").holding([Claim("0", 1.0, "a")]):
+        taken = {
+            other: sum(claim.share for claim in shares(other).claims(["0"])) for other in (None, "a", "b")
+        }
+    assert taken == pytest.approx({None: 1, "a": 1, "b": 0}, abs=1e-9)
+    assert shares("a").turn_locks(["0"]) == shares("b").turn_locks(["GPU-aa"]) != shares().turn_locks(["0"])
 
 
 async def test_loads_take_turns_on_a_shared_gpu_and_not_on_separate_ones(shares):

@@ -39,7 +39,7 @@ def parse(argv: Sequence[str]) -> Namespace:
         args, rest = root.parse_known_args(argv)
     if args.run == "batch:batch" and (args.model or not rest):
         if rest and (not rest[0].startswith("-") or args.input not in map(Path, argv[: argv.index(rest[0])])):
-            args.parser.error(f"give one INPUT.jsonl, before the engine's flags; {rest[0]} is out of place")
+            args.parser.error(f"give one INPUT, before the engine's flags; {rest[0]} is out of place")
         args.engine_flags = rest
     elif hasattr(args, "engine_flags"):
         if not args.model:

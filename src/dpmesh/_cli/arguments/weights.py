@@ -36,6 +36,7 @@ def add(commands: Commands) -> None:
 
 def _command(commands: Commands, name: str, summary: str, example: str) -> Parser:
     parser = command(commands, name, f"loaded.weights:{name}", summary, example)
-    parser.add_argument("model", type=text, metavar="MODEL", help="the name that it is served under")
+    explained = "the name that it is served under; needed when the mesh serves several"
+    parser.add_argument("model", type=text, nargs="?", metavar="MODEL", help=explained)
     add_output(parser, "text")
     return parser

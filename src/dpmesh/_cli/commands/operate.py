@@ -15,7 +15,7 @@ from dpmesh import _errors
 from dpmesh._cli import access, tables
 from dpmesh._cli.commands.following import following_replicas, outlasting
 from dpmesh._errors import StartError, printable
-from dpmesh._lifecycle import CANNOT_START, MAY_BE_DRAINING, READY
+from dpmesh._lifecycle import CANNOT_START, MAY_BE_DRAINING, READY, RESTING
 from dpmesh._net import transport
 from dpmesh._net.address import Address
 from dpmesh.client._control import Control
@@ -117,7 +117,7 @@ async def restart(args: Namespace) -> None:
             if not replicas:
                 raise StartError(f"replica {args.id} has left the mesh")
             for replica in (each for each in replicas if each.restarts > before):
-                if replica.state == READY:
+                if replica.state == READY or replica.state in RESTING:
                     return tables.report_replicas([replica], f"{args.id} is ready", args.output)
                 if replica.state in CANNOT_START:
                     raise StartError(f"replica {args.id} failed: {replica.last_error.splitlines()[0]}")

@@ -17,6 +17,7 @@ from dpmesh._supervisor.local.footprint import find_footprint
 from dpmesh._supervisor.local.placement import Machine, Placement
 from dpmesh._supervisor.local.shares import Claim, GpuShares
 from dpmesh._supervisor.processes import MeshProcesses
+from dpmesh.replica._control.turn import LOCKS_VARIABLE
 from dpmesh.replica._engines.engine import EngineSpec, Footprint
 
 _CHECKS_AT_ONCE = 4  # each imports vLLM
@@ -96,7 +97,8 @@ class LocalLauncher:
         self.model, self.checked, self.mesh = model, checked, mesh
         self.spec = replace(model.spec, name=checked.spec.name)
         self.replicas, self.scaling = 0, ModelConfig(model.spec).counts(1)[1]
-        self.shares = GpuShares(checked.spec.engine, gpus.installed() if checked.machine.gpus else {})
+        uuids, sleeper = gpus.installed() if checked.machine.gpus else {}, self.spec.name
+        self.shares = GpuShares(checked.spec.engine, uuids, sleeper if model.sleep_after_s else None)
         self.places: set[_Place] = set()
         self._reserved: list[_Place] = []  # for the first jobs
         self._recent = [(self.spec, checked)]  # the last two, so that a rollback need not ask the engine
@@ -213,12 +215,15 @@ class _LocalJob:
     def _settle(self, placement: Placement) -> None:
         self._processes = placement.processes(self._name)
         self.logs = {replica_id: self._launcher.mesh.log(replica_id) for replica_id in self._processes}
-        self.label = placement.label
+        self.label, self._turn_locks = placement.label, self._launcher.shares.turn_locks(placement.gpus)
 
     def _command(self, replica_id: str) -> Command:
         spec, own = self._checked.spec, self._processes[replica_id]
-        spec = replace(spec, flags=[*spec.flags, *own.flags])
-        return self._launcher.mesh.replica_command(spec, replica_id, own.env)
+        sleep_after_s, is_on_gpu = self._launcher.model.sleep_after_s, self._checked.footprint.device == "gpu"
+        needed = ["--enable-sleep-mode"] if sleep_after_s and is_on_gpu else []
+        spec = replace(spec, flags=[*spec.flags, *own.flags, *needed])
+        env = {**own.env, LOCKS_VARIABLE: self._turn_locks} if self._turn_locks else own.env
+        return self._launcher.mesh.replica_command(spec, replica_id, env, sleep_after_s)
 
     @asynccontextmanager
     async def start(self, waiting_for: Callable[[str], None]) -> AsyncIterator[Process]:

@@ -19,6 +19,8 @@ from urllib.parse import quote
 from dpmesh._errors import UsageError
 
 _POLL_INTERVAL_S = 0.05
+_SLEEPS = ".sleeps"  # in the name of a claim's file
+_SLEEPING_SHARE = 1e-12  # it takes no room, but makes a GPU with fewer sleepers the roomier
 
 
 class Claim(NamedTuple):
@@ -32,9 +34,12 @@ class Claim(NamedTuple):
 class GpuShares:
     """The folder of lock files in which this user's supervisors record their use of the GPUs."""
 
-    def __init__(self, engine: str, uuids: Mapping[str, str]) -> None:
-        """`uuids` gives the other name of each GPU that has an index. Engines keep separate books."""
-        self._uuids = uuids
+    def __init__(self, engine: str, uuids: Mapping[str, str], sleeper: str | None = None) -> None:
+        """`uuids` gives the other name of each GPU that has an index. Engines keep separate books.
+
+        `sleeper` names this model if it sleeps when idle, and so takes turns with the others that do.
+        """
+        self._uuids, self._sleeper = uuids, sleeper
         self._folder = Path(tempfile.gettempdir(), f"dpmesh.gpus.{engine}.{os.getuid()}")
         self._folder.mkdir(mode=0o700, exist_ok=True)
         status = self._folder.lstat()
@@ -57,12 +62,14 @@ class GpuShares:
                     path.unlink()
                 else:
                     held = [Claim(*fields) for fields in json.load(file)]
+                    if self._sleeper and _SLEEPS in path.suffixes and held and held[0].model != self._sleeper:
+                        held = [claim._replace(share=_SLEEPING_SHARE) for claim in held]
                     found += [claim._replace(gpu=names[claim.gpu]) for claim in held if claim.gpu in names]
         return found
 
     @contextmanager
     def holding(self, claims: Iterable[Claim]) -> Iterator[None]:
-        path = self._folder / f"{secrets.token_hex(8)}.claim"
+        path = self._folder / f"{secrets.token_hex(8)}{_SLEEPS * bool(self._sleeper)}.claim"
         with path.open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             json.dump([claim._replace(gpu=self._uuid(claim.gpu)) for claim in claims], file)
@@ -78,8 +85,13 @@ class GpuShares:
         async with AsyncExitStack() as stack:
             # All take the locks in one order, or two could wait for each other.
             for uuid in sorted(set(map(self._uuid, gpus))):
-                await stack.enter_async_context(self._locked(f"load-{quote(uuid, safe='')[:200]}"))
+                await stack.enter_async_context(self._locked(f"load-{_file_name(uuid)}"))
             yield
+
+    def turn_locks(self, gpus: Iterable[str]) -> str:
+        """The files on which a sleeper's replica takes its turn, as `GpuTurn` wants them."""
+        uuids = set(map(self._uuid, gpus)) if self._sleeper else ()
+        return os.pathsep.join(str(self._folder / f"awake-{_file_name(uuid)}") for uuid in uuids)
 
     def _uuid(self, gpu: str) -> str:
         return self._uuids.get(gpu, gpu)
@@ -91,6 +103,10 @@ class GpuShares:
             while not _try_lock(file):  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_INTERVAL_S)
             yield
+
+
+def _file_name(uuid: str) -> str:
+    return quote(uuid, safe="")[:200]
 
 
 def _try_lock(file: IO[Any]) -> bool:

@@ -30,6 +30,7 @@ class RayUnit:
     mesh: MeshProcesses
     scheduler: Schedulers  # as the other nodes reach it
     own_ip: str
+    sleep_after_s: float | None = None
 
     @property
     def replica_ids(self) -> list[str]:
@@ -73,7 +74,7 @@ class RayUnit:
     def _replica(self, replica_id: str, flags: Sequence[str], env: Mapping[str, str]) -> Command:
         unknown = ["gpu-memory-utilization"] if self.spec.engine == "sim" else []
         spec = replace(self.spec, flags=[*without_flags(self.spec.flags, *unknown), *flags])
-        command = self.mesh.replica_command(spec, replica_id, {**_passed_on(), **env})
+        command = self.mesh.replica_command(spec, replica_id, {**_passed_on(), **env}, self.sleep_after_s)
         return replace(command, args=[*command.args, f"--scheduler={self.scheduler}"])
 
 

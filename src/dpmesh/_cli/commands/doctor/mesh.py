@@ -12,7 +12,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from dpmesh._cli.commands.doctor.finding import Finding
 from dpmesh._errors import MeshError, no_scheduler
-from dpmesh._lifecycle import FAULTY, READY, RESTARTING, UNREACHABLE, UNRESPONSIVE
+from dpmesh._lifecycle import DOZING, FAULTY, READY, RESTARTING, UNREACHABLE, UNRESPONSIVE
 from dpmesh._net import transport
 from dpmesh._net.credentials import Credentials
 from dpmesh.client._health import Sight, judge, state_name
@@ -76,7 +76,7 @@ async def replicas(found: Sequence[fleet.ReplicaStatus], credentials: Credential
             return _bad_state(replica) or await _dial(replica.info, credentials)
 
     faults = list(filter(None, await asyncio.gather(*map(check, found))))
-    ready = sum(replica.state == READY for replica in found)
+    ready = sum(replica.state in (READY, DOZING) for replica in found)
     dialled = sum(bool(replica.info.address) for replica in found)
     well = Finding("replicas", "ok", f"{ready} of {len(found)} ready; this host reaches {dialled}")
     return [*(faults or [well]), *_continuation(found)]

@@ -10,26 +10,28 @@ from dpmesh.v1.weights_pb2 import WeightsStatus
 
 
 async def pause(args: Namespace) -> None:
-    await _order(args, lambda control: control.pause(args.model, mode=args.mode))
+    await _order(args, lambda control: control.pause(args.model or "", mode=args.mode))
 
 
 async def sleep(args: Namespace) -> None:
-    await _order(args, lambda control: control.sleep(args.model, level=args.level, mode=args.mode))
+    await _order(args, lambda control: control.sleep(args.model or "", level=args.level, mode=args.mode))
 
 
 async def resume(args: Namespace) -> None:
-    await _order(args, lambda control: control.resume(args.model))
+    await _order(args, lambda control: control.resume(args.model or ""))
 
 
 wake = resume
 
 
 async def update(args: Namespace) -> None:
-    await _order(args, lambda control: control.update_weights(args.source, model=args.model, mode=args.mode))
+    await _order(
+        args, lambda control: control.update_weights(args.source, model=args.model or "", mode=args.mode)
+    )
 
 
 async def show(args: Namespace) -> None:
-    await _order(args, lambda control: control.weights(args.model))
+    await _order(args, lambda control: control.weights(args.model or ""))
 
 
 async def _order(args: Namespace, call: Callable[[Control], Awaitable[WeightsStatus]]) -> None:
