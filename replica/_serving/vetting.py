@@ -5,7 +5,7 @@ import json
 
 from dpmesh import _bodies, _errors, _headers
 from dpmesh._errors import MeshError, invalid
-from dpmesh._routes import METRICS, RouteKind, route_of
+from dpmesh._routes import METRICS, RouteKind, not_served, route_of
 from dpmesh._tasks import first_of
 from dpmesh.replica._engines.engine import Engine, Work
 from dpmesh.replica._serving.reply import Reply
@@ -19,7 +19,7 @@ def vetted(request: HttpRequest, trusted: bool) -> HttpRequest:
     if not route or (
         route.kind in (RouteKind.SHIM, RouteKind.PAUSING, RouteKind.CLOSED) and route is not METRICS
     ):
-        raise invalid(f"{request.path!r} is not an inference route")
+        raise invalid(not_served(request.path))
     request.method = request.method or route.methods[0]
     if request.method not in route.methods:
         raise invalid(f"{request.path!r} takes {' or '.join(route.methods)}")

@@ -34,12 +34,16 @@ class HttpRoute:
     prompts: tuple[str, ...] = ()  # the fields that hold a prompt, or a list of them to run apart
     turns: tuple[str, ...] = ("messages",)  # the fields that hold one conversation
     generates: bool = True  # otherwise each sequence ends with its prefill
-    continuable: bool = False  # another replica can carry on its stream
     results: str = ""  # the reply's list with an entry for each sequence, if replicas can share a request
     is_form: bool = False  # its body is multipart/form-data, and not JSON
     is_public: bool = False  # it needs no key
     is_for_trainers: bool = False  # a shim serves it only under DEV_MODE_VARIABLE
     reason: str = ""
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it is one of those that a replica adds for `dpmesh.LLM`, which `vllm serve` lacks."""
+        return self.path.startswith(_OFFLINE)
 
     @cached_property
     def has_json(self) -> bool:
@@ -51,6 +55,7 @@ class HttpRoute:
 
 
 _GET = ("GET",)
+_OFFLINE = "/dpmesh/offline/"
 _PAIRS = ("text_1", "data_1", "queries", "query", "text_2", "data_2", "items", "documents")
 _RERANK = ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank", "/generative_scoring")
 _RENDERED = ("/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses", "/cohere/v2/chat")
@@ -77,13 +82,15 @@ _CLOSED = {
     "the mesh carries no WebSocket": "/v1/realtime",
 }
 
-CHAT = HttpRoute(
-    "/v1/chat/completions", RouteKind.ENGINE, operation="chat", continuable=True, results="choices"
-)
+CHAT = HttpRoute("/v1/chat/completions", RouteKind.ENGINE, operation="chat", results="choices")
 MESSAGES = HttpRoute("/v1/messages", RouteKind.ENGINE, operation="chat")
 RESPONSES = HttpRoute("/v1/responses", RouteKind.ENGINE, operation="chat", turns=("input",))
 STORED_RESPONSE = HttpRoute("/v1/responses/{response_id}", RouteKind.STORED, _GET)
 METRICS = HttpRoute("/metrics", RouteKind.SHIM, _GET)  # the shim also reads each replica's own
+OFFLINE_MODEL = HttpRoute(f"{_OFFLINE}model", RouteKind.FRONT_END)
+OFFLINE_GENERATE = HttpRoute(f"{_OFFLINE}generate", RouteKind.ENGINE, prompts=("prompt",), results="choices")
+OFFLINE_BEAM_SEARCH = HttpRoute(f"{_OFFLINE}beam_search", RouteKind.ENGINE, prompts=("prompt",))
+OFFLINE_POOL = HttpRoute(f"{_OFFLINE}pool", RouteKind.ENGINE, prompts=("prompt", "document"), generates=False)
 
 _ROWS = (
     CHAT,
@@ -92,7 +99,6 @@ _ROWS = (
         RouteKind.ENGINE,
         operation="text_completion",
         prompts=("prompt",),
-        continuable=True,
         results="choices",
     ),
     HttpRoute(
@@ -131,6 +137,7 @@ _ROWS = (
         HttpRoute(f"/v1/audio/{task}", RouteKind.ENGINE, is_form=True)
         for task in ("transcriptions", "translations")
     ),
+    *(OFFLINE_GENERATE, OFFLINE_BEAM_SEARCH, OFFLINE_POOL, OFFLINE_MODEL),
     HttpRoute("/tokenize", RouteKind.FRONT_END, prompts=("prompt",)),
     *(HttpRoute(path, RouteKind.FRONT_END) for path in ("/detokenize", "/v1/messages/count_tokens")),
     *(HttpRoute(f"{path}/render", RouteKind.FRONT_END) for path in _RENDERED),
@@ -178,3 +185,8 @@ _PATTERNS = [(re.compile(re.sub(r"\{\w+\}", "[^/]+", r.path)), r) for r in _ROWS
 def route_of(path: str) -> HttpRoute | None:
     """The row that a request's path falls under."""
     return ROUTES.get(path) or next((route for pattern, route in _PATTERNS if pattern.fullmatch(path)), None)
+
+
+def not_served(path: str) -> str:
+    """What a replica of any release says of a route that it lacks. A client then tries another."""
+    return f"{path!r} is not an inference route"

@@ -134,7 +134,11 @@ BAD = [
     ),
     post("/v1/systemone", {"state": "a", "questions": {"q": {"type": "noul", "instructions": "b"}}}),
     # This also covers the routes that a generating model lacks.
-    *(post(path, {"model": "m", "stream": []}) for path, route in ROUTES.items() if route.has_json),
+    *(
+        post(path, {"model": "m", "stream": []})
+        for path, r in ROUTES.items()
+        if r.has_json and not r.is_offline
+    ),
     *(
         post(path, b"--x--\r\n", content_type="multipart/form-data; boundary=x")
         for path, r in ROUTES.items()

@@ -13,9 +13,9 @@ from typing import NoReturn
 import aiohttp
 
 from dpmesh._config.engine import ServerLimits
-from dpmesh._errors import MeshError, StartError
+from dpmesh._errors import MeshError, StartError, invalid
 from dpmesh._requests import estimate_tokens
-from dpmesh._routes import RouteKind, route_of
+from dpmesh._routes import RouteKind, not_served, route_of
 from dpmesh._tasks import vital
 from dpmesh.replica._engines.attached import typed
 from dpmesh.replica._engines.attached.ledger import Flight, Ledger
@@ -101,6 +101,8 @@ class AttachedEngine:
         return self.cause_of_death
 
     async def http(self, request: HttpRequest, work: Work, reply: HttpReply) -> None:
+        if (route := route_of(request.path)) and route.is_offline:
+            raise invalid(not_served(request.path))
         async with self._sent(request, work) as exchange:
             response, flight = exchange.response, exchange.flight
             headers = [

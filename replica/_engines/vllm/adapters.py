@@ -21,7 +21,8 @@ from vllm.lora.resolver import LoRAResolver, LoRAResolverRegistry
 from dpmesh.replica._engines.engine import AdapterError
 from dpmesh.replica._engines.fingerprint import adapter_files, adapter_version, fingerprint, identity
 
-_PREFIX = "adapter:"  # then the caller's id, a colon and the path
+# The caller's id, how often it has asked for a new load, whether the weights are 3D, and the path.
+_BY_PATH = re.compile(r"adapter:\d+(?:\.\d+)?(?P<is_3d>\.3d)?:(?P<path>.*)", re.DOTALL)
 _WRAPPING = re.compile(r"Call to \w+ method failed: |Worker failed with error '|', please check the stack .*")
 _HIDDEN_AXES = {".q_proj.lora_A.weight": 1, ".o_proj.lora_B.weight": 0, ".down_proj.lora_B.weight": 0}
 
@@ -120,10 +121,15 @@ class _ByPath(LoRAResolver):
     """Lets the owner of a private mesh name an adapter by its path in each request, as `vllm.LLM` does."""
 
     async def resolve_lora(self, base_model_name: str, lora_name: str) -> LoRARequest | None:
-        if not lora_name.startswith(_PREFIX):
+        if not (named := _BY_PATH.fullmatch(lora_name)):
             return None
-        path = lora_name.removeprefix(_PREFIX).partition(":")[2]
-        return LoRARequest(lora_name, 1, path)  # vLLM replaces the id
+        if os.path.isabs(path := named["path"]):
+            try:
+                await asyncio.to_thread(adapter_files, Path(path))
+            except AdapterError as error:  # vLLM would only say that it could not be loaded
+                raise ValueError(str(error)) from None
+        # vLLM replaces the id.
+        return LoRARequest(lora_name, 1, path, is_3d_lora_weight=bool(named["is_3d"]))
 
 
 def allow_paths() -> None:
