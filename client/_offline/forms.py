@@ -36,6 +36,23 @@ def as_finished(plan: Callable[P, PromptRun[R]]) -> Callable[P, "Finishing[R]"]:
     return method
 
 
+def enqueuing(
+    plan: Callable[P, PromptRun[R]], keep: Callable[[Any, PromptRun[R]], list[str]]
+) -> Callable[P, list[str]]:
+    @wraps(plan, assigned=[])
+    def method(*args: P.args, **kwargs: P.kwargs) -> list[str]:
+        """Keeps the prompts for `wait_for_completion` to run, and returns their ids."""
+        return keep(args[0], plan(*args, **kwargs))
+
+    return method
+
+
+def all_three(
+    plan: Callable[P, PromptRun[R]],
+) -> tuple[Callable[P, list[R]], Callable[P, Coroutine[Any, Any, list[R]]], Callable[P, "Finishing[R]"]]:
+    return blocking(plan), awaitable(plan), as_finished(plan)
+
+
 async def _in_order(prompts: PromptRun[R]) -> list[R]:
     found: dict[int, R] = {}
     await prompts.run(found.__setitem__)

@@ -4,20 +4,39 @@ import os
 import weakref
 from collections.abc import Iterable, Mapping
 from importlib import import_module
-from typing import Any, Literal, Self
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dpmesh._config.mesh import MeshConfig
 from dpmesh._net.credentials import Tls
-from dpmesh.client._offline import forms, requests
 from dpmesh.client._offline.bridge import shared_bridge
 from dpmesh.client._offline.engine_args import to_flags
-from dpmesh.client._offline.params import SamplingParams, model_defaults
-from dpmesh.client._offline.results import EmbeddingRequestOutput, RequestOutput
-from dpmesh.client._offline.run import PromptRun
+from dpmesh.client._offline.methods import PromptMethods
+from dpmesh.client._offline.params import SamplingParams
 from dpmesh.client._offline.session import Session
 
+# The methods of vLLM's class that this one lacks, by the reason.
+_ABSENT = {
+    "the model is in other processes, and no function is sent to them": "apply_model",
+    "give the engine arguments to LLM(...) as keywords": "from_engine_args",
+    "each replica has its own; see `dpctl status`, and a shim's /metrics": (
+        "get_metrics get_world_size get_model_inspection"
+    ),
+    "it acts on every replica; start the mesh with `dpctl up`, and call the shim's route of this name": (
+        "start_profile stop_profile reset_mm_cache reset_prefix_cache"
+    ),
+    "close() frees the GPUs, and a running mesh has `dpctl sleep` and `dpctl wake`": (
+        "sleep wake_up release_kv_cache_memory"
+    ),
+    "the mesh must know which weights each replica has; a running mesh has `dpctl weights update`": (
+        "collective_rpc init_weight_transfer_engine shutdown_weight_transfer_engine start_weight_update "
+        "start_draft_weight_update update_weights finish_weight_update update_weight_version "
+        "get_weight_version"
+    ),
+}
 
-class LLM:
+
+class LLM(PromptMethods):
     """vLLM's class of this name, with a replica on each GPU. Any thread and any event loop may call it.
 
     It returns once the replicas have loaded. They stop on `close`, after `with`, when the object is dropped,
@@ -56,13 +75,7 @@ class LLM:
         given = {"model": model, "engine": engine, "replicas": replicas, "gpus": gpus, "log_dir": log_dir}
         ray = {"ray_address": ray_address, "ray_resources": ray_resources}
         config = MeshConfig.private(to_flags(engine_args), **given, **ray)
-        self._begin(shared_bridge().run(Session.start(config, env)))
-        self._tokenizer_args = {
-            "pretrained_model_name_or_path": engine_args.get("tokenizer") or model,
-            "revision": engine_args.get("tokenizer_revision") or engine_args.get("revision"),
-            "trust_remote_code": engine_args.get("trust_remote_code", False),
-            "token": token,
-        }
+        self._begin(shared_bridge().run(Session.start(config, env)), model, engine_args, token)
 
     @classmethod
     def connect(
@@ -78,14 +91,23 @@ class LLM:
         `model` may be left out if the mesh serves only one. The rest are as for `dpmesh.connect`.
         """
         self = cls.__new__(cls)
-        self._begin(shared_bridge().run(Session.join(model, scheduler, token, tls)))
-        self._tokenizer_args = {"pretrained_model_name_or_path": self._session.served.model}
+        session = shared_bridge().run(Session.join(model, scheduler, token, tls))
+        self._begin(session, session.served.model, {}, None)
         return self
 
-    def _begin(self, session: Session) -> None:
-        self._session = session
-        self._pid = os.getpid()
-        self._token_texts: dict[int, str | None] = {}
+    def _begin(self, session: Session, model: str, engine_args: Mapping[str, Any], hf_token: Any) -> None:
+        self._open(session)
+        self._hf_token, self._tokenizer = hf_token, None
+        self.model_config: Any = session.served.config(
+            model=model,
+            tokenizer=engine_args.get("tokenizer") or model,
+            revision=engine_args.get("revision"),
+            code_revision=engine_args.get("code_revision"),
+            tokenizer_revision=engine_args.get("tokenizer_revision") or engine_args.get("revision"),
+            trust_remote_code=engine_args.get("trust_remote_code", False),
+        )
+        self.llm_engine = SimpleNamespace(model_config=self.model_config)  # where lm-eval looks for it
+        self.supported_tasks = tuple(session.served.description.get("supported_tasks", ()))
         bridge = shared_bridge()
         self._finalizer = weakref.finalize(self, lambda: bridge.clean_up(session.close()))
 
@@ -102,96 +124,24 @@ class LLM:
     def __repr__(self) -> str:
         return f"LLM(model={self._session.served.model!r})"
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            reasons = [f": {reason}" for reason, names in _ABSENT.items() if name in names.split()]
+            raise AttributeError(f"dpmesh's LLM has no {name}{''.join(reasons)}", name=name, obj=self)
+
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call without parameters uses. Its fields that are None take the model's defaults."""
-        return model_defaults()
+        """What a call without parameters uses: the defaults in the model's generation config."""
+        return self._session.served.default_params()
 
     def get_tokenizer(self) -> Any:
-        """Loads the model's Hugging Face tokenizer into this process."""
-        return import_module("transformers").AutoTokenizer.from_pretrained(**self._tokenizer_args)
-
-    def _generation(
-        self,
-        prompts: Any,
-        sampling_params: Any = None,
-        *,
-        use_tqdm: Any = True,
-        lora_request: Any = None,
-        priority: Any = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> PromptRun[RequestOutput]:
-        """Continues one prompt or many: text, token ids, or dicts with `prompt` or `prompt_token_ids`.
-
-        A prompt that fails has `error` set in its result. MeshError is raised only if every prompt fails.
-        """
-        each, common = requests.text_prompts(prompts, "prompt"), requests.tokenization(tokenization_kwargs)
-        return self._job(
-            requests.COMPLETIONS, each, common, use_tqdm, sampling_params, lora_request, priority
-        )
-
-    def _conversation(
-        self,
-        messages: Any,
-        sampling_params: Any = None,
-        use_tqdm: Any = True,
-        lora_request: Any = None,
-        *,
-        priority: Any = None,
-        chat_template: str | None = None,
-        chat_template_content_format: str = "auto",
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tools: list[dict[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-    ) -> PromptRun[RequestOutput]:
-        """Answers one conversation or many, each a list of messages. Errors are as for `generate`."""
-        if chat_template_content_format != "auto":
-            raise ValueError("give chat_template_content_format to LLM(...), not to each call")
-        # Offline, tools only shape the prompt. The route's own field would also parse the answer.
-        template_kwargs = {**(chat_template_kwargs or {}), **({"tools": tools} if tools else {})}
-        common = requests.tokenization(tokenization_kwargs) | {
-            "chat_template": chat_template,
-            "chat_template_kwargs": template_kwargs or None,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "mm_processor_kwargs": mm_processor_kwargs,
-            "return_prompt_text": True,
-        }
-        each = requests.conversations(messages)
-        return self._job(requests.CHAT, each, common, use_tqdm, sampling_params, lora_request, priority)
-
-    def _embedding(
-        self,
-        prompts: Any,
-        *,
-        use_tqdm: Any = True,
-        pooling_params: Any = None,
-        lora_request: Any = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> PromptRun[EmbeddingRequestOutput]:
-        """Embeds one prompt or many. Prompts and errors are as for `generate`."""
-        each, common = requests.text_prompts(prompts, "input"), requests.tokenization(tokenization_kwargs)
-        return self._job(requests.EMBEDDINGS, each, common, use_tqdm, pooling_params, lora_request)
-
-    def _job(
-        self, path: str, each: list[requests.Json], common: requests.Json, use_tqdm: Any, *per_prompt: Any
-    ) -> PromptRun[Any]:
-        if os.getpid() != self._pid:
-            raise RuntimeError(
-                "this LLM belongs to the parent process; make the calls there, from any thread"
+        """Loads the model's Hugging Face tokenizer into this process, once."""
+        if self._tokenizer is None:
+            config = self.model_config
+            self._tokenizer = import_module("transformers").AutoTokenizer.from_pretrained(
+                config.tokenizer,
+                revision=config.tokenizer_revision,
+                trust_remote_code=config.trust_remote_code,
+                token=self._hf_token,
             )
-        self._session.check_open()
-        prompts = requests.build(path, each, self._session.served, common, *per_prompt)
-        return PromptRun(self._session, path, prompts, bool(use_tqdm), self._token_texts)
-
-    generate = forms.blocking(_generation)
-    generate_async = forms.awaitable(_generation)
-    generate_iter = forms.as_finished(_generation)
-    chat = forms.blocking(_conversation)
-    chat_async = forms.awaitable(_conversation)
-    chat_iter = forms.as_finished(_conversation)
-    embed = forms.blocking(_embedding)
-    embed_async = forms.awaitable(_embedding)
-    embed_iter = forms.as_finished(_embedding)
+        return self._tokenizer

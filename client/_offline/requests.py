@@ -1,68 +1,70 @@
-"""Turns the arguments of vLLM's `generate`, `chat` and `embed` into requests for its OpenAI routes."""
+"""Turns the arguments of `vllm.LLM`'s methods into the bodies of offline requests, one for each prompt."""
 
 import base64
 import io
 import operator
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from dpmesh.client._offline.params import body_fields, model_defaults, plain
+from dpmesh import _routes
+from dpmesh.client._offline.params import plain
 
-COMPLETIONS, CHAT, EMBEDDINGS = "/v1/completions", "/v1/chat/completions", "/v1/embeddings"
 Json = dict[str, Any]
-_MAX_LOGPROBS = 20  # vLLM's default limit
-_TOKENIZATION_KEYS = ("truncate_prompt_tokens", "truncation_side", "add_special_tokens")
+Method = Literal["generate", "beam_search", "embed", "classify", "encode", "score"]
+_PATHS = {"generate": _routes.OFFLINE_GENERATE.path, "beam_search": _routes.OFFLINE_BEAM_SEARCH.path}
+_TOKENIZATION_KEYS = (
+    *("truncate_prompt_tokens", "truncation_side", "add_special_tokens", "max_length"),
+    *("pad_prompt_tokens", "do_lower_case", "needs_detokenization"),
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     """One request. Its body is `fields` over `shared`, which many requests have in common."""
 
+    method: Method
+    request_id: str  # as vLLM numbers them
     fields: Json
     shared: Json
-    top_logprobs: int | None = None
+    lora_request: Any = None
+
+    @property
+    def path(self) -> str:
+        return _PATHS.get(self.method, _routes.OFFLINE_POOL.path)
 
     @property
     def body(self) -> Json:
         return self.shared | self.fields
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    """What an `LLM` must know about its model in order to write requests."""
-
-    model: str
-    max_model_len: int
-    loads_adapters: bool  # from any path; only a private mesh does
-
-
-def text_prompts(prompts: Any, key: str) -> list[Json]:
+def text_prompts(prompts: Any) -> list[Json]:
     """One prompt or many. Each is text, token ids, or a dict with `prompt` or `prompt_token_ids`."""
     if isinstance(prompts, str | Mapping):
-        return [_text_prompt(prompts, key)]
+        return [_text_prompt(prompts)]
     many = list(prompts)
     if many and isinstance(plain(many[0]), int):
         many = [many]
-    return [_text_prompt(prompt, key) for prompt in many]
+    return list(map(_text_prompt, many))
 
 
-def _text_prompt(prompt: Any, key: str) -> Json:
+def _text_prompt(prompt: Any) -> Json:
     if isinstance(prompt, str):
-        return {key: prompt}
+        return {"prompt": prompt}
     if not isinstance(prompt, Mapping):
         if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
             raise TypeError(f"a prompt is text, token ids or a dict, not {type(prompt).__name__}")
         try:
-            return {key: list(map(operator.index, prompt))}
+            return {"prompt": list(map(operator.index, prompt))}
         except TypeError:
             raise TypeError("a prompt that is a list must hold token ids; for messages, use chat") from None
     given = {name: value for name, value in prompt.items() if value is not None}
-    salt = {"cache_salt": given.pop("cache_salt")} if "cache_salt" in given else {}
+    others = {"cache_salt": given.pop("cache_salt")} if "cache_salt" in given else {}
     if unknown := given.keys() - {"prompt", "prompt_token_ids"}:
         raise ValueError(f"a prompt cannot hold {min(unknown)!r}; for images and other media, use chat")
-    return _text_prompt(given.get("prompt_token_ids", given.get("prompt")), key) | salt
+    if len(given) == 2:
+        others["prompt_text"] = given["prompt"]
+    return _text_prompt(given.get("prompt_token_ids", given.get("prompt"))) | others
 
 
 def conversations(messages: Any) -> list[Json]:
@@ -73,6 +75,24 @@ def conversations(messages: Any) -> list[Json]:
         if isinstance(conversation, str) or not all(isinstance(turn, Mapping) for turn in conversation):
             raise TypeError('chat takes a list of messages such as {"role": "user", "content": "Hello"}')
     return [{"messages": [_turn(turn) for turn in conversation]} for conversation in many]
+
+
+def pairs(queries: Any, documents: Any) -> list[Json]:
+    """One query with each document, or each query with the document at its index."""
+    firsts, seconds = _score_inputs(queries), _score_inputs(documents)
+    if not firsts or not seconds or len(firsts) not in (1, len(seconds)):
+        raise ValueError(
+            f"score takes one query, or one for each document, and not {len(firsts)} for {len(seconds)}"
+        )
+    firsts *= len(seconds) // len(firsts)
+    return [{"prompt": first, "document": second} for first, second in zip(firsts, seconds, strict=True)]
+
+
+def _score_inputs(given: Any) -> list[Any]:
+    many = [given] if isinstance(given, str | Mapping) else list(given)
+    if not all(isinstance(each, str | Mapping) for each in many):
+        raise TypeError('score takes texts, or dicts such as {"content": [PART, ...]}')
+    return [each if isinstance(each, str) else _turn(each) for each in many]
 
 
 def _turn(turn: Mapping[str, Any]) -> Json:
@@ -90,73 +110,27 @@ def _part(part: Any) -> Any:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def tokenization(kwargs: Mapping[str, Any] | None) -> Json:
+def tokenization(kwargs: Mapping[str, Any] | None) -> Json | None:
+    """vLLM would only warn of a key that it does not know, and in a log that the caller does not see."""
     fields = dict(kwargs or {})
-    if fields.pop("truncation", False) in (True, "longest_first"):
+    truncation, padding = fields.pop("truncation", None), fields.pop("padding", None)
+    if truncation not in (None, False, "do_not_truncate", True, "longest_first"):
+        raise ValueError(f"truncation is True or False, not {truncation!r}")
+    if padding not in (None, False, "do_not_pad", "max_length"):
+        raise ValueError(f'padding is "max_length" or False, not {padding!r}')
+    if padding == "max_length":
+        fields["pad_prompt_tokens"] = fields.get("max_length", -1)
+    if truncation in (True, "longest_first"):
         fields["truncate_prompt_tokens"] = fields.pop("max_length", -1)
     if unknown := fields.keys() - _TOKENIZATION_KEYS:
         raise ValueError(f"tokenization_kwargs takes {', '.join(_TOKENIZATION_KEYS)}, not {min(unknown)!r}")
-    return fields
+    return fields or None
 
 
-def build(
-    path: str,
-    prompts: list[Json],
-    served: ServedModel,
-    common: Json,
-    params: Any,
-    lora_request: Any = None,
-    priority: Any = None,
-) -> list[Prompt]:
-    """Each of the last three is one value for all prompts, or a list with a value for each."""
-    shared: dict[int, tuple[Json, int | None]] = {}
-    built = []
-    for fields, one_params, lora, rank in zip(
-        prompts,
-        _for_each("params", params, len(prompts)),
-        _for_each("lora_request", lora_request, len(prompts)),
-        _for_each("priority", priority, len(prompts)),
-        strict=True,
-    ):
-        if id(one_params) not in shared:
-            own, top_logprobs = _settings(path, one_params, served)
-            shared[id(one_params)] = {"model": served.model} | common | own, top_logprobs
-        if lora:
-            fields["model"] = _adapter_name(lora, served)
-        if rank:
-            fields["priority"] = rank
-        built.append(Prompt(fields, *shared[id(one_params)]))
-    return built
-
-
-def _for_each(name: str, value: Any, count: int) -> Sequence[Any]:
+def for_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    """`value` is one for all prompts, or a list with one for each."""
     if not isinstance(value, Sequence):
         return [value] * count
     if len(value) != count:
         raise ValueError(f"there are {count} prompts, but {len(value)} values for {name}")
     return value
-
-
-def _settings(path: str, params: Any, served: ServedModel) -> tuple[Json, int | None]:
-    if path == EMBEDDINGS:
-        return body_fields(params) if params else {}, None
-    fields = body_fields(params or model_defaults()) | {"return_token_ids": True}
-    # Offline, any limit means "up to the end of the context". The routes refuse one that is longer than it.
-    limit = fields.pop("max_tokens", served.max_model_len)
-    if limit < served.max_model_len or path == COMPLETIONS:
-        fields["max_tokens"] = min(limit, served.max_model_len)
-    if "logprobs" not in fields:
-        return fields, None
-    top = fields["logprobs"] = int(fields["logprobs"])
-    fields["return_tokens_as_token_ids"] = True
-    if path == CHAT:  # which counts the sampled token as one of the likeliest
-        fields |= {"logprobs": True, "top_logprobs": top + 1 if 0 < top < _MAX_LOGPROBS else top}
-    return fields, None if "logprob_token_ids" in fields else top
-
-
-def _adapter_name(lora: Any, served: ServedModel) -> str:
-    if not served.loads_adapters:
-        return str(lora.lora_name)
-    path = str(lora.lora_path)
-    # As in vLLM, a new id loads the path again.
-    return f"adapter:{lora.lora_int_id}:{os.path.abspath(path) if os.path.exists(path) else path}"

@@ -1,13 +1,10 @@
-"""Results in the shapes that vLLM gives them, read from its OpenAI replies."""
+"""Results in the shapes that vLLM gives them."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from dpmesh._errors import MeshError
-
-Json = Mapping[str, Any]
-_ID_PREFIX = "token_id:"
 
 
 @dataclass(slots=True)
@@ -15,8 +12,22 @@ class Logprob:
     """The log probability of one token at one position, as in vLLM."""
 
     logprob: float
-    rank: int | None = None  # None for a sampled token outside the likeliest that were asked for
+    rank: int | None = None
     decoded_token: str | None = None
+
+
+class FlatLogprobs(list[dict[int, Logprob]]):
+    """The log probabilities by position, which also has vLLM's columns for `flat_logprobs=True`."""
+
+    def __init__(self, positions: list[list[tuple[int, Logprob]]]) -> None:
+        super().__init__(map(dict, positions))
+        entries = [entry for position in positions for entry in position]
+        self.end_indices = list(accumulate(map(len, positions)))
+        self.start_indices = [0, *self.end_indices][:-1]
+        self.token_ids = [token_id for token_id, _ in entries]
+        self.logprobs = [each.logprob for _, each in entries]
+        self.ranks = [each.rank for _, each in entries]
+        self.decoded_tokens = [each.decoded_token for _, each in entries]
 
 
 @dataclass(slots=True)
@@ -31,6 +42,11 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     reasoning: str | None = None  # what a reasoning parser took out of a chat's text
+    lora_request: Any = None
+    routed_experts: Any = None
+    sampling_mask: Any = None
+    spec_decode_metrics: Any = None
+    weight_versions: Any = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -48,13 +64,52 @@ class RequestOutput:
     num_cached_tokens: int | None = None
     finished: bool = True
     error: MeshError | None = None
+    mesh_request_id: str = ""  # for `dpctl explain`, and in logs and traces
+    metrics: Any = None
+    lora_request: Any = None
+    num_cache_creation_tokens: int | None = None
+    prompt_token_id_logprobs: Any = None
+    encoder_prompt: str | None = None
+    encoder_prompt_token_ids: list[int] | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    ec_transfer_params: dict[str, Any] | None = None
+
+
+@dataclass(slots=True)
+class BeamSearchSequence:
+    """One beam, as in vLLM. Its `tokens` and `text` begin with the prompt."""
+
+    tokens: list[int]
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float = 0.0
+    text: str | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+    lora_request: Any = None
+    orig_prompt: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class BeamSearchOutput:
+    """The beams of one prompt, best first, as in vLLM. If the prompt failed, `error` says why."""
+
+    sequences: list[BeamSearchSequence]
+    error: MeshError | None = None
+    mesh_request_id: str = ""
+
+
+@dataclass(slots=True)
+class PoolingOutput:
+    """What a model's pooler gave for one prompt. It is a NumPy array, where vLLM has a tensor."""
+
+    data: Any = None
 
 
 @dataclass(slots=True)
 class EmbeddingOutput:
     """The vector of one prompt, as in vLLM."""
 
-    embedding: list[float]
+    embedding: list[float] = field(default_factory=list)
 
     @property
     def hidden_size(self) -> int:
@@ -62,68 +117,53 @@ class EmbeddingOutput:
 
 
 @dataclass(slots=True)
-class EmbeddingRequestOutput:
-    """The result of embedding one prompt, as in vLLM. If the prompt failed, `error` says why."""
+class ClassificationOutput:
+    """The probability of each class for one prompt, as in vLLM."""
+
+    probs: list[float] = field(default_factory=list)
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    """How well a document fits a query, as in vLLM."""
+
+    score: float = float("nan")
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput:
+    """The result of `encode` for one prompt, as in vLLM. If the prompt failed, `error` says why."""
 
     request_id: str
-    outputs: EmbeddingOutput
+    outputs: Any
     finished: bool = True
     error: MeshError | None = None
+    mesh_request_id: str = ""
+    prompt_token_ids: list[int] | None = None
+    num_cached_tokens: int | None = None
+    late_chunking: Any = None
 
 
-def generated(request_id: str, body: Json, reply: Json, top_logprobs: int | None) -> RequestOutput:
-    first, prompt = reply["choices"][0], body.get("prompt")
-    # Completions put these in each choice, and chats beside the choices.
-    about_prompt = first if "text" in first else reply
-    positions = about_prompt.get("prompt_logprobs")
-    return RequestOutput(
-        request_id,
-        prompt=prompt if isinstance(prompt, str) else reply.get("prompt_text"),
-        prompt_token_ids=about_prompt.get("prompt_token_ids"),
-        outputs=[_completion(choice, top_logprobs) for choice in reply["choices"]],
-        prompt_logprobs=positions
-        and [each and {int(key): Logprob(**value) for key, value in each.items()} for each in positions],
-        num_cached_tokens=(reply["usage"].get("prompt_tokens_details") or {}).get("cached_tokens"),
-    )
+@dataclass(slots=True)
+class EmbeddingRequestOutput(PoolingRequestOutput):
+    """The result of `embed` for one prompt."""
+
+    outputs: EmbeddingOutput
 
 
-def failed(request_id: str, body: Json, error: MeshError) -> RequestOutput:
-    prompt = body.get("prompt")
-    outputs = [CompletionOutput(index, "", [], finish_reason="error") for index in range(body.get("n", 1))]
-    return RequestOutput(request_id, prompt if isinstance(prompt, str) else None, None, outputs, error=error)
+@dataclass(slots=True)
+class ClassificationRequestOutput(PoolingRequestOutput):
+    """The result of `classify` for one prompt."""
+
+    outputs: ClassificationOutput
 
 
-def _completion(choice: Json, top_logprobs: int | None) -> CompletionOutput:
-    message = choice.get("message") or {}
-    output = CompletionOutput(
-        choice["index"],
-        text=choice.get("text") or message.get("content") or "",
-        token_ids=choice.get("token_ids") or [],
-        finish_reason=choice["finish_reason"],
-        stop_reason=choice.get("stop_reason"),
-        reasoning=message.get("reasoning"),
-    )
-    if choice.get("logprobs"):
-        pairs = list(zip(output.token_ids, _candidates(choice["logprobs"]), strict=False))
-        output.logprobs = [_position(token_id, found, top_logprobs) for token_id, found in pairs]
-        output.cumulative_logprob = sum(found[token_id] for token_id, found in pairs)
-    return output
+@dataclass(slots=True)
+class ScoringRequestOutput(PoolingRequestOutput):
+    """The result of `score` for one pair."""
 
-
-def _candidates(logprobs: Json) -> Iterator[dict[int, float]]:
-    """For each position, the log probabilities by token id."""
-    positions = logprobs.get("top_logprobs") or (
-        {entry["token"]: entry["logprob"] for entry in (sampled, *sampled["top_logprobs"])}
-        for sampled in logprobs.get("content") or ()
-    )
-    for position in positions:
-        yield {int(name.removeprefix(_ID_PREFIX)): logprob for name, logprob in position.items()}
-
-
-def _position(sampled_id: int, found: Mapping[int, float], top: int | None) -> dict[int, Logprob]:
-    """The sampled token first, as in vLLM. `top` is None when the caller chose the tokens itself."""
-    likeliest = sorted(found, key=lambda token_id: -found[token_id])
-    ranked = () if top is None else likeliest if top < 0 else likeliest[:top]
-    ranks = {token_id: rank for rank, token_id in enumerate(ranked, 1)}
-    wanted = (sampled_id, *(likeliest if top is None else ranked))
-    return {token_id: Logprob(found[token_id], ranks.get(token_id)) for token_id in wanted}
+    outputs: ScoringOutput

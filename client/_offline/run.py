@@ -1,25 +1,27 @@
 """One call of an `LLM`: sends its prompts, and gives each a result, even if that is only its error."""
 
-import asyncio
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from itertools import islice
+from typing import Any, Generic, TypeVar
 
 from dpmesh._bodies import to_json
 from dpmesh._errors import MeshError
 from dpmesh._requests import new_request_id
+from dpmesh._routes import not_served
 from dpmesh.client._batch.bar import progress
 from dpmesh.client._batch.dispatch import BatchReply, BatchRequest, Dispatcher
 from dpmesh.client._batch.order import ordered, outline
-from dpmesh.client._offline import results
-from dpmesh.client._offline.requests import EMBEDDINGS, Prompt
-from dpmesh.client._offline.results import EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
+from dpmesh.client._offline import replies, translation
+from dpmesh.client._offline.requests import Prompt
 from dpmesh.client._offline.session import Session
 
 _log = logging.getLogger("dpmesh")
-R = TypeVar("R", RequestOutput, EmbeddingRequestOutput)
+R = TypeVar("R")
+_Key = tuple[int, bool]  # a prompt's index, and whether it went to an OpenAI route
 
 
 @dataclass
@@ -27,35 +29,30 @@ class PromptRun(Generic[R]):
     """The prompts of one call of an `LLM`, ready to be sent."""
 
     session: Session
-    path: str
     prompts: Sequence[Prompt]
-    show_progress: bool
-    token_texts: dict[int, str | None]  # the model's, kept from call to call
+    use_tqdm: Any
+    at_once: int | None = None  # the most prompts to run together
 
     async def run(self, deliver: Callable[[int, R], None]) -> None:
         """Raises only if no prompt succeeded, so that an error never costs a result."""
         pending, errors = set(range(len(self.prompts))), dict[int, MeshError]()
-        naming = asyncio.Lock()
 
-        with progress("prompts", len(self.prompts), show=self.show_progress) as advance:
+        with self._progress() as advance:
 
-            async def on_reply(index: int, reply: BatchReply) -> None:
-                result = self._result(self.prompts[index], reply)
-                outputs = result.outputs if isinstance(result, RequestOutput) else []
-                if positions := [position for output in outputs for position in output.logprobs or ()]:
-                    async with naming:
-                        await self._name_tokens(positions)
-                if reply.error:
-                    errors[index] = reply.error
+            def finish(index: int, mesh_request_id: str, result: Any) -> None:
+                result.mesh_request_id = mesh_request_id
+                if result.error:
+                    errors[index] = result.error
                 pending.remove(index)
-                deliver(index, cast(R, result))
+                deliver(index, result)
+                outputs = result.outputs if self.prompts[index].method == "generate" else ()
                 advance(sum(len(output.token_ids) for output in outputs))
 
             try:
-                await self.session.while_open(Dispatcher(self.session.client).run(self._requests(), on_reply))
+                await self.session.while_open(self._send_all(finish))
             except MeshError as error:
                 for index in sorted(pending):
-                    await on_reply(index, BatchReply(new_request_id(), 0, error=error))
+                    finish(index, new_request_id(), replies.failed(self.prompts[index], error))
         if errors:
             first = min(errors)
             if len(errors) == len(self.prompts):
@@ -65,31 +62,48 @@ class PromptRun(Generic[R]):
                 *(len(errors), len(self.prompts), first),
             )
 
-    def _requests(self) -> Iterator[BatchRequest[int]]:
+    @contextmanager
+    def _progress(self) -> Iterator[Callable[[int], object]]:
+        if callable(self.use_tqdm):
+            with closing(self.use_tqdm(total=len(self.prompts), desc="Processed prompts")) as bar:
+                yield lambda tokens: bar.update(1)
+        else:
+            with progress("prompts", len(self.prompts), show=bool(self.use_tqdm)) as advance:
+                yield advance
+
+    async def _send_all(self, finish: Callable[[int, str, Any], None]) -> None:
         outlines = (outline(index, prompt.body) for index, prompt in enumerate(self.prompts))
-        for index in ordered(outlines, len(self.prompts)):
-            yield BatchRequest(index, self.path, to_json(self.prompts[index].body), self.session.served.model)
+        order = ordered(outlines, len(self.prompts))
+        for _ in range(0, len(self.prompts), self.at_once or len(self.prompts) or 1):
+            await self._send(islice(order, self.at_once), finish)
 
-    def _result(self, prompt: Prompt, reply: BatchReply) -> RequestOutput | EmbeddingRequestOutput:
-        if self.path == EMBEDDINGS:
-            vector = [] if reply.error else json.loads(reply.body)["data"][0]["embedding"]
-            return EmbeddingRequestOutput(reply.request_id, EmbeddingOutput(vector), error=reply.error)
-        if reply.error:
-            return results.failed(reply.request_id, prompt.body, reply.error)
-        return results.generated(reply.request_id, prompt.body, json.loads(reply.body), prompt.top_logprobs)
+    async def _send(self, indexes: Iterable[int], finish: Callable[[int, str, Any], None]) -> None:
+        session, refused = self.session, []
 
-    async def _name_tokens(self, positions: list[dict[int, results.Logprob]]) -> None:
-        """A reply names a token by its id or by its text, never both."""
+        async def on_reply(key: _Key, reply: BatchReply) -> None:
+            index, is_translated = key
+            prompt = self.prompts[index]
+            if not reply.error:
+                fields = json.loads(reply.body)
+                if is_translated:
+                    await session.token_texts.fill(prompt, fields := translation.restored(prompt, fields))
+                finish(index, reply.request_id, replies.read(prompt, fields))
+            elif reply.error.message == not_served(prompt.path):
+                session.begin_translating()
+                refused.append(index)
+            else:
+                finish(index, reply.request_id, replies.failed(prompt, reply.error))
 
-        async def learn(token_id: int, reply: BatchReply) -> None:
-            self.token_texts[token_id] = None if reply.error else json.loads(reply.body)["prompt"]
+        await Dispatcher(session.client).run(map(self._request, indexes), on_reply)
+        if refused:
+            await self._send(refused, finish)
 
-        def question(token_id: int) -> BatchRequest[int]:
-            body: dict[str, Any] = {"model": self.session.served.model, "tokens": [token_id]}
-            return BatchRequest(token_id, "/detokenize", to_json(body))
-
-        if unknown := {key for position in positions for key in position if key not in self.token_texts}:
-            await Dispatcher(self.session.client).run(map(question, unknown), learn)
-        for position in positions:
-            for token_id, logprob in position.items():
-                logprob.decoded_token = self.token_texts[token_id]
+    def _request(self, index: int) -> BatchRequest[_Key]:
+        prompt, served = self.prompts[index], self.session.served
+        if not self.session.translates:
+            return BatchRequest((index, False), prompt.path, to_json(prompt.body), served.model)
+        try:
+            path, body = translation.translated(prompt, served.max_model_len)
+        except ValueError as error:
+            return BatchRequest((index, True), prompt.path, b"", problem=str(error))
+        return BatchRequest((index, True), path, to_json(body), served.model)

@@ -1,6 +1,8 @@
 """An `LLM`'s connection to its mesh, private or shared. It lives on the bridge's event loop."""
 
 import asyncio
+import json
+import logging
 from collections.abc import Coroutine, Mapping
 from contextlib import AsyncExitStack
 from typing import Any, Self
@@ -8,12 +10,17 @@ from typing import Any, Self
 from dpmesh._config.mesh import MeshConfig
 from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._net.credentials import Tls
+from dpmesh._routes import OFFLINE_MODEL
 from dpmesh._tasks import first_of
+from dpmesh.client._batch.dispatch import BatchReply, BatchRequest, Dispatcher
 from dpmesh.client._batch.fleet import ready_models
 from dpmesh.client._client import Client
+from dpmesh.client._offline.model import ServedModel
 from dpmesh.client._offline.private import PrivateMesh, private_mesh
-from dpmesh.client._offline.requests import ServedModel
-from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND, NO_REPLICA
+from dpmesh.client._offline.translation import TokenTexts
+from dpmesh.v1.error_pb2 import INVALID_REQUEST, MODEL_NOT_FOUND, NO_REPLICA
+
+_log = logging.getLogger("dpmesh")
 
 
 class Session:
@@ -24,6 +31,8 @@ class Session:
     ) -> None:
         self.client = client
         self.served = served
+        self.translates = not served.description  # its requests go to the OpenAI routes
+        self.token_texts = TokenTexts(client, served)
         self._stack = stack
         self._mesh = mesh
         self._closed = asyncio.Event()
@@ -50,6 +59,12 @@ class Session:
         self._closed.set()
         await self._stack.aclose()
 
+    def begin_translating(self) -> None:
+        """For a mesh in which only some replicas have the offline routes. Any of them may get a request."""
+        if not self.translates:
+            _log.warning("dpmesh: a replica is attached or older, so this LLM now uses the OpenAI routes")
+        self.translates = True
+
     def check_open(self) -> None:
         if self._closed.is_set():
             raise RuntimeError(f"the LLM of {self.served.model!r} is closed")
@@ -73,4 +88,13 @@ async def _served_model(client: Client, name: str, *, private: bool) -> ServedMo
         names = ", ".join(repr(model.model) for model in served) or "no model"
         problem = f"model {name!r} does not exist" if name else "name a model"
         raise MeshError(MODEL_NOT_FOUND, f"{problem}: the mesh serves {names}")
-    return ServedModel(name or found[0].model, found[0].max_model_len, loads_adapters=private)
+    model = ServedModel(name or found[0].model, found[0].max_model_len, loads_adapters=private)
+
+    async def learn(_: None, reply: BatchReply) -> None:
+        if not reply.error:
+            model.description = json.loads(reply.body)
+        elif reply.error.reason != INVALID_REQUEST:  # which a replica without the route gives
+            raise reply.error
+
+    await Dispatcher(client).run([BatchRequest(None, OFFLINE_MODEL.path, b"{}", model.model)], learn)
+    return model

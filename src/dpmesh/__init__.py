@@ -11,17 +11,31 @@ if TYPE_CHECKING:
     from dpmesh._net.credentials import Tls
     from dpmesh.client._client import Client, connect
     from dpmesh.client._offline.llm import LLM
-    from dpmesh.client._offline.params import SamplingParams
-    from dpmesh.client._offline.results import CompletionOutput, EmbeddingRequestOutput, RequestOutput
+    from dpmesh.client._offline.params import BeamSearchParams, PoolingParams, SamplingParams
+    from dpmesh.client._offline.results import (
+        BeamSearchOutput,
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingRequestOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringRequestOutput,
+    )
 
 __all__ = [
     "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "ClassificationRequestOutput",
     "Client",
     "CompletionOutput",
     "EmbeddingRequestOutput",
     "MeshError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "Tls",
     "connect",
 ]
@@ -29,12 +43,18 @@ __all__ = [
 # Imported on first use, so that the stubs and `dpctl` do not pay for the client.
 _HOMES = {
     "LLM": "client._offline.llm",
+    "BeamSearchOutput": "client._offline.results",
+    "BeamSearchParams": "client._offline.params",
+    "ClassificationRequestOutput": "client._offline.results",
     "Client": "client._client",
     "CompletionOutput": "client._offline.results",
     "EmbeddingRequestOutput": "client._offline.results",
     "MeshError": "_errors",
+    "PoolingParams": "client._offline.params",
+    "PoolingRequestOutput": "client._offline.results",
     "RequestOutput": "client._offline.results",
     "SamplingParams": "client._offline.params",
+    "ScoringRequestOutput": "client._offline.results",
     "Tls": "_net.credentials",
     "connect": "client._client",
 }

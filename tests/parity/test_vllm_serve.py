@@ -17,6 +17,7 @@ from dpmesh._config.serve_flags import REFUSED, WITHOUT_EFFECT
 from dpmesh._routes import ROUTES, RouteKind, route_of
 from tests.parity import comparing
 from tests.parity.cases import CASES, GOOD, ORIGIN, chat
+from tests.parity.offline import OfflineChecks
 from tests.parity.servers import side_by_side
 from tests.support.browser import chromium
 from tests.support.caller import CHAT, HELLO
@@ -185,3 +186,7 @@ async def test_a_page_on_an_allowed_origin_can_stream_and_read_a_refusal(servers
         assert (await page.evaluate(FETCH, [url, "wrong", body]))[0] == 401
         await page.goto(f"{servers[1]}/version")
         assert await page.evaluate(FETCH, [url, "first", body]) is None
+
+
+class TestOffline(OfflineChecks):
+    pass

@@ -5,10 +5,11 @@ import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
-from dpmesh import LLM, MeshError, SamplingParams
+from dpmesh import LLM, BeamSearchParams, MeshError, SamplingParams
 from tests.support.processes import sim_up
 from tests.support.waiting import wait_until
 
@@ -69,6 +70,35 @@ def test_no_prompts_give_no_results_and_only_failures_give_the_error(llm):
     assert llm.generate([]) == llm.chat([]) == list(llm.generate_iter([])) == []
     with pytest.raises(MeshError, match="answers only"):
         llm.embed(["a", "b"])
+    with pytest.raises(MeshError, match="beam_search needs vLLM replicas of this release"):
+        llm.beam_search(["a"], BeamSearchParams(2, 2))
+
+
+def test_a_method_of_vllms_that_is_absent_says_why(llm):
+    assert not hasattr(llm, "apply_model")
+    with pytest.raises(AttributeError, match="has no apply_model: the model is in other processes"):
+        llm.apply_model(print)
+    assert llm.llm_engine.model_config.max_model_len == 200_000
+    with pytest.raises(AttributeError, match=r"no 'hf_token' here; it has .*max_model_len"):
+        _ = llm.model_config.hf_token
+
+
+def test_ids_count_the_prompts_and_enqueued_ones_run_together(up, expected):
+    with LLM.connect(scheduler=up.scheduler) as llm:
+        first = llm.generate(PROMPTS[:2], GREEDY)
+        assert llm.enqueue(PROMPTS[2:4], GREEDY) + llm.enqueue_chat(HELLO, GREEDY) == ["2", "3", "4"]
+        results = first + llm.wait_for_completion()
+        assert [int(result.request_id) for result in results] == [0, 1, 2, 3, 4]
+        assert texts(results) == expected[:4] + texts(llm.chat(HELLO, GREEDY))
+        assert llm.wait_for_completion() == []
+    wait_until(lambda: up.dpctl("explain", first[0].mesh_request_id).returncode == 0)
+
+
+def test_a_progress_bar_of_the_callers_own_is_used(llm):
+    make_bar = Mock()
+    llm.generate(PROMPTS, GREEDY, use_tqdm=make_bar)
+    assert make_bar.call_args.kwargs["total"] == make_bar().update.call_count == len(PROMPTS)
+    make_bar().close.assert_called_once()
 
 
 def test_prompts_and_conversations_come_in_vllms_forms(llm):

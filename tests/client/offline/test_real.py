@@ -1,32 +1,36 @@
-"""The documented example on real weights, beside vLLM's own LLM class."""
+"""Whole scripts on vLLM: the documented example on real weights, and two replicas of the newest version."""
 
-import json
 from pathlib import Path
 
 import pytest
 
-from tests.support.engines import BOOT_LIMIT_S, REAL_ENV, real_bin
-from tests.support.processes import running
+from tests.support.engines import BOOT_LIMIT_S, MODEL, REAL_ENV, TIMED_ENV, real_bin, timed_bin
+from tests.support.processes import ROOT, running
 
-ENV = REAL_ENV | {"TORCHDYNAMO_DISABLE": "1"}  # or the first grammar spends a minute in a C++ compiler
-
-
-def flat(value):
-    return [leaf for item in value for leaf in flat(item)] if isinstance(value, list) else [value]
+SCRIPT = """
+import runpy, sys, psutil
+example = runpy.run_path(sys.argv[1])
+assert "torch" not in sys.modules and "vllm" not in sys.modules
+engines = [each for each in psutil.Process().children(recursive=True) if "EngineCore" in each.name()]
+assert len(engines) == 2, "the closed model's engine is still there"
+"""
 
 
 @pytest.mark.vllm
 @pytest.mark.extra
 @pytest.mark.timeout(3 * BOOT_LIMIT_S)
-def test_three_models_run_in_one_script_and_greedy_results_equal_vllms():
-    command = [real_bin() / "python", Path(__file__).with_name("parity.py")]
-    with running(*command, "dpmesh", env=ENV) as ours, running(*command, "vllm", env=ENV) as theirs:
-        assert [run.popen.wait(3 * BOOT_LIMIT_S) for run in (theirs, ours)] == [0, 0]
-        assert not ours.family()
-        assert ours.output.count("distance: ") == 2
-        found, expected = (json.loads((run.folder / "results.json").read_text()) for run in (ours, theirs))
-    assert len(expected) == 8
-    for result, reference in zip(found, expected, strict=True):
-        assert (result["exact"], result["end"]) == (reference["exact"], reference["end"])
-        numbers = [flat([each["logprobs"], each["cumulative"]]) for each in (result, reference)]
-        assert numbers[0] == pytest.approx(numbers[1], abs=1e-3)
+def test_three_models_run_in_one_script_that_imports_no_torch():
+    with running(
+        real_bin() / "python", "-c", SCRIPT, ROOT / "examples" / "two_models.py", env=REAL_ENV
+    ) as run:
+        assert run.popen.wait(3 * BOOT_LIMIT_S) == 0
+        assert not run.family()
+        assert run.output.count("distance: ") == 2
+
+
+@pytest.mark.vllm
+@pytest.mark.extra
+def test_two_replicas_split_samples_parse_reasoning_and_outlive_a_death():
+    env = {"PYTHONPATH": f"{TIMED_ENV['PYTHONPATH']}:{ROOT}"}
+    with running(timed_bin() / "python", Path(__file__).with_name("timed.py"), MODEL, env=env) as run:
+        assert run.popen.wait(BOOT_LIMIT_S) == 0, run.output
