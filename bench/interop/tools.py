@@ -94,6 +94,33 @@ def lm_eval(servers: Servers, folder: Path) -> str:
     return f"{scores}, as plain vLLM; {len(likelihoods)} log-likelihoods differ by at most {gap:.1g}"
 
 
+def lm_eval_offline(folder: Path) -> str:
+    """It needs no server, and runs one engine at a time."""
+    (packages,), found = BIN.parent.glob("lib/*/site-packages"), {}
+    for library in ("vllm", "dpmesh"):
+        output = folder / f"lm-eval-{library}.json"
+        _run(
+            *(real_bin() / "python", HERE / "evaluate.py", library, MODEL, packages, output),
+            cwd=HERE / "task",
+            HF_DATASETS_CACHE=str(folder / "lm-eval-cache"),
+            **vllm_environment(folder),
+        )
+        found[library] = json.loads(output.read_text())
+    ours, plain = (
+        {name: round(score, 4) for name, score in found[library]["scores"].items()}
+        for library in ("dpmesh", "vllm")
+    )
+    _expect("scores", ours, plain)
+    pairs = list(zip(found["dpmesh"]["responses"], found["vllm"]["responses"], strict=True))
+    texts = [pair for pair in pairs if isinstance(pair[1], str)]
+    _expect("texts that differ", [pair for pair in texts if pair[0] != pair[1]], [])
+    gap = max(abs(one - other) for one, other in pairs if not isinstance(other, str))
+    if not gap <= _LOGPROB_TOLERANCE:
+        raise Mismatch(f"a log-likelihood differs from vllm.LLM's by {gap}")
+    likelihoods = f"{len(pairs) - len(texts)} log-likelihoods differ by at most {gap:.1g}"
+    return f"{ours}, as vllm.LLM; {len(texts)} texts are equal; {likelihoods}"
+
+
 def langchain(servers: Servers, folder: Path) -> str:
     ours, plain = (
         json.loads(_run(BIN / "python", HERE / "langchain_app.py", f"{url}/v1", MODEL, cwd=folder))
@@ -128,3 +155,4 @@ CHECKS = {
     "langchain": langchain,
     "node": node,
 }
+OFFLINE_CHECKS = {"lm-eval-offline": lm_eval_offline}
