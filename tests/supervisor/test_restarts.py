@@ -35,6 +35,7 @@ def test_a_state_folder_brings_back_counts_weights_and_adapters_until_the_comman
         first = answer(up, "m")
         for words in (
             "rollout m --weights tuned",
+            "weights update retuned",
             "scale m 2 --wait",
             "lora add sql org/sql",
             "slo m --tpot 2",
