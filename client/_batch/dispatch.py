@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from dpmesh import _errors, _requests
 from dpmesh._errors import MeshError
+from dpmesh._headers import Headers, weight_versions
 from dpmesh._tasks import background, cancel_and_wait
 from dpmesh.client._calls.call import Call, calling
 from dpmesh.client._calls.demand import order_of
@@ -56,6 +57,7 @@ class BatchReply:
     status: int
     body: bytes = b""
     error: MeshError | None = None
+    weight_versions: tuple[int, ...] = ()
 
 
 class Dispatcher:
@@ -141,7 +143,8 @@ class Dispatcher:
         while True:
             try:
                 async with _calling(router, request, request_id, may_split=may_split) as call:
-                    return _reply(request_id, call.status, b"".join([part async for part in call]))
+                    body = b"".join([part async for part in call])
+                    return _reply(request_id, call.status, call.headers, body)
             except MeshError as error:
                 if error.reason == reasons.REPLICA_LOST and not alone:
                     return None
@@ -188,9 +191,9 @@ def _calling(
     return spread(router, model, start, whole) if may_split else whole
 
 
-def _reply(request_id: str, status: int, body: bytes) -> BatchReply:
+def _reply(request_id: str, status: int, headers: Headers, body: bytes) -> BatchReply:
     if status < 400:
-        return BatchReply(request_id, status, body)
+        return BatchReply(request_id, status, body, weight_versions=weight_versions(headers))
     message = body.decode(errors="replace")
     with suppress(ValueError, TypeError, KeyError):
         message = str(json.loads(message)["error"]["message"])

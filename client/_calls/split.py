@@ -8,7 +8,7 @@ from copy import copy
 from typing import Self
 
 from dpmesh._errors import MeshError
-from dpmesh._headers import WEIGHT_VERSION
+from dpmesh._headers import WEIGHT_VERSION, weight_versions
 from dpmesh._routes import ROUTES
 from dpmesh._tasks import cancel_and_wait, wait_up_to
 from dpmesh.client._calls.call import Call
@@ -154,9 +154,7 @@ class SplitCall:
 
     def _add_versions(self, call: Call) -> None:
         """A slice that waited in the queue may have run on later weights than the first."""
-        listed = [value for name, value in (*self.headers, *call.headers) if name == WEIGHT_VERSION]
-        if len(set(listed)) > 1:
-            versions = sorted({int(each) for value in listed for each in value.split(b",")})
+        if len(versions := weight_versions([*self.headers, *call.headers])) > 1:
             others = [header for header in self.headers if header[0] != WEIGHT_VERSION]
             self.headers = [*others, (WEIGHT_VERSION, b",".join(b"%d" % each for each in versions))]
 

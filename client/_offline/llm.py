@@ -2,18 +2,21 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from importlib import import_module
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from dpmesh._config.mesh import MeshConfig
 from dpmesh._net.credentials import Tls
+from dpmesh._routes import DEV_MODE_VARIABLE
 from dpmesh.client._offline.bridge import shared_bridge
 from dpmesh.client._offline.engine_args import to_flags
 from dpmesh.client._offline.methods import PromptMethods
 from dpmesh.client._offline.params import SamplingParams
 from dpmesh.client._offline.session import Session
+from dpmesh.client._orders.blocking import T, WeightsMethods
+from dpmesh.client._orders.engines import Engines
 
 # The methods of vLLM's class that this one lacks, by the reason.
 _ABSENT = {
@@ -23,20 +26,20 @@ _ABSENT = {
         "get_metrics get_world_size get_model_inspection"
     ),
     "it acts on every replica; start the mesh with `dpctl up`, and call the shim's route of this name": (
-        "start_profile stop_profile reset_mm_cache reset_prefix_cache"
+        "start_profile stop_profile reset_mm_cache"
     ),
-    "close() frees the GPUs, and a running mesh has `dpctl sleep` and `dpctl wake`": (
-        "sleep wake_up release_kv_cache_memory"
+    "use sleep()": "release_kv_cache_memory",
+    "give update_weights() a folder, or start the mesh with `dpctl up` and let the trainer call the shim": (
+        "init_weight_transfer_engine shutdown_weight_transfer_engine start_weight_update "
+        "start_draft_weight_update finish_weight_update"
     ),
-    "the mesh must know which weights each replica has; a running mesh has `dpctl weights update`": (
-        "collective_rpc init_weight_transfer_engine shutdown_weight_transfer_engine start_weight_update "
-        "start_draft_weight_update update_weights finish_weight_update update_weight_version "
-        "get_weight_version"
+    "the mesh numbers the versions; update_weights() returns the new one, and each result has its own": (
+        "update_weight_version get_weight_version"
     ),
 }
 
 
-class LLM(PromptMethods):
+class LLM(PromptMethods, WeightsMethods):
     """vLLM's class of this name, with a replica on each GPU. Any thread and any event loop may call it.
 
     It returns once the replicas have loaded. They stop on `close`, after `with`, when the object is dropped,
@@ -66,7 +69,8 @@ class LLM(PromptMethods):
         if gpus is not None:
             gpus = str(gpus) if isinstance(gpus, str | int) else ",".join(map(str, gpus))
         token = engine_args.pop("hf_token", None)  # a command line would show it to every user of the machine
-        env = {"DPMESH_ADAPTER_PATHS": "1"} | ({"HF_TOKEN": token} if isinstance(token, str) else {})
+        env = {"DPMESH_ADAPTER_PATHS": "1", DEV_MODE_VARIABLE: "1"}
+        env |= {"HF_TOKEN": token} if isinstance(token, str) else {}
         if engine == "vllm":
             engine_args = {
                 "trust_request_chat_template": True,
@@ -110,6 +114,11 @@ class LLM(PromptMethods):
         self.supported_tasks = tuple(session.served.description.get("supported_tasks", ()))
         bridge = shared_bridge()
         self._finalizer = weakref.finalize(self, lambda: bridge.clean_up(session.close()))
+
+    def _with_engines(self, work: Callable[[Engines], Coroutine[Any, Any, T]]) -> T:
+        self._check_usable()
+        client = self._session.client
+        return shared_bridge().run(work(Engines(client, client._router, self._session.served.model)))
 
     def close(self) -> None:
         """Aborts the open calls, and returns when the GPUs are free."""

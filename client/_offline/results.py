@@ -65,6 +65,7 @@ class RequestOutput:
     finished: bool = True
     error: MeshError | None = None
     mesh_request_id: str = ""  # for `dpctl explain`, and in logs and traces
+    mesh_weight_versions: tuple[int, ...] = ()  # those that made its tokens; 0 is the weights at the start
     metrics: Any = None
     lora_request: Any = None
     num_cache_creation_tokens: int | None = None

@@ -87,7 +87,10 @@ class PromptRun(Generic[R]):
                 fields = json.loads(reply.body)
                 if is_translated:
                     await session.token_texts.fill(prompt, fields := translation.restored(prompt, fields))
-                finish(index, reply.request_id, replies.read(prompt, fields))
+                result = replies.read(prompt, fields)
+                if prompt.method == "generate":
+                    result.mesh_weight_versions = reply.weight_versions
+                finish(index, reply.request_id, result)
             elif reply.error.message == not_served(prompt.path):
                 session.begin_translating()
                 refused.append(index)

@@ -37,3 +37,9 @@ def of_reply(headers: Headers) -> list[HttpHeader]:
         for given, value in headers
         if (name := given.lower()) not in _NOT_IN_REPLIES and not name.startswith(_OF_THE_MESH)
     ]
+
+
+def weight_versions(headers: Headers) -> tuple[int, ...]:
+    """Those that any WEIGHT_VERSION among these lists, in rising order."""
+    listed = (value.split(b",") for name, value in headers if name == WEIGHT_VERSION)
+    return tuple(sorted({int(each) for versions in listed for each in versions if each.isdigit()}))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpmesh._lifecycle import DRAINING, LOADING, NEXT, READY, RESTARTING, UNRESPONSIVE
+from dpmesh._lifecycle import DOZING, DRAINING, LOADING, NEXT, READY, RESTARTING, UNRESPONSIVE
 from dpmesh.client._health import HEALTHS, Sight, is_broken, judge
 from dpmesh.client._weights import mixed_weights
 from dpmesh.scheduler._fleet.endpoint import Endpoint
@@ -25,6 +25,7 @@ def overview_of(*replicas, **fields):
         model = models.setdefault(replica.info.models[0], ModelStatus(model=replica.info.models[0]))
         model.replicas += 1
         model.ready_replicas += replica.state == READY
+        model.dozing_replicas += replica.state == DOZING
     return Overview(models=models.values(), replicas=[{"status": each} for each in replicas], **fields)
 
 
@@ -84,7 +85,8 @@ def test_ok_is_said_only_of_a_fleet_that_is_seen_to_be_well(fleet, unheard, drai
     ranks = [HEALTHS.index(problem.health) for problem in verdict.problems]
     assert ranks == sorted(ranks)
     assert verdict.summary.isprintable()
-    assert not (verdict.serves and (draining or reaches is False))
+    can_wake = any(state == DOZING for _, state, _ in fleet)
+    assert not (verdict.serves and (draining or (reaches is False and not can_wake)))
     if verdict.health == "ok":
         assert verdict.serves
         assert not unheard

@@ -114,7 +114,7 @@ async def test_a_request_moves_on_when_its_replica_dies_before_any_output(mesh):
     await mesh.add_replica(*FAST)
     answers = await asyncio.gather(*(replica_of(caller.client.generate(f"boom {i}")) for i in range(4)))
     assert answers == ["r1"] * 4
-    assert mesh.replicas[0].task.done()
+    await until(mesh.replicas[0].task.done)
 
 
 async def test_each_model_goes_to_its_own_replicas(mesh):

@@ -82,7 +82,11 @@ def test_each_call_returns_what_vllms_does_or_is_refused_as_there(model):
     for name, expected in theirs.items():
         if "returned" in expected and "returned" in ours[name]:
             found += differences(answer(ours[name]), answer(expected), name)
-        elif "returned" in expected or ours[name].get("raised") not in ("MeshError", "ValueError"):
+        elif "returned" in expected or ours[name].get("raised") not in (
+            "MeshError",
+            "ValueError",
+            "TypeError",
+        ):
             found.append(f"{name}: {ours[name]!r:.300}, where vLLM has {expected!r:.300}")
         elif name.startswith("with") and expected["message"].partition(" (")[0] not in ours[name]["message"]:
             found.append(f"{name}: the reason is {ours[name]['message']!r}, and not {expected['message']!r}")

@@ -38,6 +38,22 @@ def expected(llm):
     return alone
 
 
+@pytest.mark.slow
+def test_new_weights_change_the_answers_and_a_pause_holds_them():
+    with LLM("m", engine="sim", replicas=2) as own, ThreadPoolExecutor() as threads:
+        before = own.generate(PROMPTS, GREEDY)
+        own.sleep(level=2)
+        assert len(own.update_weights("new").done) == 2
+        held = threads.submit(own.generate, PROMPTS, GREEDY)
+        assert own.wake_up(["weights"]) is False
+        assert not held.done()
+        assert (own.wake_up(), own.reset_prefix_cache()) == (True, True)
+        assert not set(texts(held.result())) & set(texts(before))
+        assert {result.mesh_weight_versions for result in held.result()} == {(1,)}
+        with pytest.raises(MeshError, match="there is no folder"):
+            own.update_weights("/no/such/folder")
+
+
 def texts(results):
     return [result.outputs[0].text for result in results]
 

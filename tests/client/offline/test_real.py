@@ -1,5 +1,6 @@
 """Whole scripts on vLLM: the documented example on real weights, and two replicas of the newest version."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,21 @@ def test_three_models_run_in_one_script_that_imports_no_torch():
         assert run.popen.wait(3 * BOOT_LIMIT_S) == 0
         assert not run.family()
         assert run.output.count("distance: ") == 2
+
+
+@pytest.mark.vllm
+@pytest.mark.extra
+@pytest.mark.timeout(3 * BOOT_LIMIT_S)
+def test_the_rl_loop_learns_from_fresh_rollouts_though_a_replica_dies_in_an_update():
+    with running(real_bin() / "python", ROOT / "examples" / "rl_loop.py", "--kill", env=REAL_ENV) as run:
+        assert run.popen.wait(3 * BOOT_LIMIT_S) == 0, run.output
+        print(run.output)
+        steps = re.findall(r"version (\d+): reward (\S+), .* at most (\S+)", run.output)
+        versions, rewards, gaps = (list(map(float, column)) for column in zip(*steps, strict=True))
+        assert versions == list(range(12))
+        assert rewards[-1] > rewards[0] + 0.2
+        assert max(gaps) < 0.001
+        assert run.output.count("it was lost meanwhile") == 1
 
 
 @pytest.mark.vllm
