@@ -1,7 +1,7 @@
 """Runs the methods of vLLM's own `LLM` class on the replica's engine, so that they give what it gives.
 
-Those methods block, so each runs in a thread. Whatever touches the engine, the tokenizer's settings or the
-cache of media goes back to the event loop, where the OpenAI routes use them too.
+Those methods block, so the ones that wait for the engine run in threads. Whatever touches the engine, the
+tokenizer's settings or the cache of media goes back to the event loop, where the OpenAI routes use them too.
 """
 
 import asyncio
@@ -19,9 +19,13 @@ from vllm.exceptions import GenerationError
 
 from dpmesh._tasks import cancel_and_wait
 
-# Generating holds a thread only while its prompt is rendered. Pooling and a beam search hold one throughout.
-MAX_THREADS = 256
+MAX_THREADS = 256  # each request to pool or to search holds one, and the others wait their turn
 T = TypeVar("T")
+_Work = Callable[[], Awaitable[Any]]
+
+
+class _UnrenderedError(Exception):
+    """Stops a method of `vllm.LLM` where it would wait for the renderer, and holds that work."""
 
 
 class LlmHost:
@@ -46,7 +50,7 @@ class BlockingEngine:
         self._host, self._client = host, host.state.engine_client
         self._request_id, self._trace_headers = request_id, trace_headers
         self._loop = asyncio.get_running_loop()
-        self._added: list[Callable[[], Awaitable[Any]]] = []
+        self._added: list[_Work] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_closed = False
 
@@ -61,12 +65,30 @@ class BlockingEngine:
         await cancel_and_wait(*self._tasks)
 
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Calls a method of `vllm.LLM`."""
+        """Calls a method of `vllm.LLM` in a thread."""
+        run = partial(contextvars.copy_context().run, self._method(method, self._wait), *args, **kwargs)
+        return await self._loop.run_in_executor(self._host.threads, run)
+
+    async def enqueue(self, method: str, *args: Any, **kwargs: Any) -> None:
+        """Calls a method that waits only to render one prompt: up to there, and again with the result.
+
+        That needs no thread, and hundreds of them would cost more than all else that a request does.
+        """
+
+        def stop(work: _Work) -> Any:
+            raise _UnrenderedError(work)
+
+        try:
+            self._method(method, stop)(*args, **kwargs)
+        except _UnrenderedError as stopped:
+            rendered = await stopped.args[0]()
+            self._method(method, lambda work: rendered)(*args, **kwargs)
+
+    def _method(self, name: str, wait: Callable[[_Work], Any]) -> Any:
         llm = copy.copy(self._host.llm)
         llm.llm_engine, llm.request_counter = self, count()
-        llm.renderer = _BlockingRenderer(self._client.renderer, self._wait)
-        run = partial(contextvars.copy_context().run, getattr(llm, method), *args, **kwargs)
-        return await self._loop.run_in_executor(self._host.threads, run)
+        llm.renderer = _BlockingRenderer(self._client.renderer, wait)
+        return getattr(llm, name)
 
     async def outputs(self) -> list[Any]:
         """Runs the requests that have been added, each to its end."""
@@ -77,7 +99,7 @@ class BlockingEngine:
         finally:
             await cancel_and_wait(*tasks)
 
-    # LLMEngine's own methods follow, which `vllm.LLM` calls in its thread.
+    # LLMEngine's own methods follow, which `vllm.LLM` calls.
 
     def add_request(self, request_id: str, prompt: Any, params: Any, **options: Any) -> str:
         self._added.append(partial(self._run, request_id, prompt, params, **options))
@@ -123,7 +145,7 @@ class BlockingEngine:
 class _BlockingRenderer:
     """vLLM's renderer, whose blocking methods wait for their asynchronous twins."""
 
-    def __init__(self, renderer: Any, wait: Callable[[Callable[[], Awaitable[Any]]], Any]) -> None:
+    def __init__(self, renderer: Any, wait: Callable[[_Work], Any]) -> None:
         self._renderer, self._wait = renderer, wait
 
     def __getattr__(self, name: str) -> Any:

@@ -20,7 +20,7 @@ async def generate(host: LlmHost, engine: BlockingEngine, body: OfflineBody, lor
     params = build(SamplingParams, host.model_defaults | body.sampling())
     options = _options(body, lora, "priority", "tokenization_kwargs", "mm_processor_kwargs")
     if body.messages is None:
-        await engine.call("enqueue", [body.vllm_prompt()], params, **options)
+        await engine.enqueue("enqueue", [body.vllm_prompt()], params, **options)
         return replies.generated(*await engine.outputs())
 
     online = host.state.online_renderer  # which holds the defaults that flags gave
@@ -33,7 +33,7 @@ async def generate(host: LlmHost, engine: BlockingEngine, body: OfflineBody, lor
         ),
     }
     splitter = _ReasoningSplitter(online, template_kwargs, params)
-    await engine.call("enqueue_chat", [body.messages], params, **options)
+    await engine.enqueue("enqueue_chat", [body.messages], params, **options)
     reply = replies.generated(*await engine.outputs())
     return reply | {"choices": list(map(splitter.split, reply["choices"]))}
 
