@@ -163,9 +163,9 @@ ADMIN = [
     *(
         Case(r.methods[0], path, as_admin=True)
         for path, r in ROUTES.items()
-        if r.kind is RouteKind.ADMIN and path != "/server_info"
+        if r.kind is RouteKind.ADMIN and not r.is_for_trainers and path != "/server_info"
     ),
     Case("GET", "/server_info?config_format=unknown", as_admin=True),  # a good one lists the environment
-    Case("POST", "/resume", rows=("A closed route",), as_admin=True),
+    Case("POST", "/weight_checker", rows=("A closed route",), as_admin=True),
 ]
 CASES = [*GOOD, *BAD, *ADMIN]

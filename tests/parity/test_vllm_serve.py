@@ -119,9 +119,9 @@ async def test_every_route_that_the_server_lists_is_tried(servers):
     tried = {(route.path, case.method) for case in CASES if (route := route_of(case.path.partition("?")[0]))}
     routes = {(path, method.upper()) for path, methods in listed.items() for method in methods}
     assert len(routes) > 50
-    assert {
-        (path, method) for path, method in routes - tried if ROUTES[path].kind is not RouteKind.CLOSED
-    } == set()
+    untried = [ROUTES[path] for path, _ in routes - tried]
+    # A trainer's routes act on the whole fleet, and tests/client/shim/test_training.py tries them.
+    assert [r.path for r in untried if r.kind is not RouteKind.CLOSED and not r.is_for_trainers] == []
 
 
 @pytest.fixture(scope="module")
