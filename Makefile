@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-with-vllm test-without-vllm test-extra test-gpu quick chaos chaos-virtual lint docs stubs pins record-release clean
 .PHONY: bench-routing bench-batch bench-live bench-prediction bench-failover bench-standby bench-overhead bench-scale bench-start
-.PHONY: bench-wide bench-autoscale bench-drain bench-rebalancing soak interop
+.PHONY: bench-wide bench-autoscale bench-drain bench-rebalancing bench-weights soak interop
 .SECONDARY:
 
 demo: .venv/$(DEMO_ENV)/installed
@@ -56,6 +56,9 @@ bench-wide: .venv/dev/installed
 
 bench-drain: $(foreach env,dev vllm,.venv/$(env)/installed)
 	$(DEV)/python -m bench.moves.drain
+
+bench-weights: $(foreach env,dev vllm,.venv/$(env)/installed)
+	$(DEV)/python -m bench.weights
 
 bench-rebalancing: .venv/dev/installed
 	$(DEV)/python -m bench.moves.rebalancing $(TRACES)

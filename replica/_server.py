@@ -101,7 +101,7 @@ async def serve_replica(
         pid=os.getpid(),
         models=declared_names(spec),
         engine=spec.engine,
-        source=spec.model,
+        source=os.path.abspath(spec.model) if os.path.isdir(spec.model) else spec.model,  # noqa: ASYNC240
     )
     if (ranks := read_ranks(spec.flags)) and ranks.is_one:
         info.rank.CopyFrom(rank_of(ranks, info.models[0]))

@@ -89,10 +89,13 @@ class Training:
 
     async def _collective_rpc(self) -> Json:
         replicas, fields = await self._replicas(), _bodies.parse(self._request.body)
-        if fields.get("method") != "reload_weights":
+        options = fields.get("kwargs") or {}
+        reloads_same = not (
+            options or fields.get("args") or replicas[0].source.startswith("/")
+        )  # from the Hub
+        if fields.get("method") != "reload_weights" or reloads_same:
             answers = await self._ask(replicas, self._request)
             return {"results": [result for answer in answers for result in answer.get("results", ())]}
-        options = fields.get("kwargs") or {}
         if fields.get("args") or not isinstance(options, dict) or options.keys() - {"weights_path"}:
             raise invalid("reload_weights takes only the keyword weights_path")
         source, workers = str(options.get("weights_path") or replicas[0].source), await self._sizes(replicas)
@@ -126,8 +129,13 @@ class Training:
 
     async def _start_weight_update(self) -> Json:
         members = await self._members()
-        await self._control._receive_weights(self._model, receiving=True)
-        return (await self._ask(members, self._request))[0]
+        status = await self._control._receive_weights(self._model, receiving=True)
+        try:
+            return (await self._ask(members, self._request))[0]
+        except _RefusedError:
+            if not status.spec.paused:
+                await self._control.resume(self._model)
+            raise
 
     async def _update_weights(self) -> Json:
         members, requests = await self._members(), [self._request]

@@ -16,11 +16,14 @@ from dpmesh.replica._serving.admission import Admission
 from dpmesh.replica._serving.moves import Moves
 from dpmesh.v1 import weights_pb2 as pb
 from dpmesh.v1.adapters_pb2 import AdapterOrder
+from dpmesh.v1.lease_pb2 import MOVE_REASON_DRAIN
 
 _log = logging.getLogger(__name__)
 STEP_LIMIT_S = 600.0  # for the engine to load, sleep or wake
 _RETRY_INTERVAL_S = 30.0
 _POLL_INTERVAL_S = 0.05
+_PROMPT_ORDER_S = 2.0  # a first order that takes longer is from a new scheduler
+_REJOIN_S = 3.0  # which needs so long to learn the version from the others
 _UNREAD_GRACE_S = 1.0  # for which an answer that the engine has finished may hold up a pause
 _REPORT_LAG_S = 0.2  # for a failure to reach the scheduler, before the replica exits
 
@@ -36,7 +39,6 @@ class WeightsReconciler:
         self._first_weights = admission.info.weights
         self._progress = pb.WeightsProgress(can_pause=True, can_sleep=engine.can_sleep)
         self._has = (0, 0)  # the version and the identity of its weights
-        self._has_dropped = False  # them, in a deep sleep
         self._serial = 0
         self._trial = pb.WeightsTrial()
         self._found: tuple[int, str] = (0, "")  # the identity and the place that its last trial gave
@@ -45,8 +47,10 @@ class WeightsReconciler:
         memory.report(self._progress)
 
     def wake(self) -> None:
-        self._dozing.wake()
-        self._changed.set()
+        """Requests wait for it. One that is giving up its GPU sleeps first, and is woken again."""
+        if self._admission.is_asleep or not self._dozing.turn.is_wanted:
+            self._dozing.wake()
+            self._changed.set()
 
     async def run(self) -> str:
         """Returns the cause when the engine has failed to obey, and so is beyond use."""
@@ -62,7 +66,8 @@ class WeightsReconciler:
         self._tried.set()
         if self._serial != self._memory.weights.serial + 1:  # so the first order counts, even if it is empty
             self._serial = self._memory.weights.serial + 1
-            self.wake()
+            self._dozing.wake()
+            self._changed.set()
 
     async def _keep_trying(self) -> None:
         while await self._tried.wait():
@@ -77,7 +82,10 @@ class WeightsReconciler:
                 self._memory.report(self._progress)
 
     async def _keep_following(self) -> None:
-        await self._changed.wait()
+        await wait_up_to(self._changed, _PROMPT_ORDER_S)
+        if not self._changed.is_set():
+            await self._changed.wait()
+            await asyncio.sleep(_REJOIN_S)
         while True:
             self._changed.clear()
             spec = copy(self._memory.weights)
@@ -98,7 +106,13 @@ class WeightsReconciler:
         admission, error = self._admission, ""
         sleeps = dozes or (spec.sleep_level and not spec.weights_awake)
         rests = dozes or spec.paused or spec.receiving
-        is_behind = self._has_dropped or (spec.version and (spec.version, spec.identity) != self._has)
+        is_behind = spec.version and (spec.version, spec.identity) != self._has
+        if not spec.weights_awake:  # or else a trainer is about to give it weights
+            is_behind = is_behind or admission.has_dropped_weights
+        if spec.paused and not (spec.sleep_level or spec.receiving or is_behind):
+            sleeps = admission.is_asleep  # a pause is no reason to take a shared GPU
+        if admission.is_mid_transfer and not spec.receiving:
+            raise RuntimeError("a trainer began to send weights, and never finished")
         if rests or is_behind:
             state = DOZING if dozes else ASLEEP if spec.sleep_level else PAUSED
             admission.lifecycle.hold("weights", DOZING if admission.is_asleep and not rests else state)
@@ -115,6 +129,7 @@ class WeightsReconciler:
                 await self._load(spec)
             except WeightsError as problem:
                 admission.lifecycle.hold("weights", PAUSED)
+                self._moves.advise_all(MOVE_REASON_DRAIN)
                 error = str(problem)
         if not (rests or error):
             if admission.is_stopped:
@@ -143,7 +158,7 @@ class WeightsReconciler:
     async def _sleep(self, level: int) -> None:
         self._admission.is_asleep = True
         await asyncio.wait_for(self._engine.sleep(level), STEP_LIMIT_S)
-        self._has_dropped |= level > 1
+        self._admission.has_dropped_weights |= level > 1
         self._admission.cache_cleared()
         self._dozing.turn.give_up()
 
@@ -154,7 +169,7 @@ class WeightsReconciler:
             await asyncio.wait_for(engine.load_weights(place), STEP_LIMIT_S)
         elif not admission.has_trainers_weights:
             raise WeightsError("it lacks the weights that a trainer sent, and waits for the next update")
-        self._has_dropped = admission.has_trainers_weights = False
+        admission.has_dropped_weights = admission.has_trainers_weights = False
         if spec.version:
             await asyncio.wait_for(engine.take_version(spec.version), STEP_LIMIT_S)
             self._has, info = (spec.version, spec.identity), admission.info
@@ -169,9 +184,9 @@ class WeightsReconciler:
 
     async def _find(self, spec: pb.WeightsSpec) -> str:
         (identity, place), self._found = self._found, (0, "")
-        if identity != spec.identity:
+        if not place or identity != spec.identity:
             place, identity = await self._engine.find_weights(spec.source)
-        if identity != spec.identity:
+        if spec.identity not in (0, identity):
             raise WeightsError(f"the files at {spec.source} are not those of version {spec.version}")
         return place
 

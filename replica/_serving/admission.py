@@ -49,6 +49,8 @@ class Admission:
         self.suspects: int | None = None  # requests that were open when the engine died
         self.is_stopped = False  # its engine takes no steps, on purpose
         self.is_asleep = False  # and its weights are not on the GPU
+        self.has_dropped_weights = False  # in a deep sleep, and nothing has replaced them
+        self.is_mid_transfer = False  # a trainer has begun to overwrite them
         self.has_trainers_weights = False  # that it has yet to give a version
         self.ejections = 0  # since a request last succeeded
         self._next = NextHeartbeat()
@@ -68,15 +70,21 @@ class Admission:
         self.info.capacity.CopyFrom(engine.capacity)
         self.lifecycle.hold("load", None)
 
-    def note_order(self, path: str) -> None:
-        """The engine has carried out one of vLLM's administrative routes."""
-        if path == "/reset_prefix_cache":
+    def note_order(self, path: str, *, succeeded: bool) -> None:
+        """The engine has answered one of vLLM's administrative routes."""
+        if path == "/finish_weight_update":
+            self.is_mid_transfer, self.has_trainers_weights = False, succeeded
+        elif not succeeded:
+            pass
+        elif path == "/start_weight_update":
+            self.is_mid_transfer = True
+        elif path == "/collective_rpc":  # as in vLLM, whoever wakes only the weights loads them so
+            self.has_dropped_weights &= self.is_asleep
+        elif path == "/reset_prefix_cache":
             self.cache_cleared()
         elif path in ("/init_weight_transfer_engine", "/shutdown_weight_transfer_engine"):
             self.info.has_trainer = path.startswith("/init")
             self.changed.set()
-        elif path == "/finish_weight_update":
-            self.has_trainers_weights = True
 
     def cache_cleared(self) -> None:
         self._next.draft.cache_cleared = True

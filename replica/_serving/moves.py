@@ -24,6 +24,10 @@ class Moves:
             if lease_id in reasons:
                 reply.advise_move(reasons[lease_id])
 
+    def advise_all(self, reason: MoveReason.ValueType) -> None:
+        for reply in self.replies:
+            reply.advise_move(reason)
+
     def empty(self, reason: MoveReason.ValueType) -> None:
         """Advises every answer to move, now and again and again while the drain lasts."""
         self._emptying, self._drains = reason, self._lifecycle.drains

@@ -137,8 +137,8 @@ class ReplicaService:
                     reply.work, reply.runs_on_engine = running.work, running.entry.sequences > 0
                     await running.engine.http(vetted(start.http, trusted), running.work, reply)
                     running.served = reply.status < 400
-                    if running.served and is_order:
-                        self._admission.note_order(start.http.path)
+                    if is_order:
+                        self._admission.note_order(start.http.path, succeeded=running.served)
         except MeshError as error:
             lost = running and error.reason == reasons.REPLICA_LOST
             reply.fail(error, self._admission.suspects_with(running.entry) if running and lost else 0)

@@ -31,6 +31,7 @@ class Datastore:
         self.bases: dict[str, str] = {}  # the model of each added adapter, even before a replica has it
         self.unloadable: set[str] = set()  # those that every replica has failed to load
         self.adapter_errors: dict[str, str] = {}  # by replica id: the first that it cannot load, and why
+        self.weights_errors: dict[str, str] = {}  # by replica id: why it lacks the latest weights
         self.weight_versions: dict[str, int] = {}  # by model: a replica with an earlier one does not serve
         self.once_served: dict[str, None] = {}  # tells "down" from "no such model"; oldest first
         self.missing = Missing()

@@ -96,6 +96,7 @@ class AdaptersService:
 
         def hear(report: pb.AdapterReport) -> None:
             follower.report = report
+            self._datastore.weights_errors[report.replica_id] = report.progress.error
             has_newer_slo = report.slo.model == model and self._store.offer(report.slo)
             has_weights = report.weights.model == model
             has_newer_weights = has_weights and take_weights(self._datastore, self._store, report.weights)
@@ -119,6 +120,7 @@ class AdaptersService:
             await answer_relay(context, reports, hear, order, follower.wake)
         finally:
             del self._followers.all[follower]
+            self._datastore.weights_errors.pop(follower.report.replica_id, None)
             self._catalog.left(follower.report)
 
     def _check(self, model: str, request: pb.AddAdapterRequest) -> None:

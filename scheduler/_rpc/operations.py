@@ -59,7 +59,7 @@ class OperationsService:
         adapters: AdaptersService,
         weights: WeightsService,
     ) -> None:
-        self._spread_slo, self._forget_updates = adapters.spread_slo, weights.forget_updates
+        self._spread_slo, self._weights = adapters.spread_slo, weights
         self._datastore = core.datastore
         self._gate = gate
         self._on_report = service.take_report
@@ -155,6 +155,8 @@ class OperationsService:
                         supervisor.replica_ids = frozenset(r.info.id for r in message.report.replicas)
                         self._controller.hear(message.report, supervisor.send)
                         self._on_report(message.report)
+                        for model in message.report.models:
+                            self._weights.look_at_rollout(model.plan.spec.name)
                     elif (answer := self._answers.get(message.answer.id)) and not answer.done():
                         answer.set_result(message.answer)
             finally:
@@ -185,7 +187,7 @@ class OperationsService:
     async def Rollout(self, request: pb.RolloutRequest, context: Context) -> pb.ModelProgress:
         progress = await self._controller.rollout(request)
         if not request.abort and (request.changes.weights or request.reset):
-            self._forget_updates(request.model)
+            self._weights.begin_rollout(request.model, progress.spec.revision.id)
         return progress
 
     async def SetSlo(self, request: pb.SetSloRequest, context: Context) -> pb.ModelProgress:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import aclosing, asynccontextmanager, nullcontext
 
 from opentelemetry import trace
 
@@ -56,6 +56,7 @@ async def serve_scheduler(
     }
     async with (
         recording(core, settings.record_trace, warn) if settings.record_trace else nullcontext(),
+        aclosing(weights),
         transport.serve(listen, services, gate, grace_s=0.2) as server,
         vital(service.keep_time()),
         vital(operations.keep_publishing()),

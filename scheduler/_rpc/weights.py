@@ -10,6 +10,7 @@ from functools import partial
 from dpmesh._errors import MeshError, invalid
 from dpmesh._net.transport import Context
 from dpmesh._requests import new_id
+from dpmesh._tasks import cancel_and_wait
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._rpc.followers import SAVE_LIMIT_S, Follower, Followers
 from dpmesh.scheduler._scaling import pausing
@@ -34,6 +35,7 @@ class WeightsService:
     def __init__(self, datastore: Datastore, store: SpecStore, followers: Followers) -> None:
         self._datastore, self._store, self._followers = datastore, store, followers
         self._updating = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._updates: set[asyncio.Task[pb.WeightsStatus]] = set()
 
     async def GetWeights(self, request: pb.GetWeightsRequest, context: Context) -> pb.WeightsStatus:
         model = await self._followers.model_named(request.model)
@@ -54,21 +56,44 @@ class WeightsService:
 
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.WeightsStatus:
         model = await self._able(request.model)
+        self._updates.add(task := asyncio.create_task(self._update(model, request)))
+        task.add_done_callback(self._ended)
+        return await asyncio.shield(task)  # a caller that leaves must not leave bad weights in force
+
+    async def aclose(self) -> None:
+        await cancel_and_wait(*self._updates)
+
+    def begin_rollout(self, model: str, revision: int) -> None:
+        """For a rollout that brings other weights."""
+        if self._store.get(pb.WeightsSpec, model).version:
+            self._order(model, partial(pausing.shelve, revision=revision))
+
+    def look_at_rollout(self, model: str) -> None:
+        spec, shelved_for = (
+            self._store.get(ModelSpec, model),
+            self._store.get(pb.WeightsSpec, model).shelved_for,
+        )
+        if shelved_for and spec.version > shelved_for and not spec.HasField("previous"):
+            self._order(model, partial(pausing.unshelve, revision=spec.revision.id))
+
+    def _ended(self, task: asyncio.Task[pb.WeightsStatus]) -> None:
+        self._updates.remove(task)
+        if not task.cancelled():
+            task.exception()  # which is only for its caller, if that is still there
+
+    async def _update(self, model: str, request: pb.UpdateWeightsRequest) -> pb.WeightsStatus:
         async with self._updating[model]:
             if self._store.get(ModelSpec, model).HasField("previous"):
                 raise invalid(f"a rollout of {model!r} is under way; wait for it, or end it with --abort")
             pausing.check_update(earlier := self._store.get(pb.WeightsSpec, model), request)
-            identity = await self._try(model, request.source) if request.source else 0
+            if earlier.version and not self._replicas(model):
+                identity = 0  # perhaps the last update keeps them from starting, and this one mends that
+            else:
+                identity = await self._try(model, request.source) if request.source else new_id()
             status = await self._change(model, partial(pausing.update, request=request, identity=identity))
-            has_failed = not status.done and set(status.errors.values()) - {_LOST}
-            if request.source and has_failed:  # or the replicas would fail again at each start
+            if request.source and status.errors and not (status.done or earlier.receiving):
                 status.spec.CopyFrom(self._order(model, partial(pausing.restore, earlier=earlier)))
             return status
-
-    def forget_updates(self, model: str) -> None:
-        """A rollout brings other weights, over which its replicas must not load an earlier update."""
-        if self._store.get(pb.WeightsSpec, model).version:
-            self._order(model, partial(pausing.restore, earlier=pb.WeightsSpec()))
 
     def _replicas(self, model: str) -> list[Follower]:
         return [each for each in self._followers.of(model) if each.report.replica_id]

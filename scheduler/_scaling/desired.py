@@ -9,6 +9,7 @@ from dpmesh._lifecycle import (
     HOLDS_WEIGHTS,
     IN_DRAIN,
     LOADING,
+    PAUSED,
     PENDING,
     READY,
     RESTING,
@@ -104,6 +105,7 @@ class DesiredModel:
         units = [unit for part in parts for unit in part.units]
         if self.spec.HasField("previous"):
             self._require_adapters(units, endpoints)
+            self._require_weights(units, endpoints)
         names = {alias for endpoint in ready for alias in endpoint.names}
         aliases = sorted((names or {alias for part in parts for alias in part.plan.aliases}) - {name})
         supervised = {replica_id for unit in units for replica_id in unit.replica_ids}
@@ -122,7 +124,7 @@ class DesiredModel:
             reading = self._reader.read(
                 pool, queues, units, verdicts or {}, self._objective.unattainable, now
             )
-            if any(endpoint.state in RESTING for endpoint in endpoints.values()):
+            if not ready and any(endpoint.state in RESTING for endpoint in endpoints.values()):
                 wanted = min(max(wanted, scaling.min_replicas), scaling.max_replicas)
             else:
                 wanted = self._autoscaler.decide(wanted, reading, scaling, now)
@@ -156,6 +158,16 @@ class DesiredModel:
                 for key in unit.replica_ids:
                     unit.failure = unit.failure or datastore.adapter_errors.get(key, "")
                     if not needed.issubset(endpoints[key].names):
+                        unit.state = LOADING
+
+    def _require_weights(self, units: Sequence[Unit], endpoints: dict[str, Endpoint]) -> None:
+        """The same goes for the latest update of the weights."""
+        version = self._datastore.weight_versions.get(self._name, 0)
+        for unit in units:
+            if unit.revision == self.spec.revision.id and unit.state == PAUSED:
+                for key in unit.replica_ids:
+                    unit.failure = unit.failure or self._datastore.weights_errors.get(key, "")
+                    if endpoints[key].info.weight_version < version:
                         unit.state = LOADING
 
     def _scaling(self, parts: Sequence[Part], loose: int) -> Scaling:

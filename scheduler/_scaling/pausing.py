@@ -23,7 +23,8 @@ def resume(spec: pb.WeightsSpec, request: pb.ResumeRequest) -> None:
     if request.only_weights:
         spec.weights_awake = bool(spec.sleep_level)
     else:
-        spec.paused, spec.sleep_level, spec.weights_awake = False, 0, False
+        spec.paused = spec.weights_awake = spec.receiving = False
+        spec.sleep_level = 0
 
 
 def check_update(spec: pb.WeightsSpec, request: pb.UpdateWeightsRequest) -> None:
@@ -41,7 +42,7 @@ def update(spec: pb.WeightsSpec, request: pb.UpdateWeightsRequest, identity: int
     _set_mode(spec, request.mode)
     spec.receiving = request.receiving
     if not request.receiving:
-        spec.version, spec.source, spec.identity = spec.version + 1, request.source, identity or new_id()
+        spec.version, spec.source, spec.identity = spec.version + 1, request.source, identity
         if spec.mode != pb.PAUSE_MODE_KEEP:
             spec.lineage = new_id()
 
@@ -50,6 +51,21 @@ def restore(spec: pb.WeightsSpec, earlier: pb.WeightsSpec) -> None:
     """Takes the weights of `earlier`, and stays as paused as it is."""
     spec.version, spec.source = earlier.version, earlier.source
     spec.identity, spec.lineage = earlier.identity, earlier.lineage
+
+
+def shelve(spec: pb.WeightsSpec, revision: int) -> None:
+    """A rollout brings other weights, over which its replicas must not load an earlier update."""
+    restore(spec.shelved, spec)
+    restore(spec, pb.WeightsSpec())
+    spec.shelved_for = revision
+
+
+def unshelve(spec: pb.WeightsSpec, revision: int) -> None:
+    """The rollout has ended at this revision. If that is not its own, it was rolled back."""
+    if revision != spec.shelved_for:
+        restore(spec, spec.shelved)
+    spec.ClearField("shelved")
+    spec.shelved_for = 0
 
 
 def _set_mode(spec: pb.WeightsSpec, mode: pb.PauseMode.ValueType) -> None:

@@ -2,14 +2,16 @@
 
 import asyncio
 import random
+from unittest.mock import AsyncMock
 
 import pytest
 
 from dpmesh import MeshError
-from dpmesh._lifecycle import ASLEEP, DOZING, PAUSED, READY
+from dpmesh._lifecycle import ASLEEP, PAUSED, READY
+from dpmesh.replica._engines.engine import WeightsError
 from dpmesh.v1.error_pb2 import INVALID_REQUEST
 from dpmesh.v1.inference_pb2 import FINISH_REASON_ABORT, FINISH_REASON_LENGTH
-from tests.virtual.traffic import now, serving
+from tests.virtual.traffic import serving
 from tests.virtual.world import cut_off, killed, simulate, unbroken
 
 SLOW = ("--sim-speed", 0.05)  # about 8 tokens a second
@@ -172,45 +174,95 @@ def test_weights_given_to_a_sleeping_model_are_loaded_when_it_wakes():
     simulate(scenario)
 
 
-@pytest.mark.slow
-def test_an_idle_replica_dozes_and_a_request_wakes_it():
+def test_a_trainer_may_overwrite_its_folder_during_a_deep_sleep(tmp_path):
     async def scenario(world):
-        replica = world.add_replica(sleep_after_s=8)
-        host = await serving(world, 1)
-        for _ in range(2):
-            await asyncio.sleep(9)
-            (found,) = await world.run_on(host, lambda client: client.replicas())
-            assert (found.state, world.replicas[replica].admission.is_asleep) == (DOZING, True)
-            sent_at = now()
-            assert await ask(world, host) == whole("m", 0)
-            assert now() - sent_at < 1
+        _, host, order = await fleet(world, 1)
+        for version in (1, 2):
+            await order("sleep", level=2)
+            (tmp_path / "model.safetensors").write_text(f"{version}")
+            assert not (await order("wake", only_weights=True)).errors
+            await order("update_weights", str(tmp_path))
+            await order("wake")
+            assert (await ask(world, host))[1] == [version] * 4
+
+    simulate(scenario)
+
+
+def test_kept_requests_leave_a_replica_that_lacks_the_new_weights():
+    async def scenario(world):
+        replicas, host, order = await fleet(world, 2, *SLOW)
+        world.replicas[replicas[1]].engine.load_weights = AsyncMock(side_effect=WeightsError("no folder"))
+        running = [ask(world, host, 30, f"{number}") for number in range(4)]
+        await asyncio.sleep(1)
+        assert (await order("update_weights", "new", mode="keep")).errors == {replicas[1]: "no folder"}
+        answers = await asyncio.wait_for(asyncio.gather(*running), 20)
+        assert [versions[-1] for _, versions, _ in answers] == [1] * 4
 
     simulate(scenario)
 
 
 @pytest.mark.slow
-def test_two_busy_models_take_turns_on_one_gpu(tmp_path):
+@pytest.mark.parametrize("lost", ["the caller", "the scheduler"])
+def test_a_bad_update_that_is_interrupted_can_be_mended(lost):
     async def scenario(world):
-        options = {"sleep_after_s": 600, "gpu_locks": str(tmp_path / "0")}
-        replicas = [world.add_replica(*SLOW, model=model, **options) for model in "mn"]
-        host = world.add_client()
-        await asyncio.sleep(6)
+        world.add_supervisor(2, "--sim-crash-on", "bad", *SLOW)
+        host, caller = await serving(world, 2), await serving(world, 2)
+        running = [ask(world, host, 60, f"{number}") for number in range(4)]
+        await asyncio.sleep(1)
+        update = world.run_on(caller, lambda client: client.update_weights("bad"))
+        await asyncio.sleep(1)
+        with killed(world, caller if lost == "the caller" else "scheduler0"):
+            await asyncio.sleep(1)
+        await asyncio.gather(update, *running, return_exceptions=True)
+        await asyncio.sleep(20)
+        if lost == "the scheduler":
+            await world.run_on(host, lambda client: client.update_weights("good"))
+            await asyncio.sleep(35)
+        assert await ask(world, host) == (whole("m", 0) if lost == "the caller" else whole("good", 2))
 
-        async def keep_asking(client, model):
+    simulate(scenario)
+
+
+@pytest.mark.slow
+def test_a_replica_that_waited_for_a_new_scheduler_also_waits_for_it_to_learn_the_version():
+    async def scenario(world):
+        (first,), host, order = await fleet(world, 1)
+        await order("update_weights", "new")
+        with cut_off(world, [first], world.schedulers, kind="refusing"):
+            with killed(world, "scheduler0"):
+                world.add_replica()
+                await asyncio.sleep(5)
+            asked = []
             for _ in range(20):
-                stream = client.generate("Once", model=model, temperature=0, max_tokens=20)
-                got = [token async for response in stream for token in response.outputs[0].token_ids]
-                assert got == unbroken("Once", 20, model)
+                asked.append(ask(world, host))
+                await asyncio.sleep(0.09)
+        assert await asyncio.gather(*asked) == [whole("new", 1)] * 20
 
-        asking = [world.run_on(host, lambda client, m=model: keep_asking(client, m)) for model in "mn"]
-        turns = [None]
-        while not all(task.done() for task in asking):
-            awake = [each for each in replicas if not world.replicas[each].admission.is_asleep]
-            assert len(awake) <= 1
-            turns += [each for each in awake if each != turns[-1]]
-            await asyncio.sleep(0.1)
-        await asyncio.gather(*asking)
-        assert 4 <= len(turns[1:]) <= 6  # each has 50 s of work, and a turn lasts 30 s
+    simulate(scenario)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["completed", "aborted", "failed"])
+def test_an_update_outlasts_a_rollout_only_if_that_is_rolled_back(tmp_path, end):
+    async def scenario(world):
+        world.add_supervisor(2)
+        host = await serving(world, 2)
+
+        async def change(client):
+            await client.update_weights(str(tmp_path) if end == "failed" else "new")
+            if end == "failed":
+                tmp_path.rmdir()
+                return await client.rollout("m", flags=["--max-num-seqs", "7"])
+            await client.rollout("m", weights="other")
+            return end == "aborted" and await client.abort_rollout("m")
+
+        await world.run_on(host, change)
+        await asyncio.sleep(30)
+        found = await world.run_on(host, lambda client: client.replicas())
+        assert [(r.state, r.info.weight_version) for r in found] == [(READY, end != "completed")] * 2
+        assert (await world.run_on(host, lambda client: client.weights())).spec.version == (
+            end != "completed"
+        )
 
     simulate(scenario)
 

@@ -11,7 +11,7 @@ from dpmesh._net.transport import MAX_REQUEST_BYTES
 from dpmesh._routes import ROUTES, RouteKind
 from dpmesh.client._batch.reading.recipe import CHAT, COMPLETIONS, TEXT_SETTINGS, NoPromptError, Recipe
 
-_URLS = [route.path for route in ROUTES.values() if route.kind is RouteKind.ENGINE and route.has_json]
+_URLS = [r.path for r in ROUTES.values() if r.kind is RouteKind.ENGINE and r.has_json and not r.is_offline]
 ENVELOPE = ("method", "url", "body")  # of a row in OpenAI's format
 _MAX_ID_CHARS = 1024
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64pmesh/v1/weights.proto\x12\tdpmesh.v1\"\xe3\x01\n\x0bWeightsSpec\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0e\n\x06source\x18\x04 \x01(\t\x12\x10\n\x08identity\x18\x05 \x01(\x06\x12\x0f\n\x07lineage\x18\x06 \x01(\x06\x12\x0e\n\x06paused\x18\x07 \x01(\x08\x12\"\n\x04mode\x18\x08 \x01(\x0e\x32\x14.dpmesh.v1.PauseMode\x12\x13\n\x0bsleep_level\x18\t \x01(\r\x12\x15\n\rweights_awake\x18\n \x01(\x08\x12\x11\n\treceiving\x18\x0b \x01(\x08\"~\n\x0fWeightsProgress\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12&\n\x05trial\x18\x03 \x01(\x0b\x32\x17.dpmesh.v1.WeightsTrial\x12\x11\n\tcan_pause\x18\x04 \x01(\x08\x12\x11\n\tcan_sleep\x18\x05 \x01(\x08\"K\n\x0cWeightsTrial\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x10\n\x08identity\x18\x03 \x01(\x06\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"A\n\x0cPauseRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x04mode\x18\x02 \x01(\x0e\x32\x14.dpmesh.v1.PauseMode\"P\n\x0cSleepRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x04mode\x18\x02 \x01(\x0e\x32\x14.dpmesh.v1.PauseMode\x12\r\n\x05level\x18\x03 \x01(\r\"4\n\rResumeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0conly_weights\x18\x02 \x01(\x08\"z\n\x14UpdateWeightsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x04mode\x18\x02 \x01(\x0e\x32\x14.dpmesh.v1.PauseMode\x12\x10\n\x06source\x18\x03 \x01(\tH\x00\x12\x13\n\treceiving\x18\x04 \x01(\x08H\x00\x42\x08\n\x06update\"\"\n\x11GetWeightsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xb9\x01\n\rWeightsStatus\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.dpmesh.v1.WeightsSpec\x12\x0c\n\x04\x64one\x18\x02 \x03(\t\x12\x0f\n\x07pending\x18\x03 \x03(\t\x12\x34\n\x06\x65rrors\x18\x04 \x03(\x0b\x32$.dpmesh.v1.WeightsStatus.ErrorsEntry\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*g\n\tPauseMode\x12\x1a\n\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPAUSE_MODE_WAIT\x10\x01\x12\x14\n\x10PAUSE_MODE_ABORT\x10\x02\x12\x13\n\x0fPAUSE_MODE_KEEP\x10\x03\x32\xd1\x02\n\x07Weights\x12:\n\x05Pause\x12\x17.dpmesh.v1.PauseRequest\x1a\x18.dpmesh.v1.WeightsStatus\x12:\n\x05Sleep\x12\x17.dpmesh.v1.SleepRequest\x1a\x18.dpmesh.v1.WeightsStatus\x12<\n\x06Resume\x12\x18.dpmesh.v1.ResumeRequest\x1a\x18.dpmesh.v1.WeightsStatus\x12J\n\rUpdateWeights\x12\x1f.dpmesh.v1.UpdateWeightsRequest\x1a\x18.dpmesh.v1.WeightsStatus\x12\x44\n\nGetWeights\x12\x1c.dpmesh.v1.GetWeightsRequest\x1a\x18.dpmesh.v1.WeightsStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x64pmesh/v1/weights.proto\x12\tdpmesh.v1\"\xa1\x02\n\x0bWeightsSpec\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x0e\n\x06source\x18\x04 \x01(\t\x12\x10\n\x08identity\x18\x05 \x01(\x06\x12\x0f\n\x07lineage\x18\x06 \x01(\x06\x12\x0e\n\x06paused\x18\x07 \x01(\x08\x12\"\n\x04mode\x18\x08 \x01(\x0e\x32\x14.dpmesh.v1.PauseMode\x12\x13\n\x0bsleep_level\x18\t \x01(\r\x12\x15\n\rweights_awake\x18\n \x01(\x08\x12\x11\n\treceiving\x18\x0b \x01(\x08\x12\'\n\x07shelved\x18\x0c \x01(\x0b\x32\x16.dpmesh.v1.WeightsSpec\x12\x13\n\x0bshelved_for\x18\r \x01(\x04\"~\n\x0fWeightsProgress\x12\x0e\n\x06serial\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12&\n\x05trial\x18\x03 \x01(\x0b\x32\x17.dpmesh.v1.WeightsTrial\x12\x11\n\tcan_pause\x18\x04 \x01(\x08\x12\x11\n\tcan_sleep\x18\x05 \x01(\x08\"K\n\x0cWeightsTrial\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x10\n\x08identity\x18\x03 \x01(\x06\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"A\n\x0cPauseRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x04mode\x18\x02 \x01(\x0e\x32\x14.dpmesh.v1.PauseMode\"P\n\x0cSleepRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x04mode\x18\x02 \x01(\x0e\x32\x14.dpmesh.v1.PauseMode\x12\r\n\x05level\x18\x03 \x01(\r\"4\n\rResumeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0conly_weights\x18\x02 \x01(\x08\"z\n\x14UpdateWeightsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x04mode\x18\x02 \x01(\x0e\x32\x14.dpmesh.v1.PauseMode\x12\x10\n\x06source\x18\x03 \x01(\tH\x00\x12\x13\n\treceiving\x18\x04 \x01(\x08H\x00\x42\x08\n\x06update\"\"\n\x11GetWeightsRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\xb9\x01\n\rWeightsStatus\x12$\n\x04spec\x18\x01 \x01(\x0b\x32\x16.dpmesh.v1.WeightsSpec\x12\x0c\n\x04\x64one\x18\x02 \x03(\t\x12\x0f\n\x07pending\x18\x03 \x03(\t\x12\x34\n\x06\x65rrors\x18\x04 \x03(\x0b\x32$.dpmesh.v1.WeightsStatus.ErrorsEntry\x1a-\n\x0b\x45rrorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01*g\n\tPauseMode\x12\x1a\n\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPAUSE_MODE_WAIT\x10\x01\x12\x14\n\x10PAUSE_MODE_ABORT\x10\x02\x12\x13\n\x0fPAUSE_MODE_KEEP\x10\x03\x32\xd1\x02\n\x07Weights\x12:\n\x05Pause\x12\x17.dpmesh.v1.PauseRequest\x1a\x18.dpmesh.v1.WeightsStatus\x12:\n\x05Sleep\x12\x17.dpmesh.v1.SleepRequest\x1a\x18.dpmesh.v1.WeightsStatus\x12<\n\x06Resume\x12\x18.dpmesh.v1.ResumeRequest\x1a\x18.dpmesh.v1.WeightsStatus\x12J\n\rUpdateWeights\x12\x1f.dpmesh.v1.UpdateWeightsRequest\x1a\x18.dpmesh.v1.WeightsStatus\x12\x44\n\nGetWeights\x12\x1c.dpmesh.v1.GetWeightsRequest\x1a\x18.dpmesh.v1.WeightsStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,28 +33,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WEIGHTSSTATUS_ERRORSENTRY']._loaded_options = None
   _globals['_WEIGHTSSTATUS_ERRORSENTRY']._serialized_options = b'8\001'
-  _globals['_PAUSEMODE']._serialized_start=1024
-  _globals['_PAUSEMODE']._serialized_end=1127
+  _globals['_PAUSEMODE']._serialized_start=1086
+  _globals['_PAUSEMODE']._serialized_end=1189
   _globals['_WEIGHTSSPEC']._serialized_start=39
-  _globals['_WEIGHTSSPEC']._serialized_end=266
-  _globals['_WEIGHTSPROGRESS']._serialized_start=268
-  _globals['_WEIGHTSPROGRESS']._serialized_end=394
-  _globals['_WEIGHTSTRIAL']._serialized_start=396
-  _globals['_WEIGHTSTRIAL']._serialized_end=471
-  _globals['_PAUSEREQUEST']._serialized_start=473
-  _globals['_PAUSEREQUEST']._serialized_end=538
-  _globals['_SLEEPREQUEST']._serialized_start=540
-  _globals['_SLEEPREQUEST']._serialized_end=620
-  _globals['_RESUMEREQUEST']._serialized_start=622
-  _globals['_RESUMEREQUEST']._serialized_end=674
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=676
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=798
-  _globals['_GETWEIGHTSREQUEST']._serialized_start=800
-  _globals['_GETWEIGHTSREQUEST']._serialized_end=834
-  _globals['_WEIGHTSSTATUS']._serialized_start=837
-  _globals['_WEIGHTSSTATUS']._serialized_end=1022
-  _globals['_WEIGHTSSTATUS_ERRORSENTRY']._serialized_start=977
-  _globals['_WEIGHTSSTATUS_ERRORSENTRY']._serialized_end=1022
-  _globals['_WEIGHTS']._serialized_start=1130
-  _globals['_WEIGHTS']._serialized_end=1467
+  _globals['_WEIGHTSSPEC']._serialized_end=328
+  _globals['_WEIGHTSPROGRESS']._serialized_start=330
+  _globals['_WEIGHTSPROGRESS']._serialized_end=456
+  _globals['_WEIGHTSTRIAL']._serialized_start=458
+  _globals['_WEIGHTSTRIAL']._serialized_end=533
+  _globals['_PAUSEREQUEST']._serialized_start=535
+  _globals['_PAUSEREQUEST']._serialized_end=600
+  _globals['_SLEEPREQUEST']._serialized_start=602
+  _globals['_SLEEPREQUEST']._serialized_end=682
+  _globals['_RESUMEREQUEST']._serialized_start=684
+  _globals['_RESUMEREQUEST']._serialized_end=736
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=738
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=860
+  _globals['_GETWEIGHTSREQUEST']._serialized_start=862
+  _globals['_GETWEIGHTSREQUEST']._serialized_end=896
+  _globals['_WEIGHTSSTATUS']._serialized_start=899
+  _globals['_WEIGHTSSTATUS']._serialized_end=1084
+  _globals['_WEIGHTSSTATUS_ERRORSENTRY']._serialized_start=1039
+  _globals['_WEIGHTSSTATUS_ERRORSENTRY']._serialized_end=1084
+  _globals['_WEIGHTS']._serialized_start=1192
+  _globals['_WEIGHTS']._serialized_end=1529
 # @@protoc_insertion_point(module_scope)

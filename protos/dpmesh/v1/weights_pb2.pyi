@@ -64,6 +64,8 @@ class WeightsSpec(_message.Message):
     SLEEP_LEVEL_FIELD_NUMBER: _builtins.int
     WEIGHTS_AWAKE_FIELD_NUMBER: _builtins.int
     RECEIVING_FIELD_NUMBER: _builtins.int
+    SHELVED_FIELD_NUMBER: _builtins.int
+    SHELVED_FOR_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model's own name."""
     serial: _builtins.int
@@ -73,7 +75,7 @@ class WeightsSpec(_message.Message):
     source: _builtins.str
     """A folder on the replicas' hosts, or a name on the Hugging Face Hub. Empty if a trainer sent the weights."""
     identity: _builtins.int
-    """A hash of the files there. A replica that finds others does not load them."""
+    """A hash of the files there. A replica that finds others does not load them. Zero if none could look."""
     lineage: _builtins.int
     """Changes with each update that does not keep running requests, so that none continues across it."""
     paused: _builtins.bool
@@ -86,6 +88,12 @@ class WeightsSpec(_message.Message):
     """They are asleep, but for their weights."""
     receiving: _builtins.bool
     """A trainer is sending weights, and the engines are stopped until it has finished."""
+    shelved_for: _builtins.int
+    """Revision.id of that rollout."""
+    @_builtins.property
+    def shelved(self) -> Global___WeightsSpec:
+        """The update that a rollout of other weights has set aside. It returns if that is rolled back."""
+
     def __init__(
         self,
         *,
@@ -100,10 +108,12 @@ class WeightsSpec(_message.Message):
         sleep_level: _builtins.int = ...,
         weights_awake: _builtins.bool = ...,
         receiving: _builtins.bool = ...,
+        shelved: Global___WeightsSpec | None = ...,
+        shelved_for: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shelved", b"shelved"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "lineage", b"lineage", "mode", b"mode", "model", b"model", "paused", b"paused", "receiving", b"receiving", "serial", b"serial", "sleep_level", b"sleep_level", "source", b"source", "version", b"version", "weights_awake", b"weights_awake"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "lineage", b"lineage", "mode", b"mode", "model", b"model", "paused", b"paused", "receiving", b"receiving", "serial", b"serial", "shelved", b"shelved", "shelved_for", b"shelved_for", "sleep_level", b"sleep_level", "source", b"source", "version", b"version", "weights_awake", b"weights_awake"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

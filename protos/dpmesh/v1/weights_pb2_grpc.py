@@ -83,7 +83,7 @@ class WeightsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Resume(self, request, context):
-        """Undoes Pause and Sleep.
+        """Undoes Pause and Sleep, and gives up a trainer's unfinished update.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -40,7 +40,7 @@ class WeightsStub:
     Sleep: _grpc.UnaryUnaryMultiCallable[_weights_pb2.SleepRequest, _weights_pb2.WeightsStatus]
     """Pauses, and frees the GPUs' memory."""
     Resume: _grpc.UnaryUnaryMultiCallable[_weights_pb2.ResumeRequest, _weights_pb2.WeightsStatus]
-    """Undoes Pause and Sleep."""
+    """Undoes Pause and Sleep, and gives up a trainer's unfinished update."""
     UpdateWeights: _grpc.UnaryUnaryMultiCallable[_weights_pb2.UpdateWeightsRequest, _weights_pb2.WeightsStatus]
     """Has every replica load new weights, and clear its caches. A paused model stays paused. If every replica
     fails, the model goes back to the version before. Each call makes a new version, even a repeated one.
@@ -60,7 +60,7 @@ class WeightsAsyncStub(WeightsStub):
     Sleep: _aio.UnaryUnaryMultiCallable[_weights_pb2.SleepRequest, _weights_pb2.WeightsStatus]  # type: ignore[assignment]
     """Pauses, and frees the GPUs' memory."""
     Resume: _aio.UnaryUnaryMultiCallable[_weights_pb2.ResumeRequest, _weights_pb2.WeightsStatus]  # type: ignore[assignment]
-    """Undoes Pause and Sleep."""
+    """Undoes Pause and Sleep, and gives up a trainer's unfinished update."""
     UpdateWeights: _aio.UnaryUnaryMultiCallable[_weights_pb2.UpdateWeightsRequest, _weights_pb2.WeightsStatus]  # type: ignore[assignment]
     """Has every replica load new weights, and clear its caches. A paused model stays paused. If every replica
     fails, the model goes back to the version before. Each call makes a new version, even a repeated one.
@@ -95,7 +95,7 @@ class WeightsServicer(metaclass=_abc_1.ABCMeta):
         request: _weights_pb2.ResumeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_weights_pb2.WeightsStatus, _abc.Awaitable[_weights_pb2.WeightsStatus]]:
-        """Undoes Pause and Sleep."""
+        """Undoes Pause and Sleep, and gives up a trainer's unfinished update."""
 
     @_abc_1.abstractmethod
     def UpdateWeights(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -120,3 +121,22 @@ async def test_a_call_that_cannot_work_is_refused_and_stops_nothing(trained, pat
     async with caller.post(path, **body) as got:
         assert (got.status, cause in await got.text()) == (400, True)
     assert (await served_by(caller))[1] == "0"
+
+
+async def test_a_refused_start_leaves_the_model_serving_and_restarts_those_that_had_begun(trained, mesh):
+    caller, receivers = trained
+    await caller.json("/init_weight_transfer_engine", init_info=GROUP)
+    receivers[0].failing = receivers[1].failing = ["/start_weight_update"]
+    assert (await caller.post("/start_weight_update")).status == 500
+    assert "never finished" in await mesh.replicas[2].task
+    assert await served_by(caller) in (("r0", "0"), ("r1", "0"))
+
+
+async def test_a_deep_sleep_reloads_the_weights_unless_a_trainer_has(trained, mesh):
+    caller, _ = trained
+    load = mesh.replicas[0].engine.load_weights = AsyncMock()
+    for paths in (["/wake_up?tags=weights", "/collective_rpc"], ["/wake_up?tags=weights"], []):
+        load.reset_mock()
+        for path in ("/sleep?level=2", *paths, "/wake_up"):
+            await caller.json(path, method="load_my_weights")
+        assert load.call_count == ("/collective_rpc" not in paths)
