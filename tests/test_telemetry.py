@@ -151,7 +151,7 @@ async def test_a_stream_whose_replica_is_killed_has_one_trace_and_logs_that_name
 
 @pytest.mark.slow
 async def test_a_move_shows_with_its_reason_in_the_trace_the_metrics_and_explain(up, collector):
-    trace_id, body = "b2" * 16, {"model": "m", "messages": SECRET, "stream": True, "max_tokens": 1000}
+    trace_id, body = "b7" * 16, {"model": "m", "messages": SECRET, "stream": True, "max_tokens": 1000}
     flags = ["--engine=sim", "--sim-speed=100", "--replica-id=spare", f"--scheduler={up.scheduler}"]
     async with up.calling() as caller:
         await caller.until_ready(1)

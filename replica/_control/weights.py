@@ -16,7 +16,6 @@ from dpmesh.replica._serving.admission import Admission
 from dpmesh.replica._serving.moves import Moves
 from dpmesh.v1 import weights_pb2 as pb
 from dpmesh.v1.adapters_pb2 import AdapterOrder
-from dpmesh.v1.lease_pb2 import MOVE_REASON_DRAIN
 
 _log = logging.getLogger(__name__)
 STEP_LIMIT_S = 600.0  # for the engine to load, sleep or wake
@@ -129,7 +128,6 @@ class WeightsReconciler:
                 await self._load(spec)
             except WeightsError as problem:
                 admission.lifecycle.hold("weights", PAUSED)
-                self._moves.advise_all(MOVE_REASON_DRAIN)
                 error = str(problem)
         if not (rests or error):
             if admission.is_stopped:
@@ -137,6 +135,7 @@ class WeightsReconciler:
                 admission.is_stopped = False
                 self._dozing.wake()
             admission.lifecycle.hold("weights", None)
+        self._moves.is_stranded = bool(error)
         self._report(spec.serial, error)
         return True
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from dpmesh.replica._serving.lifecycle import Lifecycle
 from dpmesh.replica._serving.reply import Reply
-from dpmesh.v1.lease_pb2 import MOVE_REASON_UNSPECIFIED, Move, MoveReason
+from dpmesh.v1.lease_pb2 import MOVE_REASON_DRAIN, MOVE_REASON_UNSPECIFIED, Move, MoveReason
 
 CHECKPOINT_INTERVAL_S = 1.0  # so much of an unstreamed answer's work is lost with its replica
 
@@ -15,6 +15,7 @@ class Moves:
 
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.replies: dict[Reply, int] = {}  # each with its lease's id
+        self.is_stranded = False  # its engine is stopped for want of the new weights
         self._lifecycle = lifecycle
         self._emptying, self._drains = MOVE_REASON_UNSPECIFIED, 0
 
@@ -23,10 +24,6 @@ class Moves:
         for reply, lease_id in self.replies.items():
             if lease_id in reasons:
                 reply.advise_move(reasons[lease_id])
-
-    def advise_all(self, reason: MoveReason.ValueType) -> None:
-        for reply in self.replies:
-            reply.advise_move(reason)
 
     def empty(self, reason: MoveReason.ValueType) -> None:
         """Advises every answer to move, now and again and again while the drain lasts."""
@@ -41,5 +38,6 @@ class Moves:
     def _tend(self) -> None:
         if self._drains != self._lifecycle.drains and not self._lifecycle.stopping:  # it was undone
             self._emptying = MOVE_REASON_UNSPECIFIED
+        reason = MOVE_REASON_DRAIN if self.is_stranded else self._emptying
         for reply in self.replies:
-            reply.advise_move(self._emptying) if self._emptying else reply.checkpoint()
+            reply.advise_move(reason) if reason else reply.checkpoint()
