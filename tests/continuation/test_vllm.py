@@ -55,18 +55,19 @@ def shapes_of(build):
     return {name: shape for name, shape in SHAPES.items() if shape.needs not in lacks}
 
 
-@pytest.mark.parametrize(
-    ("up", "name"), [(b, name) for b in POINTS for name in shapes_of(b)], indirect=["up"]
-)
+@pytest.mark.parametrize("name", shapes_of("timed"))
 async def test_a_shape_is_unchanged_by_two_cuts(up, name):
     parsed = await check_cuts(up.scheduler, name, POINTS[up.build])
     assert parsed or up.build == "real"  # whose model may go on until it is out of tokens
 
 
-@pytest.mark.parametrize("name", LONG_SHAPES)
-@pytest.mark.parametrize("up", ["timed"], indirect=True)  # it can be made to say anything
-async def test_a_long_answer_is_unchanged_though_its_replay_joins_deltas(up, name):
-    assert await check_cuts(up.scheduler, name, [(150, 120), (230, 40)])
+async def test_so_are_the_shapes_that_only_this_build_can_answer(up):
+    if up.build == "real":
+        for name in SHAPES.keys() - shapes_of("timed"):
+            assert await check_cuts(up.scheduler, name, POINTS["real"])
+    else:  # it can be made to say a lot, so that a replay joins deltas
+        for name in LONG_SHAPES:
+            assert await check_cuts(up.scheduler, name, [(150, 120), (230, 40)])
 
 
 async def test_all_shapes_at_once_outlive_a_quick_drain(up):
