@@ -11,7 +11,7 @@ from opentelemetry import trace
 
 from dpmesh import _errors, _telemetry
 from dpmesh._errors import MeshError, invalid
-from dpmesh._lifecycle import IN_DRAIN
+from dpmesh._lifecycle import IN_DRAIN, UNRESPONSIVE
 from dpmesh._net.gate import Gate, text_metadata, too_many_requests
 from dpmesh._net.outbox import Outbox, PacedOutbox
 from dpmesh._net.transport import Context
@@ -273,7 +273,7 @@ class SchedulerService:
                     peer.order(command)
             confirm_by = time.monotonic() + _DRAIN_CONFIRM_LIMIT_S
             while time.monotonic() < confirm_by and (found := look()):
-                if (found[0].state in IN_DRAIN) != request.undo:
+                if (found[0].state in IN_DRAIN) != request.undo and found[0].state != UNRESPONSIVE:
                     return found[0]
                 if stream.obeyed >= number:
                     break  # it heard, and something overrides the order

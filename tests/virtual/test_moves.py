@@ -17,7 +17,7 @@ from dpmesh.v1.lease_pb2 import (
 )
 from tests.support.caller import COMPLETIONS
 from tests.virtual.traffic import now, serving
-from tests.virtual.world import killed, simulate, unbroken
+from tests.virtual.world import cut_off, killed, simulate, unbroken
 
 SLOW = ("--sim-speed", 0.05)  # about 8 tokens a second
 
@@ -186,5 +186,20 @@ def test_a_new_replica_relieves_a_full_one_and_nothing_moves_twice(flags, reason
         await another(world, host, *flags)
         moves = [await moves_of(world, host, request_id) for request_id, _ in await asyncio.gather(*streams)]
         assert {tuple(each) for each in moves} == {(), (reason,)}
+
+    simulate(scenario)
+
+
+@pytest.mark.slow
+def test_an_undo_that_never_reached_its_replica_is_not_confirmed():
+    async def scenario(world):
+        world.add_supervisor(1)
+        host = await serving(world, 1)
+        (replica,) = world.replicas
+        await drain_now(world, host, replica)
+        with cut_off(world, [replica]):
+            await asyncio.sleep(8)  # so that the scheduler gives it up while the order waits
+            with pytest.raises(MeshError, match="did not confirm"):
+                await world.run_on(host, lambda client: client.drain(replica, undo=True))
 
     simulate(scenario)
