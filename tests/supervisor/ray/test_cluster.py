@@ -15,6 +15,7 @@ def test_on_the_sim_engine():
 
 
 @pytest.mark.vllm
+@pytest.mark.extra
 def test_on_official_vllm():
     """The cluster has no network, and the timed executor needs only the configuration and the tokenizer."""
     code = f"import huggingface_hub as hub; print(hub.snapshot_download({MODEL!r}, allow_patterns='*.json'))"

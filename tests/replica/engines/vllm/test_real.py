@@ -218,5 +218,6 @@ async def test_an_embedding_model_joins_the_same_mesh(up, caller):
         await caller.until_idle()
 
 
+@pytest.mark.extra
 def test_vllm_takes_each_ranks_arguments_and_a_dense_model_is_refused(tmp_path):
     check_ranks(real_bin(), REAL_ENV, tmp_path)

@@ -225,7 +225,10 @@ def streamed(events):
 
 @pytest.mark.parametrize(
     "fault",
-    [signal.SIGKILL, signal.SIGSTOP, pytest.param(signal.SIGTERM, marks=pytest.mark.extra)],
+    [
+        signal.SIGKILL,
+        *(pytest.param(each, marks=pytest.mark.extra) for each in (signal.SIGSTOP, signal.SIGTERM)),
+    ],
     ids=lambda fault: fault.name,
 )
 async def test_every_kind_of_answer_outlives_the_engine_core(up, caller, fault):
