@@ -100,9 +100,9 @@ def approximately(value):
     return pytest.approx(value, abs=2e-3) if isinstance(value, float) else value
 
 
-async def check_cuts(scheduler, name, points, hows=("kill", "move")):
-    """Each point is the events before a first cut, and then those before a second."""
-    shape = (SHAPES | LONG_SHAPES)[name]
+async def check_cuts(scheduler, shape, points, hows=("kill", "move")):
+    """Each point is the events before a first cut, and then those before a second. A shape may be a name."""
+    shape = (SHAPES | LONG_SHAPES)[shape] if isinstance(shape, str) else shape
     plans = [Plan(how, *after) for how in hows for after in (points if shape.streams else [(1,), (1, 1)])]
     async with cutting(scheduler) as cutter, cutter.calling() as caller:
         unbroken = await answer(caller, shape)
