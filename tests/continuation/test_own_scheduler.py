@@ -38,7 +38,7 @@ async def test_a_derived_scheduler_keeps_its_own_behaviour_and_gains_ours():
 async def test_any_other_continues_plain_answers_and_says_that_it_cannot_do_more():
     with with_scheduler("Wrapping") as up:
         up.wait_ready(BOOT_LIMIT_S)
-        for shape in ("stop string", "prompt list, n=2", "messages", "unstreamed chat"):
+        for shape in ("n=3 with logprobs and stops", "prompt list, n=2", "messages", "unstreamed chat"):
             assert await check_cuts(up.scheduler, shape, POINTS, hows=["kill"])
         with pytest.raises(openai.APIError, match="cannot be continued"):
             await check_cuts(up.scheduler, "json_schema", POINTS, hows=["kill"])
