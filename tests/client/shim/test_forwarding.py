@@ -3,6 +3,7 @@
 import json
 import logging
 from functools import partial
+from uuid import uuid4
 
 import aiohttp
 import pytest
@@ -31,16 +32,18 @@ async def scripted(mesh, *answers, **options):
     caller, engines = await mesh.start(replicas=0, **options), list(map(ScriptedEngine, answers))
     for engine in engines:
         await mesh.add_replica(open_engine=engine.open)
-    await until(lambda: all_known(caller, len(engines)))
+    await until(lambda: all_known(caller, engines))
     return caller, engines
 
 
-async def all_known(caller, count):
-    """The shim learns of replicas a moment after the scheduler does."""
-    async with caller.http.get(
-        f"{caller.url}/server_info", headers={"x-dpmesh-replica": f"r{count - 1}"}
-    ) as got:
-        return "replica_not_found" not in await got.text()
+async def all_known(caller, engines):
+    """The shim learns of replicas a moment after the scheduler does. A search goes to all that it knows."""
+    async with caller.http.get(f"{caller.url}/v1/responses/{uuid4().hex}") as got:
+        await got.read()
+    asked = [engine for engine in engines if any("/v1/responses/" in r.path for r in engine.requests)]
+    for engine in engines:
+        engine.requests.clear()
+    return asked == engines
 
 
 async def test_headers_cross_both_ways_but_not_the_meshs_own_or_its_token(mesh):
