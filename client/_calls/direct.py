@@ -34,13 +34,14 @@ async def ask(router: Router, replica: Route, start: Start, limit_s: float | Non
 
 
 async def ask_each(
-    router: Router, requests: Iterable[tuple[Route, HttpRequest]], limit_s: float | None
+    router: Router, requests: Iterable[tuple[Route, HttpRequest]], limit_s: float | None, at_once: int
 ) -> list[HttpAnswer | MeshError]:
-    """All at once, since a trainer's collective call ends only when every replica has joined it."""
+    turns = asyncio.Semaphore(at_once)
 
     async def one(replica: Route, request: HttpRequest) -> HttpAnswer | MeshError:
         try:
-            return await ask(router, replica, Start(http=request), limit_s)
+            async with turns:
+                return await ask(router, replica, Start(http=request), limit_s)
         except MeshError as error:
             return error
 

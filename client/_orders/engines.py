@@ -45,7 +45,8 @@ class Engines:
         """Once all have ended, it raises if a replica gave no answer."""
         routes = (Route(replica_id=info.id, address=info.address) for info in replicas)
         answers = []
-        for answer in await ask_each(self.router, zip(routes, requests, strict=True), None):
+        # All at once, since a trainer's collective call ends only when every replica has joined it.
+        for answer in await ask_each(self.router, zip(routes, requests, strict=True), None, len(replicas)):
             if isinstance(answer, MeshError):
                 raise answer
             answers.append(answer)

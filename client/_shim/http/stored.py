@@ -11,6 +11,7 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 
 MAX_REMEMBERED = 100_000  # stored responses, by one shim worker; it looks for the others
 LOOKUP_LIMIT_S = 10.0
+_AT_ONCE = 64
 _RESPONSE_ID = re.compile(r"[^/\ud800-\udfff]{1,256}")
 _FIRST_ID = re.compile(rb'"id":"([^"\\]{1,256})"')
 
@@ -40,7 +41,9 @@ class StoredResponses:
             return found[0]
         path = STORED_RESPONSE.path.format(response_id=response_id)
         lookup = HttpRequest(path=path, headers=like.headers, client=like.client, https=like.https)
-        answers = await ask_each(self._router, ((each, lookup) for each in replicas), LOOKUP_LIMIT_S)
+        answers = await ask_each(
+            self._router, ((each, lookup) for each in replicas), LOOKUP_LIMIT_S, _AT_ONCE
+        )
         for replica, answer in zip(replicas, answers, strict=True):
             if isinstance(answer, HttpAnswer) and answer.status == 200:
                 self._remember(response_id, replica.replica_id)
