@@ -3,15 +3,14 @@
 Both the turn and the wish for it are locks on files, which a replica that is killed gives up.
 """
 
-import asyncio
-import fcntl
 import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
+from dpmesh._process.locks import lock, try_lock
+
 LOCKS_VARIABLE = "DPMESH_GPU_LOCKS"  # a supervisor's list of paths, one for each of the replica's GPUs
-_POLL_INTERVAL_S = 0.05
 
 
 class GpuTurn:
@@ -25,7 +24,7 @@ class GpuTurn:
     def is_wanted(self) -> bool:
         """Whether another replica waits for it."""
         with ExitStack() as files:
-            return not all(_lock(files.enter_context(_open(f"{path}.wish"))) for path in self._paths)
+            return not all(try_lock(files.enter_context(_open(f"{path}.wish"))) for path in self._paths)
 
     async def take(self) -> None:
         if self._held is not None:
@@ -34,8 +33,7 @@ class GpuTurn:
             for path in self._paths:
                 with _open(f"{path}.wish") as wish:  # so one that has just had its turn goes to the back
                     for file in (wish, held.enter_context(_open(path))):
-                        while not _lock(file):  # noqa: ASYNC110
-                            await asyncio.sleep(_POLL_INTERVAL_S)
+                        await lock(file)
             self._held = held.pop_all()
 
     def give_up(self) -> None:
@@ -47,11 +45,3 @@ class GpuTurn:
 def _open(path: str) -> IO[str]:
     Path(path).parent.mkdir(mode=0o700, exist_ok=True)  # a cleaner may have taken it
     return open(path, "a")
-
-
-def _lock(file: IO[str]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

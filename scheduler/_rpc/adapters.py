@@ -69,7 +69,7 @@ class AdaptersService:
         serial = self._catalog.desired(status.model).serial
 
         def saved() -> list[bool]:
-            reports = (each.report for each in self._followers.all if each.report.held.model == status.model)
+            reports = (each.report for each in self._followers.of(status.model))
             return [report.held.serial >= serial for report in reports if report.saved]
 
         await self._followers.until(lambda: all(saved()), SAVE_LIMIT_S)

@@ -65,9 +65,9 @@ class Followers:
             raise _errors.from_proto(error)
         return name
 
-    async def until(self, condition: Callable[[], bool], limit_s: float = 0) -> None:
+    async def until(self, condition: Callable[[], bool], limit_s: float = LOAD_LIMIT_S) -> None:
         """Returns when the condition holds or time runs out."""
-        deadline = time.monotonic() + (limit_s or LOAD_LIMIT_S)
+        deadline = time.monotonic() + limit_s
         while not condition() and time.monotonic() < deadline:
             replicas = len(self._datastore.endpoints)
             await wait_up_to(self._heard, _POLL_INTERVAL_S * (1 + replicas / 50))

@@ -3,7 +3,6 @@
 Both are files that their holders keep locked, so a holder that is killed gives them up.
 """
 
-import asyncio
 import fcntl
 import json
 import os
@@ -13,12 +12,12 @@ import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 from dpmesh._errors import UsageError
+from dpmesh._process.locks import lock, try_lock
 
-_POLL_INTERVAL_S = 0.05
 _SLEEPS = ".sleeps"  # in the name of a claim's file
 _SLEEPING_SHARE = 1e-12  # it takes no room, but makes a GPU with fewer sleepers the roomier
 
@@ -58,7 +57,7 @@ class GpuShares:
         found = []
         for path in self._folder.glob("*.claim"):
             with suppress(FileNotFoundError), path.open() as file:
-                if _try_lock(file):
+                if try_lock(file):
                     path.unlink()
                 else:
                     held = [Claim(*fields) for fields in json.load(file)]
@@ -100,18 +99,9 @@ class GpuShares:
     async def _locked(self, name: str) -> AsyncIterator[None]:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # a cleaner may have taken it
         with (self._folder / f"{name}.lock").open("a") as file:
-            while not _try_lock(file):  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_INTERVAL_S)
+            await lock(file)
             yield
 
 
 def _file_name(uuid: str) -> str:
     return quote(uuid, safe="")[:200]
-
-
-def _try_lock(file: IO[Any]) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
