@@ -69,7 +69,6 @@ class Call:
     def __init__(
         self, router: Router, start: Start, ask: AssignRequest, timeout_s: float | None, only: Route | None
     ) -> None:
-        del start.demand.prefix_hashes[:], start.demand.prefix_ends[:]  # only the scheduler reads them
         self.replica_id = ""  # the one that began the answer
         self.status = 0
         self.content_type = ""

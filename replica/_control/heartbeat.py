@@ -48,6 +48,7 @@ class Heartbeat:
     async def run(self) -> None:
         async def use(call: "grpc.aio.StreamStreamCall[HeartbeatRequest, Any]") -> None:
             self._obeyed = 0
+            self._admission.holdings.begin_stream()
             await first_of(self._send(call), self._obey(call))
             if self._leaving:
                 self._left.set()

@@ -10,14 +10,16 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Literal, Protocol, cast, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, cast, runtime_checkable
 
 from dpmesh._config.engine import EngineSpec as EngineSpec  # part of this contract
 from dpmesh._errors import UsageError
 from dpmesh._headers import Headers
+from dpmesh.replica._engines.holdings import Extent
 from dpmesh.replica._engines.journal import Journal
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.inference_pb2 import GenerateRequest, GenerateResponse
+from dpmesh.v1.lease_pb2 import KvFetch
 from dpmesh.v1.replica_pb2 import HttpRequest, Start
 
 HOST_GPUS_VARIABLE = "DPMESH_HOST_GPUS"  # a supervisor's word on how many GPUs' workers share the cores
@@ -41,6 +43,17 @@ class Footprint:
     gpus: Sequence[str] = ()
 
 
+class Fetched(NamedTuple):
+    """The parts of a prompt's cached tokens that were not on the GPU, and how long it waited for them."""
+
+    host_tokens: int = 0
+    peer_tokens: int = 0
+    fetch_s: float = 0.0
+
+
+NOTHING_FETCHED = Fetched()
+
+
 @dataclass(eq=False, slots=True)
 class Work:
     """One admitted request as the engine gets it, with the callbacks that report its progress."""
@@ -60,6 +73,9 @@ class Work:
     cached_tokens: int = 0
     output_tokens: int = 0
     check_only: bool = False
+    holding_id: int = 0  # under which the engine follows the KV of the first prompt; zero for not at all
+    fetch: KvFetch | None = None  # only this may name a peer, since the lease in `start` is the caller's word
+    fetched: Fetched = NOTHING_FETCHED  # the engine sets it before each call of `on_first_token`
     start: Start = field(default_factory=Start)  # with the estimates that the scheduler had of it
     # By time.monotonic(). An engine sets the last two itself only if it is late to report them.
     admitted_at: float = field(default_factory=time.monotonic)
@@ -134,6 +150,16 @@ class Engine(Protocol):
 
     async def explain_silence(self) -> str:
         """What keeps a sound engine from its next step, if anything is known to."""
+
+
+@runtime_checkable
+class FollowsCache(Protocol):
+    """An engine that can tell what it has cached."""
+
+    follows_cache: bool
+
+    def take_holdings(self) -> Mapping[int, Extent]:
+        """`Holdings.take_changes`. A prompt's first comes no later than its first token."""
 
 
 class WeightsError(Exception):

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from dpmesh._errors import FullError, MeshError
 from dpmesh._lifecycle import RESTARTING, UNHEALTHY
 from dpmesh._requests import check_sequences
-from dpmesh.replica._engines.engine import Engine
+from dpmesh.replica._engines.engine import NOTHING_FETCHED, Engine, Fetched, FollowsCache
+from dpmesh.replica._serving.holdings import HoldingReports
 from dpmesh.replica._serving.lifecycle import Lifecycle
 from dpmesh.replica._serving.pace import NextHeartbeat
 from dpmesh.v1 import fleet_pb2 as fleet
@@ -53,6 +54,9 @@ class Admission:
         self.is_mid_transfer = False  # a trainer has begun to overwrite them
         self.has_trainers_weights = False  # that it has yet to give a version
         self.ejections = 0  # since a request last succeeded
+        self.holdings = HoldingReports()
+        self._follower: FollowsCache | None = None
+        self._host_tokens = self._peer_tokens = 0
         self._next = NextHeartbeat()
         self._open: set[OpenRequest] = set()
         self._unsubmitted: set[OpenRequest] = set()  # the engine's own load lacks these
@@ -64,6 +68,7 @@ class Admission:
 
     def loaded(self, engine: Engine) -> None:
         self.engine = engine
+        self._follower = engine if isinstance(engine, FollowsCache) and engine.follows_cache else None
         self.info.models[:] = engine.models
         self.info.adapters[:] = engine.adapters
         self.info.weights = self.info.weights or engine.weights
@@ -198,11 +203,13 @@ class Admission:
         if self._next.step_is_news(time.monotonic()):
             self.changed.set()
 
-    def first_token(self, entry: OpenRequest, prompt_tokens: int, cached_tokens: int) -> None:
+    def first_token(
+        self, entry: OpenRequest, prompt_tokens: int, cached_tokens: int, fetched: Fetched = NOTHING_FETCHED
+    ) -> None:
+        self._host_tokens += fetched.host_tokens
+        self._peer_tokens += fetched.peer_tokens
         if entry.lease_id and not entry.has_output:
-            self._next.draft.first_tokens.add(
-                lease_id=entry.lease_id, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens
-            )
+            self._next.first_token(entry.lease_id, prompt_tokens, cached_tokens, fetched)
         if entry is self._isolated and self.engine and not entry.has_output:
             entry.isolated_until_step = self.engine.load().steps + ISOLATION_STEPS
         entry.has_output = True
@@ -235,6 +242,8 @@ class Admission:
     def heartbeat(self) -> HeartbeatRequest:
         """The state and the load now, and the news of leases since the last call."""
         state = self.lifecycle.state(busy=bool(self._open))
+        if self._follower and self.holdings.write(self._follower.take_holdings(), self._next.draft):
+            self.changed.set()
         return self._next.finish(state, self._load(), self.info.capacity.max_num_seqs, time.monotonic())
 
     def has_sequences(self) -> bool:
@@ -248,4 +257,5 @@ class Admission:
             load.queued_tokens += sum(entry.prompt_tokens for entry in self._unsubmitted)
             load.waiting += sum(entry.sequences for entry in self._unsubmitted)
             load.served = self.served
+            load.host_tokens, load.peer_tokens = self._host_tokens, self._peer_tokens
         return load

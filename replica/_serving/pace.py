@@ -1,6 +1,7 @@
 """Decides when a replica sends a heartbeat, and what it says. The simulator's replicas use this too."""
 
 from dpmesh._lifecycle import State
+from dpmesh.replica._engines.engine import Fetched
 from dpmesh.v1.fleet_pb2 import Load
 from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 
@@ -18,6 +19,11 @@ class NextHeartbeat:
         self.draft = HeartbeatRequest()
         self._reported, self._reported_at = Load(), 0.0
         self._steps_to_report = 0
+
+    def first_token(self, lease_id: int, prompt_tokens: int, cached_tokens: int, fetched: Fetched) -> None:
+        self.draft.first_tokens.add(
+            lease_id=lease_id, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens, **fetched._asdict()
+        )
 
     def report_steps(self, steps: int) -> None:
         """Makes this many of the coming steps news, whatever they do."""

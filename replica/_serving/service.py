@@ -180,12 +180,17 @@ class ReplicaService:
             if not journal.is_continued:
                 work.prompt_tokens += prompt_tokens
                 work.cached_tokens += cached_tokens
-            admission.first_token(entry, prompt_tokens, cached_tokens)
+            admission.first_token(entry, prompt_tokens, cached_tokens, work.fetched)
+            admission.holdings.computed(work.holding_id, prompt_tokens - len(journal.earlier.token_ids))
 
         submitted = partial(admission.submitted, entry)
         work = Work(
             start.request_id, _telemetry.trace_context(span), submitted, first_token, journal, start=start
         )
+        if entry.sequences:
+            work.holding_id = admission.holdings.expect(start.lease.id, start.demand)
+        if start.lease.HasField("fetch"):
+            work.fetch = start.lease.fetch
         running = _Running(admission.engine, work, entry)
         self._tasks.add(task)
         try:

@@ -38,7 +38,7 @@ class _ChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Choice.ValueTy
     CHOICE_IN_TURN: _Choice.ValueType  # 4
     """The policy is round-robin."""
     CHOICE_MOST_ROOM: _Choice.ValueType  # 5
-    """The request was moved to relieve its replica, and this one had the most to offer."""
+    """The request was handed over, or moved to relieve its replica, and this one had the most to offer."""
 
 class Choice(_Choice, metaclass=_ChoiceEnumTypeWrapper):
     """Why a replica was chosen."""
@@ -54,7 +54,7 @@ CHOICE_IDLE_IS_SOONER: Choice.ValueType  # 3
 CHOICE_IN_TURN: Choice.ValueType  # 4
 """The policy is round-robin."""
 CHOICE_MOST_ROOM: Choice.ValueType  # 5
-"""The request was moved to relieve its replica, and this one had the most to offer."""
+"""The request was handed over, or moved to relieve its replica, and this one had the most to offer."""
 Global___Choice: _TypeAlias = Choice  # noqa: Y015
 
 class _Outcome:
@@ -177,6 +177,9 @@ class Attempt(_message.Message):
     COMMON_TOKENS_FIELD_NUMBER: _builtins.int
     MOVE_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    PEER_TOKENS_FIELD_NUMBER: _builtins.int
+    FETCH_S_FIELD_NUMBER: _builtins.int
     age_s: _builtins.float
     """How long ago it was asked for."""
     model: _builtins.str
@@ -223,6 +226,12 @@ class Attempt(_message.Message):
     """Why it was leaving another replica, if it was."""
     output_tokens: _builtins.int
     """The part of prompt_tokens that was its own output so far."""
+    host_tokens: _builtins.int
+    """The part of cached_tokens that was loaded from the replica's own host memory."""
+    peer_tokens: _builtins.int
+    """The part that was pulled from the first candidate's peer."""
+    fetch_s: _builtins.float
+    """How long it waited for those two."""
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]:
         """The replica that was chosen, then up to four others that were scored, the lowest cost first."""
@@ -252,10 +261,13 @@ class Attempt(_message.Message):
         common_tokens: _builtins.int = ...,
         move: _lease_pb2.MoveReason.ValueType = ...,
         output_tokens: _builtins.int = ...,
+        host_tokens: _builtins.int = ...,
+        peer_tokens: _builtins.int = ...,
+        fetch_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_decoding_s", b"_decoding_s", "_first_token_s", b"_first_token_s", "cached_tokens", b"cached_tokens", "decoding_s", b"decoding_s", "first_token_s", b"first_token_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_decoding_s", b"_decoding_s", "_first_token_s", b"_first_token_s", "age_s", b"age_s", "batch", b"batch", "cached_tokens", b"cached_tokens", "candidates", b"candidates", "choice", b"choice", "common_tokens", b"common_tokens", "decoding_s", b"decoding_s", "error_budget", b"error_budget", "first_token_s", b"first_token_s", "late", b"late", "model", b"model", "move", b"move", "outcome", b"outcome", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "refusal", b"refusal", "retry", b"retry", "slo_tpot_s", b"slo_tpot_s", "slo_ttft_s", b"slo_ttft_s", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_decoding_s", b"_decoding_s", "_first_token_s", b"_first_token_s", "age_s", b"age_s", "batch", b"batch", "cached_tokens", b"cached_tokens", "candidates", b"candidates", "choice", b"choice", "common_tokens", b"common_tokens", "decoding_s", b"decoding_s", "error_budget", b"error_budget", "fetch_s", b"fetch_s", "first_token_s", b"first_token_s", "host_tokens", b"host_tokens", "late", b"late", "model", b"model", "move", b"move", "outcome", b"outcome", "output_tokens", b"output_tokens", "peer_tokens", b"peer_tokens", "prompt_tokens", b"prompt_tokens", "queued_s", b"queued_s", "refusal", b"refusal", "retry", b"retry", "slo_tpot_s", b"slo_tpot_s", "slo_ttft_s", b"slo_ttft_s", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015
@@ -288,6 +300,10 @@ class Candidate(_message.Message):
     DELAY_COST_FIELD_NUMBER: _builtins.int
     AFFINITY_COST_FIELD_NUMBER: _builtins.int
     PACE_COST_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    PEER_TOKENS_FIELD_NUMBER: _builtins.int
+    PEER_ID_FIELD_NUMBER: _builtins.int
+    FETCH_S_FIELD_NUMBER: _builtins.int
     replica_id: _builtins.str
     """ReplicaInfo.id."""
     cost: _builtins.float
@@ -308,6 +324,14 @@ class Candidate(_message.Message):
     """For leaving the replica that has its conversation, or for loading its adapter."""
     pace_cost: _builtins.float
     """For how near the replica's steps are to the TPOT objective."""
+    host_tokens: _builtins.int
+    """The part of cached_tokens that it would load from its host memory."""
+    peer_tokens: _builtins.int
+    """The part that it would pull from another replica."""
+    peer_id: _builtins.str
+    """That replica."""
+    fetch_s: _builtins.float
+    """The time for those two."""
     def __init__(
         self,
         *,
@@ -321,10 +345,14 @@ class Candidate(_message.Message):
         delay_cost: _builtins.float = ...,
         affinity_cost: _builtins.float = ...,
         pace_cost: _builtins.float = ...,
+        host_tokens: _builtins.int = ...,
+        peer_tokens: _builtins.int = ...,
+        peer_id: _builtins.str = ...,
+        fetch_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_harm", b"_harm", "harm", b"harm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_harm", b"_harm", "affinity_cost", b"affinity_cost", "cached_tokens", b"cached_tokens", "cost", b"cost", "delay_cost", b"delay_cost", "harm", b"harm", "pace_cost", b"pace_cost", "prefill_s", b"prefill_s", "replica_id", b"replica_id", "sequences", b"sequences", "wait_s", b"wait_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_harm", b"_harm", "affinity_cost", b"affinity_cost", "cached_tokens", b"cached_tokens", "cost", b"cost", "delay_cost", b"delay_cost", "fetch_s", b"fetch_s", "harm", b"harm", "host_tokens", b"host_tokens", "pace_cost", b"pace_cost", "peer_id", b"peer_id", "peer_tokens", b"peer_tokens", "prefill_s", b"prefill_s", "replica_id", b"replica_id", "sequences", b"sequences", "wait_s", b"wait_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__harm: _TypeAlias = _typing.Literal["harm"]  # noqa: Y015
     _WhichOneofArgType__harm: _TypeAlias = _typing.Literal["_harm", b"_harm"]  # noqa: Y015

@@ -102,6 +102,30 @@ REPLICA_STATE_DOZING: ReplicaState.ValueType  # 15
 """It has gone to sleep by itself, under --sleep-after, and wakes when a request waits for it."""
 Global___ReplicaState: _TypeAlias = ReplicaState  # noqa: Y015
 
+class _Role:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ROLE_UNSPECIFIED: _Role.ValueType  # 0
+    """It prefills and decodes."""
+    ROLE_PREFILL: _Role.ValueType  # 1
+    """It computes prompts, and hands each request over after its first token."""
+    ROLE_DECODE: _Role.ValueType  # 2
+    """It takes requests over, and starts none."""
+
+class Role(_Role, metaclass=_RoleEnumTypeWrapper):
+    """A replica's part in a fixed split. It is a preference: a model that lacks one role is still served."""
+
+ROLE_UNSPECIFIED: Role.ValueType  # 0
+"""It prefills and decodes."""
+ROLE_PREFILL: Role.ValueType  # 1
+"""It computes prompts, and hands each request over after its first token."""
+ROLE_DECODE: Role.ValueType  # 2
+"""It takes requests over, and starts none."""
+Global___Role: _TypeAlias = Role  # noqa: Y015
+
 class _Continuation:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -178,6 +202,8 @@ class ReplicaInfo(_message.Message):
     WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     HAS_TRAINER_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    KV_TICKET_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the mesh, and kept across restarts."""
     incarnation: _builtins.int
@@ -200,6 +226,10 @@ class ReplicaInfo(_message.Message):
     """It has joined a trainer's group, through vLLM's /init_weight_transfer_engine."""
     source: _builtins.str
     """The name on the Hub, or the folder, that its weights came from."""
+    role: Global___Role.ValueType
+    """The part of each request that it should run."""
+    kv_ticket: _builtins.bytes
+    """Shows other replicas that Capacity.kv_address comes from a holder of the mesh token."""
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that it answers to: the model's own first, then aliases and LoRA adapters."""
@@ -233,10 +263,12 @@ class ReplicaInfo(_message.Message):
         weight_version: _builtins.int = ...,
         has_trainer: _builtins.bool = ...,
         source: _builtins.str = ...,
+        role: Global___Role.ValueType = ...,
+        kv_ticket: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "rank", b"rank"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "capacity", b"capacity", "engine", b"engine", "has_trainer", b"has_trainer", "host", b"host", "id", b"id", "incarnation", b"incarnation", "models", b"models", "pid", b"pid", "rank", b"rank", "source", b"source", "weight_version", b"weight_version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "capacity", b"capacity", "engine", b"engine", "has_trainer", b"has_trainer", "host", b"host", "id", b"id", "incarnation", b"incarnation", "kv_ticket", b"kv_ticket", "models", b"models", "pid", b"pid", "rank", b"rank", "role", b"role", "source", b"source", "weight_version", b"weight_version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,6 +318,9 @@ class Capacity(_message.Message):
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     ASYNC_SCHEDULING_FIELD_NUMBER: _builtins.int
     CONTINUATION_FIELD_NUMBER: _builtins.int
+    HOST_KV_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_ADDRESS_FIELD_NUMBER: _builtins.int
+    KV_FORMAT_FIELD_NUMBER: _builtins.int
     max_num_seqs: _builtins.int
     """Sequences that can run at once."""
     max_num_batched_tokens: _builtins.int
@@ -302,6 +337,12 @@ class Capacity(_message.Message):
     """It plans each step during the one before, so a request that arrives in a step misses the next."""
     continuation: Global___Continuation.ValueType
     """Which answers it can continue for another replica."""
+    host_kv_tokens: _builtins.int
+    """Tokens of KV that it can keep in host memory. Zero if it keeps none there."""
+    kv_address: _builtins.str
+    """Where other engines pull that KV from, as HOST:PORT. Empty if it neither gives nor pulls any."""
+    kv_format: _builtins.int
+    """The same on engines whose KV has the same layout and block hashes."""
     def __init__(
         self,
         *,
@@ -313,10 +354,13 @@ class Capacity(_message.Message):
         max_loras: _builtins.int = ...,
         async_scheduling: _builtins.bool = ...,
         continuation: Global___Continuation.ValueType = ...,
+        host_kv_tokens: _builtins.int = ...,
+        kv_address: _builtins.str = ...,
+        kv_format: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["async_scheduling", b"async_scheduling", "continuation", b"continuation", "kv_tokens", b"kv_tokens", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "total_blocks", b"total_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["async_scheduling", b"async_scheduling", "continuation", b"continuation", "host_kv_tokens", b"host_kv_tokens", "kv_address", b"kv_address", "kv_format", b"kv_format", "kv_tokens", b"kv_tokens", "max_loras", b"max_loras", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "total_blocks", b"total_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -339,6 +383,8 @@ class Load(_message.Message):
     PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
     DECODED_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    PEER_TOKENS_FIELD_NUMBER: _builtins.int
     queued_tokens: _builtins.int
     """Prompt tokens not yet prefilled. A prompt counts whole until the engine starts on it, and then falls
     by its cache hit and with each chunk.
@@ -365,6 +411,10 @@ class Load(_message.Message):
     """Output tokens that those steps produced."""
     cached_tokens: _builtins.int
     """Prompt tokens that came from the prefix cache since this start."""
+    host_tokens: _builtins.int
+    """Those of them that were loaded from its own host memory."""
+    peer_tokens: _builtins.int
+    """Those of them that were pulled from other replicas."""
     def __init__(
         self,
         *,
@@ -379,10 +429,12 @@ class Load(_message.Message):
         prefilled_tokens: _builtins.int = ...,
         decoded_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        host_tokens: _builtins.int = ...,
+        peer_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "decoded_tokens", b"decoded_tokens", "free_blocks", b"free_blocks", "prefilled_tokens", b"prefilled_tokens", "queued_tokens", b"queued_tokens", "running", b"running", "seq_headroom", b"seq_headroom", "served", b"served", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "cached_tokens", b"cached_tokens", "decoded_tokens", b"decoded_tokens", "free_blocks", b"free_blocks", "host_tokens", b"host_tokens", "peer_tokens", b"peer_tokens", "prefilled_tokens", b"prefilled_tokens", "queued_tokens", b"queued_tokens", "running", b"running", "seq_headroom", b"seq_headroom", "served", b"served", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

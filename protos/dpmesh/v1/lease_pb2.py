@@ -24,19 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64pmesh/v1/lease.proto\x12\tdpmesh.v1\"\xa2\x01\n\x06\x44\x65mand\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x16\n\tsequences\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x11max_output_tokens\x18\x03 \x01(\r\x12\x15\n\rprefix_hashes\x18\x04 \x03(\x06\x12\x13\n\x0bprefix_ends\x18\x05 \x03(\r\x12\x14\n\x0cmedia_tokens\x18\x06 \x01(\rB\x0c\n\n_sequences\"s\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x12\n\nreplica_id\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\r\n\x05\x62\x61tch\x18\x06 \x01(\x08\"S\n\x04Move\x12%\n\x06reason\x18\x01 \x01(\x0e\x32\x15.dpmesh.v1.MoveReason\x12\x10\n\x08lease_id\x18\x02 \x01(\x06\x12\x12\n\nreplica_id\x18\x03 \x01(\t*\x8c\x01\n\nMoveReason\x12\x1b\n\x17MOVE_REASON_UNSPECIFIED\x10\x00\x12\x15\n\x11MOVE_REASON_DRAIN\x10\x01\x12\x18\n\x14MOVE_REASON_SHUTDOWN\x10\x02\x12\x18\n\x14MOVE_REASON_KV_CACHE\x10\x03\x12\x16\n\x12MOVE_REASON_SPREAD\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x64pmesh/v1/lease.proto\x12\tdpmesh.v1\"\xa2\x01\n\x06\x44\x65mand\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x16\n\tsequences\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x19\n\x11max_output_tokens\x18\x03 \x01(\r\x12\x15\n\rprefix_hashes\x18\x04 \x03(\x06\x12\x13\n\x0bprefix_ends\x18\x05 \x03(\r\x12\x14\n\x0cmedia_tokens\x18\x06 \x01(\rB\x0c\n\n_sequences\"\xa9\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x12\n\nreplica_id\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x15\n\rcached_tokens\x18\x05 \x01(\r\x12\r\n\x05\x62\x61tch\x18\x06 \x01(\x08\x12!\n\x05\x66\x65tch\x18\x07 \x01(\x0b\x32\x12.dpmesh.v1.KvFetch\x12\x11\n\thand_over\x18\x08 \x01(\x08\"m\n\x07KvFetch\x12\x0f\n\x07peer_id\x18\x01 \x01(\t\x12\x14\n\x0cpeer_address\x18\x02 \x01(\t\x12\x13\n\x0bpeer_ticket\x18\x03 \x01(\x0c\x12\x13\n\x0bpeer_tokens\x18\x04 \x01(\r\x12\x11\n\tskip_host\x18\x05 \x01(\x08\"S\n\x04Move\x12%\n\x06reason\x18\x01 \x01(\x0e\x32\x15.dpmesh.v1.MoveReason\x12\x10\n\x08lease_id\x18\x02 \x01(\x06\x12\x12\n\nreplica_id\x18\x03 \x01(\t*\xa7\x01\n\nMoveReason\x12\x1b\n\x17MOVE_REASON_UNSPECIFIED\x10\x00\x12\x15\n\x11MOVE_REASON_DRAIN\x10\x01\x12\x18\n\x14MOVE_REASON_SHUTDOWN\x10\x02\x12\x18\n\x14MOVE_REASON_KV_CACHE\x10\x03\x12\x16\n\x12MOVE_REASON_SPREAD\x10\x04\x12\x19\n\x15MOVE_REASON_HAND_OVER\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'dpmesh.v1.lease_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MOVEREASON']._serialized_start=404
-  _globals['_MOVEREASON']._serialized_end=544
+  _globals['_MOVEREASON']._serialized_start=570
+  _globals['_MOVEREASON']._serialized_end=737
   _globals['_DEMAND']._serialized_start=37
   _globals['_DEMAND']._serialized_end=199
-  _globals['_LEASE']._serialized_start=201
-  _globals['_LEASE']._serialized_end=316
-  _globals['_MOVE']._serialized_start=318
-  _globals['_MOVE']._serialized_end=401
+  _globals['_LEASE']._serialized_start=202
+  _globals['_LEASE']._serialized_end=371
+  _globals['_KVFETCH']._serialized_start=373
+  _globals['_KVFETCH']._serialized_end=482
+  _globals['_MOVE']._serialized_start=484
+  _globals['_MOVE']._serialized_end=567
 # @@protoc_insertion_point(module_scope)

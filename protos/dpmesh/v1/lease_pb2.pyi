@@ -35,6 +35,8 @@ class _MoveReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MoveReason
     """Its replica is running out of KV cache, and would preempt."""
     MOVE_REASON_SPREAD: _MoveReason.ValueType  # 4
     """Another replica has far less to do, and would finish it sooner."""
+    MOVE_REASON_HAND_OVER: _MoveReason.ValueType  # 5
+    """It has its first token, and another replica should decode it."""
 
 class MoveReason(_MoveReason, metaclass=_MoveReasonEnumTypeWrapper):
     """Why a running request is asked to go to another replica. A move is no failure, and costs no retry."""
@@ -49,6 +51,8 @@ MOVE_REASON_KV_CACHE: MoveReason.ValueType  # 3
 """Its replica is running out of KV cache, and would preempt."""
 MOVE_REASON_SPREAD: MoveReason.ValueType  # 4
 """Another replica has far less to do, and would finish it sooner."""
+MOVE_REASON_HAND_OVER: MoveReason.ValueType  # 5
+"""It has its first token, and another replica should decode it."""
 Global___MoveReason: _TypeAlias = MoveReason  # noqa: Y015
 
 @_typing.final
@@ -125,6 +129,8 @@ class Lease(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
+    FETCH_FIELD_NUMBER: _builtins.int
+    HAND_OVER_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Identifies the lease among those in use."""
     replica_id: _builtins.str
@@ -139,6 +145,12 @@ class Lease(_message.Message):
     """In a lease with no id, which a client writes itself while it has no scheduler: the request has batch
     priority, so the replica refuses it unless it can start at once.
     """
+    hand_over: _builtins.bool
+    """The replica only prefills the request, and advises a move once it has the first token."""
+    @_builtins.property
+    def fetch(self) -> Global___KvFetch:
+        """Where the replica should get the KV that its GPU lacks. Unset means its own host memory, if it has any."""
+
     def __init__(
         self,
         *,
@@ -148,14 +160,54 @@ class Lease(_message.Message):
         address: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
         batch: _builtins.bool = ...,
+        fetch: Global___KvFetch | None = ...,
+        hand_over: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "batch", b"batch", "cached_tokens", b"cached_tokens", "id", b"id", "incarnation", b"incarnation", "replica_id", b"replica_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "batch", b"batch", "cached_tokens", b"cached_tokens", "fetch", b"fetch", "hand_over", b"hand_over", "id", b"id", "incarnation", b"incarnation", "replica_id", b"replica_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class KvFetch(_message.Message):
+    """The scheduler's plan for one prompt's KV. Whatever does not arrive is computed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEER_ID_FIELD_NUMBER: _builtins.int
+    PEER_ADDRESS_FIELD_NUMBER: _builtins.int
+    PEER_TICKET_FIELD_NUMBER: _builtins.int
+    PEER_TOKENS_FIELD_NUMBER: _builtins.int
+    SKIP_HOST_FIELD_NUMBER: _builtins.int
+    peer_id: _builtins.str
+    """The replica to pull from. Empty if none is worth it."""
+    peer_address: _builtins.str
+    """Its Capacity.kv_address."""
+    peer_ticket: _builtins.bytes
+    """Its ReplicaInfo.kv_ticket. A replica ignores an address that the ticket does not vouch for."""
+    peer_tokens: _builtins.int
+    """The leading tokens that the peer is expected to have."""
+    skip_host: _builtins.bool
+    """Computing is quicker than loading from the replica's own host memory."""
+    def __init__(
+        self,
+        *,
+        peer_id: _builtins.str = ...,
+        peer_address: _builtins.str = ...,
+        peer_ticket: _builtins.bytes = ...,
+        peer_tokens: _builtins.int = ...,
+        skip_host: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["peer_address", b"peer_address", "peer_id", b"peer_id", "peer_ticket", b"peer_ticket", "peer_tokens", b"peer_tokens", "skip_host", b"skip_host"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___KvFetch: _TypeAlias = KvFetch  # noqa: Y015
 
 @_typing.final
 class Move(_message.Message):

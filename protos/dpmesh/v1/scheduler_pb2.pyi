@@ -278,6 +278,8 @@ class HeartbeatRequest(_message.Message):
     OBEYED_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_CLEARED_FIELD_NUMBER: _builtins.int
+    HOLDINGS_AFRESH_FIELD_NUMBER: _builtins.int
+    HOLDINGS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Rises with each heartbeat of an incarnation. One that does not is ignored."""
     state: _fleet_pb2.ReplicaState.ValueType
@@ -288,6 +290,10 @@ class HeartbeatRequest(_message.Message):
     """
     cache_cleared: _builtins.bool
     """Its prefix cache has been emptied since the previous heartbeat."""
+    holdings_afresh: _builtins.bool
+    """The replica follows its engine's KV events, and `holdings` begins again from nothing. It is set once on
+    each stream. Without it, the scheduler estimates what the replica has cached.
+    """
     @_builtins.property
     def info(self) -> _fleet_pb2.ReplicaInfo:
         """Required in the first heartbeat on a stream, and sent again when it changes."""
@@ -314,6 +320,10 @@ class HeartbeatRequest(_message.Message):
     def output_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """For each of `ended`, the tokens that its sequences generated. Empty from a replica that does not count."""
 
+    @_builtins.property
+    def holdings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holding]:
+        """Those that have changed since the previous heartbeat."""
+
     def __init__(
         self,
         *,
@@ -327,14 +337,58 @@ class HeartbeatRequest(_message.Message):
         obeyed: _builtins.int = ...,
         output_tokens: _abc.Iterable[_builtins.int] | None = ...,
         cache_cleared: _builtins.bool = ...,
+        holdings_afresh: _builtins.bool = ...,
+        holdings: _abc.Iterable[Global___Holding] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "cache_cleared", b"cache_cleared", "ended", b"ended", "first_tokens", b"first_tokens", "info", b"info", "load", b"load", "obeyed", b"obeyed", "output_tokens", b"output_tokens", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "cache_cleared", b"cache_cleared", "ended", b"ended", "first_tokens", b"first_tokens", "holdings", b"holdings", "holdings_afresh", b"holdings_afresh", "info", b"info", "load", b"load", "obeyed", b"obeyed", "output_tokens", b"output_tokens", "sequence", b"sequence", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
+
+@_typing.final
+class Holding(_message.Message):
+    """How much of one request's prompt and output a replica has cached. With no tokens in either tier, the
+    holding is over: it is evicted, or later holdings cover what is left of it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    GPU_TOKENS_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    DEMAND_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The request's Lease.id, or a random number if it had none."""
+    gpu_tokens: _builtins.int
+    """The leading tokens that are on the GPU."""
+    host_tokens: _builtins.int
+    """The leading tokens that are in host memory."""
+    prompt_tokens: _builtins.int
+    """With `demand`, the prompt's true length."""
+    @_builtins.property
+    def demand(self) -> _lease_pb2.Demand:
+        """The prompt's hashes and estimated size. It is sent once, and only if the lease came before this stream."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        gpu_tokens: _builtins.int = ...,
+        host_tokens: _builtins.int = ...,
+        demand: _lease_pb2.Demand | None = ...,
+        prompt_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "gpu_tokens", b"gpu_tokens", "host_tokens", b"host_tokens", "id", b"id", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Holding: _TypeAlias = Holding  # noqa: Y015
 
 @_typing.final
 class FirstToken(_message.Message):
@@ -347,22 +401,34 @@ class FirstToken(_message.Message):
     LEASE_ID_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    HOST_TOKENS_FIELD_NUMBER: _builtins.int
+    PEER_TOKENS_FIELD_NUMBER: _builtins.int
+    FETCH_S_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.int
     """Lease.id."""
     prompt_tokens: _builtins.int
     """The prompt's true length."""
     cached_tokens: _builtins.int
     """How much of it came from the prefix cache."""
+    host_tokens: _builtins.int
+    """The part of that which was loaded from the replica's own host memory."""
+    peer_tokens: _builtins.int
+    """The part that was pulled from another replica."""
+    fetch_s: _builtins.float
+    """How long the request waited for those two, also if nothing came."""
     def __init__(
         self,
         *,
         lease_id: _builtins.int = ...,
         prompt_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        host_tokens: _builtins.int = ...,
+        peer_tokens: _builtins.int = ...,
+        fetch_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "lease_id", b"lease_id", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fetch_s", b"fetch_s", "host_tokens", b"host_tokens", "lease_id", b"lease_id", "peer_tokens", b"peer_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

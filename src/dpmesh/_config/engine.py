@@ -21,6 +21,8 @@ class EngineSpec:
     model: str
     name: str | None = None  # serve the model under this name instead
     flags: Sequence[str] = ()
+    kv_share_gib: float = 0  # host memory for KV, which other replicas may pull
+    kv_host: str = "127.0.0.1"  # the one IP address on which they can
 
 
 @dataclass(frozen=True)

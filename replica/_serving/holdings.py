@@ -1,0 +1,81 @@
+"""Tells the scheduler what the engine has cached, and tells a new scheduler all of it again."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import islice
+
+from dpmesh._limits import MAX_PREFIX_HASHES
+from dpmesh.replica._engines.holdings import GONE, Extent
+from dpmesh.v1.lease_pb2 import Demand
+from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
+
+DESCRIBED_PER_HEARTBEAT = 64  # so that a large fleet does not swamp a scheduler that has just started
+_MAX_UNHELD = 2048  # prompts that are yet to be computed, or whose output may yet be cached
+
+
+@dataclass(slots=True)
+class _Prompt:
+    """What a scheduler that did not place a request must be told about it."""
+
+    demand: bytes  # serialized, which is smaller, and keeps no frame alive
+    known_on: int  # the stream whose scheduler has its hashes
+    tokens: int = 0
+    extent: Extent = GONE
+
+
+class HoldingReports:
+    """Keeps the caller's hashes for each of the engine's holdings."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, _Prompt] = {}
+        self._unheld: dict[int, _Prompt] = {}  # the oldest is first
+        self._undescribed: dict[int, None] = {}
+        self._stream = self._reported_stream = 0
+
+    def begin_stream(self) -> None:
+        """Anything sent on the last one may have been lost."""
+        self._stream += 1
+        self._undescribed = dict.fromkeys(self._held)
+
+    def expect(self, lease_id: int, demand: Demand) -> int:
+        """Returns the request's `Work.holding_id`. A stub gives its hashes only to the scheduler."""
+        hashed = 0 < len(demand.prefix_hashes) <= MAX_PREFIX_HASHES >= len(demand.prefix_ends)
+        if holding_id := lease_id or (secrets.randbits(64) if hashed else 0):
+            prompt = _Prompt(demand.SerializeToString() if hashed else b"", self._stream if lease_id else -1)
+            self._set_aside(holding_id, prompt)
+        return holding_id
+
+    def computed(self, holding_id: int, prompt_tokens: int) -> None:
+        if prompt := self._unheld.get(holding_id) or self._held.get(holding_id):
+            prompt.tokens = prompt.tokens or prompt_tokens
+
+    def write(self, changes: Mapping[int, Extent], heartbeat: HeartbeatRequest) -> bool:
+        """Returns whether there is more to tell."""
+        heartbeat.holdings_afresh, self._reported_stream = self._reported_stream != self._stream, self._stream
+        for key, extent in changes.items():
+            if not (prompt := self._unheld.pop(key, None) or self._held.get(key)):
+                continue
+            prompt.extent = extent
+            if is_known := prompt.known_on == self._stream:
+                heartbeat.holdings.add(id=key, gpu_tokens=extent.gpu_tokens, host_tokens=extent.host_tokens)
+            if extent == GONE:
+                self._held.pop(key, None)
+                self._undescribed.pop(key, None)
+                self._set_aside(key, prompt)
+            else:
+                self._held[key] = prompt
+                if not is_known:
+                    self._undescribed[key] = None
+        for key in list(islice(self._undescribed, DESCRIBED_PER_HEARTBEAT)):
+            del self._undescribed[key]
+            prompt = self._held[key]
+            prompt.known_on = self._stream
+            holding = heartbeat.holdings.add(id=key, prompt_tokens=prompt.tokens, **prompt.extent._asdict())
+            holding.demand.MergeFromString(prompt.demand)
+        return bool(self._undescribed)
+
+    def _set_aside(self, holding_id: int, prompt: _Prompt) -> None:
+        self._unheld[holding_id] = prompt
+        if len(self._unheld) > _MAX_UNHELD:
+            del self._unheld[next(iter(self._unheld))]
