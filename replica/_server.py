@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from opentelemetry import trace
 
@@ -14,7 +14,7 @@ from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._lifecycle import LOADING
 from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net import transport
-from dpmesh._net.address import Address, Schedulers, is_loopback, local_host_towards, own_host
+from dpmesh._net.address import Address, Schedulers, is_loopback, local_host_towards, own_host, own_ip
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.directory import Directory
@@ -34,7 +34,7 @@ from dpmesh.replica._serving.admission import Admission
 from dpmesh.replica._serving.moves import Moves
 from dpmesh.replica._serving.service import ReplicaService
 from dpmesh.v1 import operations_pb2
-from dpmesh.v1.fleet_pb2 import ReplicaInfo
+from dpmesh.v1.fleet_pb2 import ROLE_UNSPECIFIED, ReplicaInfo, Role
 from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from dpmesh.v1.lease_pb2 import MOVE_REASON_SHUTDOWN
 from dpmesh.v1.replica_pb2_grpc import add_ReplicaServicer_to_server
@@ -56,6 +56,7 @@ class ReplicaSettings:
     stall_timeout_s: float = STALL_TIMEOUT_S
     sleep_after_s: float | None = None
     gpu_locks: str = ""  # as in LOCKS_VARIABLE
+    role: Role.ValueType = ROLE_UNSPECIFIED
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ async def serve_replica(
         pid=os.getpid(),
         models=declared_names(spec),
         engine=spec.engine,
+        role=settings.role,
         source=os.path.abspath(spec.model) if os.path.isdir(spec.model) else spec.model,  # noqa: ASYNC240
     )
     if (ranks := read_ranks(spec.flags)) and ranks.is_one:
@@ -135,6 +137,8 @@ async def serve_replica(
         transport.serve(settings.listen, services, gate, grace_s=1) as server,
     ):
         info.address = str(_advertised(server.address, settings))
+        if spec.kv_share_gib:
+            spec = replace(spec, kv_host=_kv_host(server.address, settings))
         group = Group(admission, ranks) if ranks and ranks.is_one else None
         async with (
             _in_the_mesh(admission, service.moves, gate, settings, server) as (scheduler, heartbeat),
@@ -200,6 +204,16 @@ async def _warm_up(engine: Engine, spec: EngineSpec) -> None:
 def _advertised(bound: Address, settings: ReplicaSettings) -> Address:
     if settings.advertise:
         return settings.advertise._replace(port=settings.advertise.port or bound.port)
+    return _on_one_interface(bound, settings)
+
+
+def _kv_host(bound: Address, settings: ReplicaSettings) -> str:
+    """An advertised address may be no interface of this host, as behind NAT."""
+    advertised = bound.is_wildcard and settings.advertise and own_ip(settings.advertise)
+    return advertised or own_ip(_on_one_interface(bound, settings)) or settings.spec.kv_host
+
+
+def _on_one_interface(bound: Address, settings: ReplicaSettings) -> Address:
     if not bound.is_wildcard:
         return bound
     # A scheduler on loopback says nothing about the interface that other hosts will use.

@@ -152,7 +152,7 @@ class MeshConfig:
             args, engine_flags = parser.parse_known_args([*with_config(engine_flags), *own])
         except ArgumentError as error:
             raise UsageError(str(error)) from None
-        unused = ["state_dir", "api_key", "api_key_file", "shim_workers", *settings_of(ShimSettings)]
+        unused = ["role", "state_dir", "api_key", "api_key_file", "shim_workers", *settings_of(ShimSettings)]
         for key in unused if args.ray_address else [*unused, "listen"]:  # only Ray's nodes must reach it
             if getattr(args, key) != parser.get_default(key):
                 _log.warning("%s has no effect, since only this process calls these replicas", flag_name(key))

@@ -1,10 +1,11 @@
 """How a setting is declared: once, as a dataclass field with its default, its limits and its help.
 
 Its flag, its key in a mesh file and its hand-over to a child process all follow from that field. The flag is
-the field's name without its unit of seconds, so `drain_timeout_s` is --drain-timeout.
+the field's name without its unit, so `drain_timeout_s` is --drain-timeout.
 """
 
 import math
+import re
 from argparse import Action, ArgumentTypeError, _ActionsContainer
 from collections.abc import Callable, Mapping
 from dataclasses import Field, field, fields
@@ -23,7 +24,7 @@ def setting(default: object, help: str, type: Callable[[str], object] | None = N
 
 def settings_of(kind: type[Any]) -> dict[str, Field[Any]]:
     """The settings among a dataclass's fields, by their keys in a mesh file."""
-    return {each.name.removesuffix("_s"): each for each in fields(kind) if each.metadata}
+    return {re.sub("_(s|gib)$", "", each.name): each for each in fields(kind) if each.metadata}
 
 
 def add_settings(parser: _ActionsContainer, kind: type[Any], *keys: str) -> list[Action]:

@@ -72,6 +72,8 @@ def command_digest(model: ModelConfig) -> str:
     said: list[object] = [spec.engine, spec.model, spec.name, list(spec.flags), counts]
     if model.slo.stated:  # only then, so that files from before there were SLOs still match
         said.append(model.slo.stated)
+    if spec.kv_share_gib or model.role:  # likewise
+        said += [spec.kv_share_gib, model.role]
     return sha256(json.dumps(said).encode()).hexdigest()
 
 

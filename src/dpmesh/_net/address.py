@@ -110,6 +110,17 @@ def own_host(wildcard: Address) -> str:
     return wildcard.on_this_host().host
 
 
+def own_ip(address: Address) -> str | None:
+    """The IP address of its host, if that is one on which this machine can listen."""
+    try:
+        family, ip = _resolve(address)
+        with socket.socket(family) as probe:
+            probe.bind((ip, 0))
+    except (StartError, OSError):
+        return None
+    return None if ipaddress.ip_address(ip).is_unspecified else ip
+
+
 def is_loopback(address: Address) -> bool:
     return ipaddress.ip_address(_resolve(address)[1]).is_loopback
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from dpmesh._config.engine import EngineSpec
 from dpmesh._config.mesh import MeshConfig
+from dpmesh._config.model import ModelConfig
 from dpmesh._config.setting import changed_flags, settings_flags
 from dpmesh._config.shim import ShimSettings
 from dpmesh._errors import MeshError, StartError, UsageError
@@ -168,7 +169,7 @@ class MeshProcesses:
         self._commands[slot.name] = replace(command, args=[*command.args, *flags])
 
     def replica_command(
-        self, spec: EngineSpec, replica_id: str, env: Mapping[str, str], sleep_after_s: float | None
+        self, spec: EngineSpec, replica_id: str, env: Mapping[str, str], model: ModelConfig
     ) -> Command:
         config = self.config
         flags = [
@@ -177,8 +178,12 @@ class MeshProcesses:
             f"--stall-timeout={config.stall_timeout_s}",
             f"--drain-timeout={config.drain_timeout_s}",
         ]
-        if sleep_after_s:
-            flags.append(f"--sleep-after={sleep_after_s}")
+        if model.sleep_after_s:
+            flags.append(f"--sleep-after={model.sleep_after_s}")
+        if spec.kv_share_gib or model.role:
+            flags.append(f"--kv-share={spec.kv_share_gib}")
+        if model.role:
+            flags.append(f"--role={model.role}")
         if config.advertise:
             wildcard = "::" if ":" in config.advertise else "0.0.0.0"
             flags += [f"--listen={Address(wildcard, 0)}", f"--advertise={Address(config.advertise, 0)}"]

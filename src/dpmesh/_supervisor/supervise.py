@@ -45,7 +45,7 @@ async def supervise(config: MeshConfig, progress: Progress) -> None:
     for model in config.models:  # so that a plain mistake starts nothing
         with model.located():
             model.counts(1)
-            for warning in warnings_about(model.spec.flags):
+            for warning in filter(None, [*warnings_about(model.spec.flags), model.role_notice]):
                 progress.say(f"{warning}.")
         if not config.ray_address:
             inspect(model)

@@ -37,7 +37,9 @@ def unit(tmp_path):
         args = parse(["ray", "up", "m", "--listen=0.0.0.0:7070", f"--log-dir={tmp_path}", *flags.split()])
         spec = EngineSpec("vllm", "m", "m", args.engine_flags)
         processes = MeshProcesses(mesh_config(args), AsyncExitStack(), Progress())
-        return RayUnit("u", 3, spec, needs(flags), processes, scheduler, HEAD.host)
+        return RayUnit(
+            "u", 3, spec, needs(flags), processes, scheduler, HEAD.host, processes.config.models[0]
+        )
 
     return unit
 

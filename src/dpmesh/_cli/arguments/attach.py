@@ -1,9 +1,15 @@
 """The flags of `dpctl attach`."""
 
+from argparse import SUPPRESS, ArgumentTypeError
+
 from dpmesh._cli.arguments.kinds import Commands, command
 from dpmesh._config.engine import ServerLimits
 from dpmesh._config.mesh import MeshConfig, address
 from dpmesh._config.setting import add_settings
+
+
+def _refuse(_: str) -> None:
+    raise ArgumentTypeError("dpmesh cannot set up KV transfer in a server that already runs; use `dpctl up`")
 
 
 def add(commands: Commands) -> None:
@@ -21,6 +27,8 @@ def add(commands: Commands) -> None:
     key.add_argument("--api-key", metavar="KEY", help="the servers' own key; default: VLLM_API_KEY")
     key.add_argument("--api-key-file", metavar="FILE", help="holds that key, out of sight of `ps`")
     add_settings(attach, ServerLimits)
+    for flag in ("--kv-share", "--role"):
+        attach.add_argument(flag, type=_refuse, help=SUPPRESS)
     add_settings(attach, MeshConfig, "insecure", "drain_timeout", "stall_timeout")
     attach.add_argument(
         "--listen",

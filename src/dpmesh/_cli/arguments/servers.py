@@ -70,7 +70,7 @@ def add(commands: Commands) -> None:
     _add_keys(shim)
     add_settings(shim, MeshConfig, "drain_timeout")
     _add_replica(replica)
-    add_settings(replica, ModelConfig, "sleep_after")
+    add_settings(replica, ModelConfig, "sleep_after", "kv_share", "role")
     replica.add_argument(
         "--listen",
         type=address,

@@ -30,7 +30,7 @@ from dpmesh.client._offline.private import private_mesh
 _PACE_FLAGS = {
     *("tensor-parallel-size", "pipeline-parallel-size", "enable-expert-parallel"),
     *("gpu-memory-utilization", "kv-cache-memory-bytes", "cpu-offload-gb", "download-dir", "hf-token"),
-    *("max-num-seqs", "max-num-batched-tokens", "enforce-eager", "enable-prefix-caching"),
+    *("max-num-seqs", "max-num-batched-tokens", "enforce-eager", "enable-prefix-caching", "kv-share", "role"),
     *("sim-speed", "sim-kv-tokens", "sim-crash-on", "sim-freeze-on"),
 }
 _OWN_MESH_KEYS = ("engine", "replicas", "gpus", "log_dir", "ray_address", "ray_resources")  # need --model

@@ -36,7 +36,10 @@ _NOT_THE_ENGINES = {
     "max-replicas": "use `dpctl scale`",
     **{field.flag.removeprefix("--"): "use `dpctl slo`" for field in FIELDS.values()},
     "hf-token": "set HF_TOKEN where the replicas are started",
-    **dict.fromkeys(("engine", "gpus", "listen", "advertise", "replica-id"), "it is fixed when `up` starts"),
+    **dict.fromkeys(
+        ("engine", "gpus", "listen", "advertise", "replica-id", "kv-share", "role"),
+        "it is fixed when `up` starts",
+    ),
 }
 
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dpmesh import _logs, _telemetry
 from dpmesh._cli import access
 from dpmesh._config.mesh import MeshConfig
+from dpmesh._config.model import ROLES, ModelConfig
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.setting import read_settings
 from dpmesh._config.shim import ShimSettings
@@ -25,6 +26,7 @@ from dpmesh._net.keys import key_lines, reloading_keys
 from dpmesh._process.child import Command
 from dpmesh._process.liveness import Liveness
 from dpmesh._tasks import background
+from dpmesh.v1.fleet_pb2 import ROLE_UNSPECIFIED
 
 _log = logging.getLogger("dpmesh")
 _SCHEDULER_GC_THRESHOLD = 50_000  # not for the shim, whose garbage can hold whole bodies
@@ -115,15 +117,18 @@ async def shim(args: Namespace) -> None:
 
 async def replica(args: Namespace) -> None:
     from dpmesh.replica._control.turn import LOCKS_VARIABLE
-    from dpmesh.replica._engines.engine import EngineSpec, new_replica_id
+    from dpmesh.replica._engines.engine import new_replica_id
     from dpmesh.replica._server import ReplicaSettings, serve_replica
 
     if args.advertise and args.advertise.is_wildcard:
         raise UsageError(f"--advertise {args.advertise} is not an address that clients can reach")
     listen = args.listen or Address(local_host_towards(args.scheduler), 0)
     liveness, credentials = _become_server(args, listen)
+    model = ModelConfig.read(vars(args))
+    if model.role_notice:
+        _log.info("%s", model.role_notice)
     settings = ReplicaSettings(
-        EngineSpec(args.engine, args.model, args.name, args.engine_flags),
+        model.spec,
         args.scheduler,
         listen,
         args.advertise,
@@ -132,6 +137,7 @@ async def replica(args: Namespace) -> None:
         args.stall_timeout,
         args.sleep_after,
         os.environ.get(LOCKS_VARIABLE, ""),
+        ROLES.get(args.role, ROLE_UNSPECIFIED),
     )
     with _telemetry.tracing("dpmesh-replica") as tracer:
         async with serve_replica(settings, tracer) as running, background(liveness.pulse()):

@@ -25,10 +25,10 @@ from dpmesh._verify import driver
 from dpmesh._verify.redaction import Redaction
 from dpmesh._verify.run import Verification
 
-# The private mesh has its own ports and its own token, and a fixed count of replicas.
+# The private mesh has its own ports and its own token, and a fixed count of replicas that are all alike.
 _UNUSED = (
     *("listen", "advertise", "state_dir", "record_trace", "min_replicas", "max_replicas", "scale_down_after"),
-    *("api_key", "api_key_file", "insecure", "token_file", *settings_of(ShimSettings)),
+    *("role", "api_key", "api_key_file", "insecure", "token_file", *settings_of(ShimSettings)),
     *("tls_ca", "tls_cert", "tls_key", "tls_name", "tls_mutual"),
 )
 

@@ -68,8 +68,9 @@ async def launching(mesh: MeshProcesses) -> AsyncIterator[list["LocalLauncher"]]
     for model, outcome in zip(models, outcomes, strict=True):
         if isinstance(outcome, BaseException):
             raise outcome
-        if (name := outcome.spec.name) in (launcher.spec.name for launcher in launchers):
-            raise UsageError(model.locate(f"two models are served as {name!r}; give one of them a name"))
+        for other in launchers:
+            if other.spec.name == outcome.spec.name:
+                raise UsageError(model.locate(model.clash(outcome.footprint.model_name, other.model)))
         launchers.append(LocalLauncher(model, outcome, mesh, 1 / len(models)))
     with ExitStack() as stack:
         # Those that name their GPUs go first, and the others take what is left.
@@ -219,11 +220,11 @@ class _LocalJob:
 
     def _command(self, replica_id: str) -> Command:
         spec, own = self._checked.spec, self._processes[replica_id]
-        sleep_after_s, is_on_gpu = self._launcher.model.sleep_after_s, self._checked.footprint.device == "gpu"
-        needed = ["--enable-sleep-mode"] if sleep_after_s and is_on_gpu else []
+        model, is_on_gpu = self._launcher.model, self._checked.footprint.device == "gpu"
+        needed = ["--enable-sleep-mode"] if model.sleep_after_s and is_on_gpu else []
         spec = replace(spec, flags=[*spec.flags, *own.flags, *needed])
         env = {**own.env, LOCKS_VARIABLE: self._turn_locks} if self._turn_locks else own.env
-        return self._launcher.mesh.replica_command(spec, replica_id, env, sleep_after_s)
+        return self._launcher.mesh.replica_command(spec, replica_id, env, model)
 
     @asynccontextmanager
     async def start(self, waiting_for: Callable[[str], None]) -> AsyncIterator[Process]:

@@ -35,7 +35,7 @@ class RayLauncher:
     def __init__(self, model: ModelConfig, mesh: MeshProcesses, own_ip: str) -> None:
         self._mesh, self._own_ip, config = mesh, own_ip, mesh.config
         self._resources, alone = config.ray_resources or {}, len(config.models) == 1
-        self._scheduler, self._sleep_after_s = mesh.scheduler, model.sleep_after_s
+        self._scheduler, self._model = mesh.scheduler, model
         if config.listen and config.listen.is_wildcard and not config.join:
             self._scheduler = addresses_of(mesh.scheduler)[0]._replace(host=own_ip)
         self._needs = read_requirements(model.spec, self._resources)
@@ -64,9 +64,7 @@ class RayLauncher:
         spec = self._revised
         if os.path.exists(spec.model):  # each node has a working folder of its own
             spec = replace(spec, model=os.path.abspath(spec.model))
-        unit = RayUnit(
-            name, index, spec, self._needs, self._mesh, self._scheduler, self._own_ip, self._sleep_after_s
-        )
+        unit = RayUnit(name, index, spec, self._needs, self._mesh, self._scheduler, self._own_ip, self._model)
         return _RayJob(unit)
 
 

@@ -57,15 +57,15 @@ class Location:
 
 def served_names(models: Sequence[ModelConfig], resources: Mapping[str, float]) -> list[str]:
     """The name of each model. Raises UsageError for one that cannot run on Ray."""
-    names: list[str] = []
+    names: dict[str, ModelConfig] = {}
     for model in models:
         with model.located():
             if model.gpus is not None:
                 raise UsageError("Ray chooses the GPUs, so they cannot be named; see --ray-resources")
             if (name := read_requirements(model.spec, resources).name) in names:
-                raise UsageError(f"two models are served as {name!r}; give one of them a name")
-            names.append(name)
-    return names
+                raise UsageError(model.clash(name, names[name]))
+            names[name] = model
+    return list(names)
 
 
 def read_requirements(spec: EngineSpec, resources: Mapping[str, float]) -> Requirements:

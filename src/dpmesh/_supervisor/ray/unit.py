@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from dpmesh._config.engine import EngineSpec
 from dpmesh._config.flags import without_flags
+from dpmesh._config.model import ModelConfig
 from dpmesh._net.address import Schedulers, addresses_of, is_loopback
 from dpmesh._process.child import Command
 from dpmesh._supervisor.local.gpus import VISIBLE
@@ -30,7 +31,7 @@ class RayUnit:
     mesh: MeshProcesses
     scheduler: Schedulers  # as the other nodes reach it
     own_ip: str
-    sleep_after_s: float | None = None
+    model: ModelConfig  # for the settings that no rollout changes
 
     @property
     def replica_ids(self) -> list[str]:
@@ -74,7 +75,7 @@ class RayUnit:
     def _replica(self, replica_id: str, flags: Sequence[str], env: Mapping[str, str]) -> Command:
         unknown = ["gpu-memory-utilization"] if self.spec.engine == "sim" else []
         spec = replace(self.spec, flags=[*without_flags(self.spec.flags, *unknown), *flags])
-        command = self.mesh.replica_command(spec, replica_id, {**_passed_on(), **env}, self.sleep_after_s)
+        command = self.mesh.replica_command(spec, replica_id, {**_passed_on(), **env}, self.model)
         return replace(command, args=[*command.args, f"--scheduler={self.scheduler}"])
 
 
