@@ -36,7 +36,7 @@ services:
     command: [up, "${MODEL:-Qwen/Qwen3-8B}", --join, *schedulers, --state-dir, /state, --token-file, /run/secrets/token]
     environment:
       HF_TOKEN:
-    shm_size: 16gb
+    shm_size: 16gb  # add --kv-share for each replica, if you use it
     volumes: ["cache:/root/.cache", "state:/state"]
     deploy:
       resources:

@@ -1,6 +1,7 @@
 """Runs one replica: it listens, joins the scheduler, loads the model, serves and drains."""
 
 import asyncio
+import logging
 import os
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -14,7 +15,15 @@ from dpmesh._errors import MeshError, StartError, UsageError
 from dpmesh._lifecycle import LOADING
 from dpmesh._limits import STALL_TIMEOUT_S
 from dpmesh._net import transport
-from dpmesh._net.address import Address, Schedulers, is_loopback, local_host_towards, own_host, own_ip
+from dpmesh._net.address import (
+    Address,
+    Schedulers,
+    is_exposed,
+    is_loopback,
+    local_host_towards,
+    own_host,
+    own_ip,
+)
 from dpmesh._net.connection import SchedulerConnection
 from dpmesh._net.credentials import Credentials
 from dpmesh._net.directory import Directory
@@ -32,6 +41,7 @@ from dpmesh.replica._engines.engine import Engine, EngineSpec, Pausable, engine_
 from dpmesh.replica._engines.ranks import read_ranks
 from dpmesh.replica._serving.admission import Admission
 from dpmesh.replica._serving.moves import Moves
+from dpmesh.replica._serving.peers import KvPeers
 from dpmesh.replica._serving.service import ReplicaService
 from dpmesh.v1 import operations_pb2
 from dpmesh.v1.fleet_pb2 import ROLE_UNSPECIFIED, ReplicaInfo, Role
@@ -39,6 +49,7 @@ from dpmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from dpmesh.v1.lease_pb2 import MOVE_REASON_SHUTDOWN
 from dpmesh.v1.replica_pb2_grpc import add_ReplicaServicer_to_server
 
+_log = logging.getLogger(__name__)
 OpenEngine = Callable[[EngineSpec, Callable[[], None]], AbstractAsyncContextManager[Engine]]
 _MOVING_S = 10.0  # the end of a drain, or its second half if that is shorter, in which requests move away
 
@@ -66,6 +77,7 @@ class RunningReplica:
     admission: Admission
     engine: Engine
     _moves: Moves
+    _peers: KvPeers
     _watching: asyncio.Task[str]
 
     async def wait_dead(self) -> str:
@@ -78,6 +90,7 @@ class RunningReplica:
         async def emptied() -> None:
             await self.admission.empty.wait()
             await self.admission.lifecycle.peers_empty.wait()
+            await self._peers.linger()
 
         async def run_out() -> None:
             moving_s = min(_MOVING_S, limit_s / 2)
@@ -144,8 +157,10 @@ async def serve_replica(
             _in_the_mesh(admission, service.moves, gate, settings, server) as (scheduler, heartbeat),
             group.joined(scheduler) if group else nullcontext(),
         ):
+            heartbeat.on_new_info = service.peers.issue_ticket
             engine = await (group.load(load, spec) if group else load(spec))
             admission.loaded(engine)
+            _warn_of_kv_port(info, settings.credentials)
             adapters, weights = AdapterReconciler(admission, engine), None
             if settings.sleep_after_s and not (
                 isinstance(engine, Pausable) and engine.can_sleep and not group
@@ -164,7 +179,7 @@ async def serve_replica(
                 ) as watching,
             ):
                 try:
-                    yield RunningReplica(admission, engine, service.moves, watching)
+                    yield RunningReplica(admission, engine, service.moves, service.peers, watching)
                 finally:
                     died = watching.done() and not watching.cancelled()
                     why = f"lost its engine: {watching.result()}" if died else "is shutting down"
@@ -199,6 +214,15 @@ async def _warm_up(engine: Engine, spec: EngineSpec) -> None:
         await health.probe(engine)
     except MeshError as error:
         raise StartError(f"model {spec.model!r} loaded, but failed its first request: {error}") from error
+
+
+def _warn_of_kv_port(info: ReplicaInfo, credentials: Credentials) -> None:
+    if (credentials.token or credentials.tls) and is_exposed(address := info.capacity.kv_address):
+        _log.warning(
+            "the token and TLS do not cover KV transfers: whoever reaches %s, or the engine's other ports on "
+            "that address, can read this replica's KV; let only the other replicas reach them",
+            address,
+        )
 
 
 def _advertised(bound: Address, settings: ReplicaSettings) -> Address:

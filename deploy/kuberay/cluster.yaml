@@ -53,7 +53,7 @@ spec:
                 - name: HF_TOKEN
                   valueFrom: {secretKeyRef: {name: dpmesh, key: hf-token, optional: true}}
               resources:
-                limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: 1}  # with -tp N, at least N
+                limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: 1}  # with -tp N, at least N; add any --kv-share to memory
 ---
 apiVersion: ray.io/v1
 kind: RayJob

@@ -35,7 +35,7 @@ spec:  # with no `replicas`, applying this again leaves the count to `kubectl sc
           # one that has been drained for five minutes.
           livenessProbe: {grpc: {port: 7072}, timeoutSeconds: 5, failureThreshold: 30}
           resources:
-            requests: {cpu: "4", memory: 24Gi}
+            requests: {cpu: "4", memory: 24Gi}  # add --kv-share, if you use it
             limits: {nvidia.com/gpu: 1}  # with -tp N, N
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}

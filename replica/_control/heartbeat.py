@@ -38,6 +38,7 @@ class Heartbeat:
         self._scheduler = scheduler
         self._set_serving = set_serving
         self.on_wake: Callable[[], None] = lambda: None
+        self.on_new_info: Callable[[], None] = lambda: None  # it may add to the info before that is sent
         self._sequence = count(1)
         self._interval_s = 0.01
         self._obeyed = 0
@@ -72,6 +73,7 @@ class Heartbeat:
             heartbeat, is_last = admission.heartbeat(), self._leaving
             heartbeat.sequence, heartbeat.obeyed = next(self._sequence), self._obeyed
             if sent_info != admission.info:
+                self.on_new_info()
                 sent_info.CopyFrom(admission.info)
                 heartbeat.info.CopyFrom(admission.info)
             if sent_state != heartbeat.state:

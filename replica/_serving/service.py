@@ -23,6 +23,7 @@ from dpmesh.replica._engines.journal import CannotContinueError, Journal
 from dpmesh.replica._serving.admission import Admission, OpenRequest
 from dpmesh.replica._serving.metrics import EngineMetrics
 from dpmesh.replica._serving.moves import Moves
+from dpmesh.replica._serving.peers import KvPeers
 from dpmesh.replica._serving.reply import UNSENT_LIMIT_BYTES, Reply
 from dpmesh.replica._serving.vetting import check, vetted
 from dpmesh.v1 import error_pb2 as reasons
@@ -52,6 +53,7 @@ class ReplicaService:
         self._tracer = tracer
         self._metrics = EngineMetrics(admission.info)
         self.moves = Moves(admission.lifecycle)
+        self.peers = KvPeers(admission.info, admission.lifecycle, gate.credentials.token)
         self._outboxes: set[Outbox[ReplicaFrame]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._ending: str | None = None
@@ -189,8 +191,8 @@ class ReplicaService:
         )
         if entry.sequences:
             work.holding_id = admission.holdings.expect(start.lease.id, start.demand)
-        if start.lease.HasField("fetch"):
-            work.fetch = start.lease.fetch
+        work.fetch = self.peers.fetch_of(start.lease)
+        self.peers.watch(task, start.lease)
         running = _Running(admission.engine, work, entry)
         self._tasks.add(task)
         try:

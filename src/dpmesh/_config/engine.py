@@ -24,6 +24,11 @@ class EngineSpec:
     kv_share_gib: float = 0  # host memory for KV, which other replicas may pull
     kv_host: str = "127.0.0.1"  # the one IP address on which they can
 
+    @property
+    def allocated_gib(self) -> float:
+        """The host memory that its share of KV takes. The sim engine only counts."""
+        return self.kv_share_gib if self.engine == "vllm" else 0
+
 
 @dataclass(frozen=True)
 class ServerLimits:

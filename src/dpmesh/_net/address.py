@@ -125,6 +125,14 @@ def is_loopback(address: Address) -> bool:
     return ipaddress.ip_address(_resolve(address)[1]).is_loopback
 
 
+def is_exposed(text: str) -> bool:
+    """Whether this is an IP address and a port that other hosts might reach. It resolves no names."""
+    try:
+        return not ipaddress.ip_address(text.rpartition(":")[0].strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
 def check_exposure(address: Address, *, has_token: bool, insecure: bool) -> None:
     if not (has_token or insecure or is_loopback(address)):
         raise UsageError(

@@ -25,6 +25,7 @@ from dpmesh._net.gate import Gate
 from dpmesh._net.keys import key_lines, reloading_keys
 from dpmesh._process.child import Command
 from dpmesh._process.liveness import Liveness
+from dpmesh._process.memory import free_memory
 from dpmesh._tasks import background
 from dpmesh.v1.fleet_pb2 import ROLE_UNSPECIFIED
 
@@ -125,6 +126,8 @@ async def replica(args: Namespace) -> None:
     listen = args.listen or Address(local_host_towards(args.scheduler), 0)
     liveness, credentials = _become_server(args, listen)
     model = ModelConfig.read(vars(args))
+    if gib := model.spec.allocated_gib:
+        free_memory().require(gib, "this replica")
     if model.role_notice:
         _log.info("%s", model.role_notice)
     settings = ReplicaSettings(

@@ -1,6 +1,7 @@
 """The launcher that runs replicas as this process's children, on this host's GPUs."""
 
 import asyncio
+import math
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
@@ -10,6 +11,7 @@ from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_REPLICAS_PER_HOST
 from dpmesh._process.child import Command, running_together
+from dpmesh._process.memory import free_memory
 from dpmesh._process.slot import Process
 from dpmesh._supervisor.local import gpus
 from dpmesh._supervisor.local.allotment import fit, inspect, room_for
@@ -37,6 +39,15 @@ class _CheckedModel:
     def spans_hosts(self) -> bool:
         return len(self.footprint.ranks) < self.footprint.group_size
 
+    @property
+    def processes(self) -> int:
+        """Of one unit on this host. Each has its own share of KV."""
+        return len(self.footprint.ranks) or 1
+
+    @property
+    def kv_gib(self) -> float:
+        return self.processes * self.spec.allocated_gib
+
 
 @dataclass(eq=False)
 class _Place:
@@ -44,6 +55,18 @@ class _Place:
 
     placement: Placement
     claims: ExitStack = field(default_factory=ExitStack)
+
+
+class _KvBudget:
+    """The host memory that was free at the start, less what the units of all models have for --kv-share."""
+
+    def __init__(self) -> None:
+        self.free = free_memory()
+        self.taken: dict[_Place, float] = {}  # in GiB
+
+    def room(self, gib: float) -> float:
+        """For how many more units of this size."""
+        return (self.free.gib - sum(self.taken.values())) // gib if gib else math.inf
 
 
 async def _check(model: ModelConfig, mesh: MeshProcesses, log_name: str) -> _CheckedModel:
@@ -65,18 +88,21 @@ async def launching(mesh: MeshProcesses) -> AsyncIterator[list["LocalLauncher"]]
 
     outcomes = await asyncio.gather(*map(check, range(len(models))), return_exceptions=True)
     launchers: list[LocalLauncher] = []
+    budget = _KvBudget()
     for model, outcome in zip(models, outcomes, strict=True):
         if isinstance(outcome, BaseException):
             raise outcome
         for other in launchers:
             if other.spec.name == outcome.spec.name:
                 raise UsageError(model.locate(model.clash(outcome.footprint.model_name, other.model)))
-        launchers.append(LocalLauncher(model, outcome, mesh, 1 / len(models)))
+        launchers.append(LocalLauncher(model, outcome, mesh, 1 / len(models), budget))
     with ExitStack() as stack:
         # Those that name their GPUs go first, and the others take what is left.
         for launcher in sorted(launchers, key=lambda launcher: launcher.model.gpus is None):
             stack.callback(launcher.close)
             await launcher.reserve()
+        sharing = sum(each.replicas * each.checked.processes for each in launchers if each.checked.kv_gib)
+        budget.free.require(sum(budget.taken.values()), f"{sharing} replica(s)")
         yield launchers
 
 
@@ -93,7 +119,12 @@ class LocalLauncher:
     """The launcher of one model's replicas on this host."""
 
     def __init__(
-        self, model: ModelConfig, checked: _CheckedModel, mesh: MeshProcesses, memory_part: float
+        self,
+        model: ModelConfig,
+        checked: _CheckedModel,
+        mesh: MeshProcesses,
+        memory_part: float,
+        budget: _KvBudget,
     ) -> None:
         self.model, self.checked, self.mesh = model, checked, mesh
         self.spec = replace(model.spec, name=checked.spec.name)
@@ -104,6 +135,7 @@ class LocalLauncher:
         self._reserved: list[_Place] = []  # for the first jobs
         self._recent = [(self.spec, checked)]  # the last two, so that a rollback need not ask the engine
         self._memory_part = memory_part  # of a CPU's main memory
+        self._budget = budget
         self._queue = asyncio.Lock()
 
     async def reserve(self) -> None:
@@ -121,7 +153,9 @@ class LocalLauncher:
                 if self.replicas > len(placements) or checked.footprint.device == "cpu":
                     count = self.scaling.max_replicas if checked.footprint.device == "cpu" else self.replicas
                     placements, claims = self._fit(checked, replace(model, replicas=count), checked.machine)
-            self._reserved = [self._take(placement, claims) for placement in placements[: self.replicas]]
+            self._reserved = [
+                self._take(checked, placement, claims) for placement in placements[: self.replicas]
+            ]
 
     def close(self) -> None:
         for place in list(self.places):
@@ -138,6 +172,7 @@ class LocalLauncher:
             if checked.spans_hosts:
                 raise UsageError("a rollout cannot start a group that spans hosts")
             self._fit(checked, ModelConfig(spec, 1), checked.machine, held=[])  # on an empty host, at least
+            self._budget.free.require(checked.kv_gib, f"{checked.processes} replica(s)")
             self._recent = [*(each for each in self._recent if each[1] is self.checked), (spec, checked)]
         self.checked = checked
 
@@ -155,6 +190,7 @@ class LocalLauncher:
         footprint = replace(checked.footprint, seed=None if seed is None else seed + index)
         own = replace(checked, footprint=footprint)
         need = f"room on {size} GPU(s) of {socket.gethostname()}"
+        need += f", and {checked.kv_gib:g} GiB of its memory" if checked.kv_gib else ""
         if self._queue.locked():
             waiting_for(need)
         async with self._queue:  # so that only one looks
@@ -162,12 +198,13 @@ class LocalLauncher:
                 async with self.shares.deciding():
                     if self._room(checked):
                         placements, claims = self._fit(own, *self._next_part(checked))
-                        return self._take(placements[0], claims)
+                        return self._take(checked, placements[0], claims)
                 waiting_for(need)
                 await asyncio.sleep(_POLL_INTERVAL_S)
 
     def release(self, place: _Place) -> None:
         self.places.discard(place)
+        self._budget.taken.pop(place, None)
         place.claims.close()
 
     def _next_part(self, checked: _CheckedModel) -> tuple[ModelConfig, Machine]:
@@ -183,7 +220,7 @@ class LocalLauncher:
         held = self.shares.claims(checked.machine.gpus) if checked.machine.gpus else []
         room = room_for(checked.footprint, checked.share, checked.machine, held)
         limit = 1 if checked.spans_hosts else MAX_REPLICAS_PER_HOST
-        return int(max(0, min(room, limit - len(self.places))))
+        return int(max(0, min(room, self._budget.room(checked.kv_gib), limit - len(self.places))))
 
     def _fit(
         self,
@@ -196,11 +233,12 @@ class LocalLauncher:
         held = self.shares.claims(machine.gpus) if held is None else held
         return fit(model, checked.footprint, checked.share, machine, held)
 
-    def _take(self, placement: Placement, claims: Sequence[Claim]) -> _Place:
+    def _take(self, checked: _CheckedModel, placement: Placement, claims: Sequence[Claim]) -> _Place:
         place = _Place(placement)
         if placement.gpus:
             place.claims.enter_context(self.shares.holding(claims[0]._replace(gpu=g) for g in placement.gpus))
         self.places.add(place)
+        self._budget.taken[place] = checked.kv_gib
         return place
 
 

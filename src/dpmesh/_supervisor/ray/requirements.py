@@ -9,6 +9,7 @@ from dpmesh._config.flags import last_flag
 from dpmesh._config.model import ModelConfig
 from dpmesh._errors import UsageError
 from dpmesh._net.address import Address
+from dpmesh._process.memory import GIB
 from dpmesh.replica._engines.ranks import read_ranks
 
 MAX_GPUS = 4096  # for one replica or group
@@ -32,7 +33,10 @@ class Requirements:
         return len(self.ranks) or self.stages
 
     def describe(self) -> str:
-        amounts = " and ".join(f"{amount:g} {name}" for name, amount in self.bundle.items())
+        amounts = " and ".join(
+            f"{amount / GIB:.4g} GiB of memory" if name == "memory" else f"{amount:g} {name}"
+            for name, amount in self.bundle.items()
+        )
         if self.bundles == 1:
             return f"a Ray node with {amounts} free"
         parts = "ranks" if self.ranks else "stages"
@@ -91,6 +95,8 @@ def read_requirements(spec: EngineSpec, resources: Mapping[str, float]) -> Requi
     limits = ["gpu-memory-utilization"] + ["kv-cache-memory-bytes"] * ("GPU" not in bundle)
     if spec.engine == "vllm" and bundle.get("GPU", 0) < 1 and not any(last_flag(flags, n) for n in limits):
         raise UsageError("without whole GPUs, give --gpu-memory-utilization, or one replica takes it all")
+    if spec.allocated_gib:
+        bundle["memory"] = bundle.get("memory", 0) + math.ceil(spec.allocated_gib * GIB / stages)
     served = last_flag(flags, "served-model-name")
     name = spec.name or (served.values[0] if served and served.values else spec.model)
     return Requirements(name, flag_value(flags, "seed", int, None), bundle, ranks, stages)
