@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dpmesh._errors import one_line
 from dpmesh._lifecycle import DOZING, FAULTY, PENDING, RESTARTING, RESTING, WARMING
 from dpmesh.client._weights import mixed_weights
-from dpmesh.v1.fleet_pb2 import ReplicaInfo, ReplicaState, ReplicaStatus, SloStatus
+from dpmesh.v1.fleet_pb2 import ReplicaInfo, ReplicaState, ReplicaStatus, Role, SloStatus
+from dpmesh.v1.lease_pb2 import MoveReason
 from dpmesh.v1.monitor_pb2 import Overview
 
 # The worst is first.
@@ -94,9 +95,21 @@ def is_missed(slo: SloStatus) -> bool:
 
 
 def state_name(state: int) -> str:
-    """A newer scheduler may send a state that has no name here."""
-    value = ReplicaState.DESCRIPTOR.values_by_number.get(state)
-    return value.name.removeprefix("REPLICA_STATE_").lower() if value else str(state)
+    return enum_name(ReplicaState, state, "REPLICA_STATE_")
+
+
+def role_name(role: int) -> str | None:
+    return enum_name(Role, role, "ROLE_") if role else None
+
+
+def move_name(reason: int) -> str:
+    return enum_name(MoveReason, reason, "MOVE_REASON_")
+
+
+def enum_name(enum: Any, number: int, prefix: str) -> str:
+    """A newer scheduler may send a value that has no name here."""
+    value = enum.DESCRIPTOR.values_by_number.get(number)
+    return value.name.removeprefix(prefix).lower() if value else str(number)
 
 
 def _of_fleet(overview: Overview) -> Iterator[Problem]:

@@ -4,7 +4,16 @@ from typing import Any
 
 from dpmesh._errors import one_line
 from dpmesh._lifecycle import FAULTY
-from dpmesh.client._health import Diagnosis, Sight, is_broken, is_missed, is_recovering, judge
+from dpmesh.client._health import (
+    Diagnosis,
+    Sight,
+    enum_name,
+    is_broken,
+    is_missed,
+    is_recovering,
+    judge,
+    role_name,
+)
 from dpmesh.client._health import state_name as state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1 import monitor_pb2 as pb
@@ -55,7 +64,7 @@ def health_row(verdict: Diagnosis) -> Row:
 
 
 def model_row(model: fleet.ModelStatus) -> Row:
-    resource = _name(fleet.Resource, model.limiting_resource, "RESOURCE_")
+    resource = enum_name(fleet.Resource, model.limiting_resource, "RESOURCE_")
     return {
         "model": model.model,
         "aliases": list(model.aliases),
@@ -89,6 +98,12 @@ def slo_row(slo: fleet.SloStatus) -> Row:
     }
 
 
+def cached_row(load: fleet.Load) -> dict[str, int]:
+    """Where a replica's cached prompt tokens have come from, since it started."""
+    gpu = max(0, load.cached_tokens - load.host_tokens - load.peer_tokens)
+    return {"gpu": gpu, "host": load.host_tokens, "peer": load.peer_tokens}
+
+
 def _model(model: fleet.ModelStatus) -> Row:
     names = {"model": _plain(model.model), "aliases": list(map(_plain, model.aliases))}
     return model_row(model) | names | {"full": model.full and model.ready_replicas > 0}
@@ -103,6 +118,7 @@ def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:
         "model": _plain(info.models[0]),
         "host": _plain(info.host),
         "engine": _plain(info.engine),
+        "role": role_name(info.role),
         "state": state,
         "broken": is_broken(status),
         "recovering": is_recovering(status),
@@ -113,6 +129,7 @@ def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:
         "seq_headroom": load.seq_headroom,
         "output_tokens_per_s": round(activity.output_tokens_per_s, 1),
         "cache_hit_percent": round(activity.cache_hit_percent, 1) if has_hits else None,
+        "cached_tokens": cached_row(load),
         "restarts": status.restarts,
         "last_error": "" if status.restart_ordered else _error(status.last_error, with_errors),
         "waiting_for": _plain(status.waiting_for),
@@ -120,7 +137,7 @@ def _replica(activity: pb.ReplicaActivity, with_errors: bool) -> Row:
 
 
 def _event(event: pb.FleetEvent, with_errors: bool) -> Row:
-    kind, state = _name(pb.FleetEventKind, event.kind, "FLEET_EVENT_KIND_"), state_name(event.state)
+    kind, state = enum_name(pb.FleetEventKind, event.kind, "FLEET_EVENT_KIND_"), state_name(event.state)
     model, ids = _plain(event.model), list(map(_plain, event.replica_ids))
     who = ids[0] if event.replicas == 1 else f"{event.replicas} replicas of {model}"
     text = {
@@ -147,9 +164,3 @@ def _error(text: str, shown: bool) -> str:
 
 def _plain(text: str) -> str:
     return text if len(text) < 100 and text.isprintable() else one_line(text)
-
-
-def _name(enum: Any, number: int, prefix: str) -> str:
-    """A newer scheduler may send a value that has no name here."""
-    value = enum.DESCRIPTOR.values_by_number.get(number)
-    return value.name.removeprefix(prefix).lower() if value else str(number)

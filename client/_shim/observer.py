@@ -16,11 +16,11 @@ from dpmesh._routes import ROUTES
 from dpmesh.client._calls.call import Call
 from dpmesh.client._calls.split import SplitCall
 from dpmesh.client._control import Control
+from dpmesh.client._health import move_name
 from dpmesh.client._shim.metrics.gauges import Gauges
 from dpmesh.client._shim.metrics.instruments import Metrics
 from dpmesh.client._shim.usage import TenantUsages
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
-from dpmesh.v1.lease_pb2 import MoveReason
 from dpmesh.v1.scheduler_pb2 import AssignRequest
 
 _log = logging.getLogger(__name__)
@@ -118,7 +118,9 @@ class Observer:
             "dpmesh.request.failed_attempts", "Tries that a replica refused or failed", ("model", "reason")
         )
         self._moves = metrics.counter(
-            "dpmesh.request.moves", "Running requests that went to another replica", ("model", "reason")
+            "dpmesh.request.moves",
+            "Running requests that went to another replica, hand-overs included",
+            ("model", "reason"),
         )
         keys = ("gen_ai.operation.name", "gen_ai.provider.name", "gen_ai.request.model")
         self._gen_ai_duration = metrics.seconds(
@@ -155,7 +157,7 @@ class Observer:
         _log.log(level, "attempt failed", extra=about)
 
     def moved(self, ask: AssignRequest) -> None:
-        reason = MoveReason.Name(ask.move.reason).removeprefix("MOVE_REASON_").lower()
+        reason = move_name(ask.move.reason)
         self._moves(1, (self._label(ask.model, is_served=True), reason))
         attributes = {"dpmesh.replica.id": ask.move.replica_id, "dpmesh.move.reason": reason}
         _telemetry.start_span(

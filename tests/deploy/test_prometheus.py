@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from dpmesh._errors import MeshError
-from dpmesh.replica._engines.engine import EngineSpec
+from dpmesh.replica._engines.engine import EngineSpec, engine_module
 from dpmesh.v1.error_pb2 import INTERNAL
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from tests.support.caller import COMPLETIONS
@@ -75,6 +75,12 @@ async def test_prometheus_scrapes_the_mesh_and_has_all_that_the_dashboard_and_ru
     await until(until_an_attempt_fails)
     await caller.client.drain(other.id)
     assert [r async for r in caller.stub.Generate(GenerateRequest(model="m", text="Once"))]
+    moving = caller.stub.Generate(GenerateRequest(model="m", text="Once", sampling={"max_tokens": 30_000}))
+    first = (await moving.read()).replica_id
+    second = await mesh.add_replica(*FAST, open_engine=engine_module("sim").open_engine)
+    await caller.client.drain(first, now=True)
+    await until(lambda: second.engine.load().running)
+    moving.cancel()
     async with caller.post(COMPLETIONS, model="absent", prompt="Once") as response:
         assert response.status == 404
 

@@ -44,6 +44,8 @@ _REPLICA_COUNTERS: dict[str, tuple[str, Callable[[ReplicaStatus], float]]] = {
     "served_requests": ("Requests answered in full", lambda r: r.load.served),
     "prefilled_tokens": ("Prompt tokens computed", lambda r: r.load.prefilled_tokens),
     "cached_tokens": ("Prompt tokens that came from the prefix cache", lambda r: r.load.cached_tokens),
+    "host_cached_tokens": ("Those of them that came from its host memory", lambda r: r.load.host_tokens),
+    "peer_cached_tokens": ("Those of them that came from another replica", lambda r: r.load.peer_tokens),
     "decoded_tokens": ("Output tokens", lambda r: r.load.decoded_tokens),
 }
 

@@ -90,21 +90,27 @@ class Screen:
 
     def _replicas(self, replicas: list[Row], width: int) -> Table:
         headings = ["REPLICA", "STATE", "UTIL", "RUN", "ROOM", "QUEUED", "KV", "TOK/S", "HITS", "RESTARTS"]
+        has_roles = any(each["role"] for each in self.view["replicas"])
+        shows_sources = width >= 100 and any(map(_has_fetched, self.view["replicas"]))
+        headings[2:2] = ["ROLE"] * has_roles
+        headings[-1:-1] = ["GPU/HOST/PEER"] * shows_sources
         rows = []
         for replica in replicas:
             style = "red" if replica["broken"] else "" if replica["state"] == "ready" else "dim"
             cells = [
                 replica["id"],
                 replica["state"],
+                *[replica["role"] or "-"] * has_roles,
                 _percent(replica["utilization"]),
                 *(_count(replica[name]) for name in ("running", "seq_headroom", "queued_tokens")),
                 _percent(replica["kv_percent"]),
                 _count(replica["output_tokens_per_s"]),
                 _percent(replica["cache_hit_percent"]),
+                *[_sources(replica)] * shows_sources,
                 _count(replica["restarts"]),
             ]
             rows.append([Text(cell, style) for cell in cells])
-            rows[-1][2].style = style or ("yellow" if _is_full(replica) else "")
+            rows[-1][2 + has_roles].style = style or ("yellow" if _is_full(replica) else "")
         if width >= 110 and len(self.view["models"]) > 1:
             headings.insert(1, "MODEL")
             for row, replica in zip(rows, replicas, strict=True):
@@ -140,6 +146,15 @@ def _glance(replicas: list[Row], width: int) -> list[Text]:
 
     marks = list(map(mark, replicas))
     return [_line(*marks[start : start + width]) for start in range(0, len(marks), width)]
+
+
+def _has_fetched(replica: Row) -> bool:
+    return bool(replica["cached_tokens"]["host"] or replica["cached_tokens"]["peer"])
+
+
+def _sources(replica: Row) -> str:
+    counts = replica["cached_tokens"].values()
+    return "/".join(f"{100 * each / sum(counts):.0f}" for each in counts) + "%" if any(counts) else "-"
 
 
 def _is_full(replica: Row) -> bool:

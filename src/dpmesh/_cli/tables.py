@@ -9,8 +9,8 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from dpmesh._errors import one_line, printable
-from dpmesh.client._health import Diagnosis
-from dpmesh.client._overview import health_row, model_row, slo_row, state_name
+from dpmesh.client._health import Diagnosis, role_name
+from dpmesh.client._overview import cached_row, health_row, model_row, slo_row, state_name
 from dpmesh.v1 import fleet_pb2 as fleet
 
 Row = dict[str, Any]
@@ -23,6 +23,7 @@ def show_replicas(replicas: Sequence[fleet.ReplicaStatus], output: str, *, watch
         "ID": "{id}",
         "MODEL": "{model}",
         "ENGINE": "{engine}",
+        **({"ROLE": "{role}"} if any(replica.info.role for replica in replicas) else {}),
         "STATE": "{state}",
         "UTIL": "{utilization:.0f}%",
         "RUNNING": "{running}",
@@ -125,6 +126,7 @@ def replica_row(replica: fleet.ReplicaStatus) -> Row:
         "id": info.id,
         "model": info.models[0],
         "engine": info.engine,
+        "role": role_name(info.role),
         "state": state_name(replica.state),
         "address": info.address,
         "host": info.host,
@@ -137,6 +139,7 @@ def replica_row(replica: fleet.ReplicaStatus) -> Row:
         "seq_headroom": load.seq_headroom,
         "utilization": replica.utilization,
         "served": load.served,
+        "cached_tokens": cached_row(load),
         "restarts": replica.restarts,
         "waiting_for": replica.waiting_for,
         "last_error": replica.last_error.partition("\n")[0],

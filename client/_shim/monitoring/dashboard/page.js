@@ -6,6 +6,7 @@ const ANSWER_LIMIT_MS = 5000;
 const DENSE_FROM = 17; // replicas, from which each is a bar and not a card
 const MAX_PROBLEMS = 4;
 const FULL_PERCENT = 95;
+const ROLE_VERBS = { prefill: "in prefill", decode: "in decode" };
 const KEY = "dpmesh-key";
 
 const $ = (id) => document.getElementById(id);
@@ -130,7 +131,7 @@ function tile(replica, dense, namesModel) {
       ...(namesModel ? [el("span", "faint model", el("span", "", replica.model))] : []),
       el("i", "meter"),
       ready
-        ? pair("faint", `${replica.running} running`, `${count(replica.output_tokens_per_s)} tok/s`)
+        ? pair("faint", `${replica.running} ${ROLE_VERBS[replica.role] ?? "running"}`, `${count(replica.output_tokens_per_s)} tok/s`)
         : pair("faint", el("span", "state", reading), restarts),
     );
   }
@@ -153,16 +154,27 @@ function drawFleet() {
   show($("chosen"), chosen ? details(chosen) : []);
 }
 
+// A column that appears once any replica has fetched KV. Its shares count from each replica's start.
+function cacheSources(replicas) {
+  if (!view.replicas.some(({ cached_tokens }) => cached_tokens.host || cached_tokens.peer)) return {};
+  const total = (source) => replicas.reduce((sum, replica) => sum + replica.cached_tokens[source], 0);
+  const all = total("gpu") + total("host") + total("peer");
+  const share = (source) => percent((100 * total(source)) / all);
+  return { "Hits from": all ? `GPU ${share("gpu")}, host ${share("host")}, peer ${share("peer")}` : "–" };
+}
+
 function details(replica) {
   const record = {
     Replica: replica.id,
     State: el("span", `state ${toneOf(replica)}`, words(replica.state)),
+    ...(replica.role && { Role: replica.role }),
     Running: count(replica.running),
     Headroom: count(replica.seq_headroom),
     "Queued tokens": count(replica.queued_tokens),
     KV: percent(replica.kv_percent),
     "Tokens/s": count(replica.output_tokens_per_s),
     "Cache hits": percent(replica.cache_hit_percent),
+    ...cacheSources([replica]),
     Restarts: count(replica.restarts),
   };
   const error = replica.last_error && `. Last error: ${replica.last_error}`;
@@ -194,6 +206,7 @@ function modelRecord(model) {
     Waiting: count(model.queued_requests),
     "Queued tokens": count(model.queued_tokens),
     "SLO met": attainment(model.slo),
+    ...cacheSources(view.replicas.filter((replica) => replica.model === model.model)),
   };
 }
 

@@ -7,9 +7,9 @@ from google.protobuf.message import Message
 from dpmesh._cli import access, tables
 from dpmesh._cli.tables import duration
 from dpmesh._errors import StartError, one_line
+from dpmesh.client._health import move_name
 from dpmesh.v1 import explain_pb2 as pb
 from dpmesh.v1.error_pb2 import ErrorReason
-from dpmesh.v1.lease_pb2 import MoveReason
 
 _COLUMNS = {
     "": "{mark}",
@@ -34,6 +34,7 @@ _MOVES = {
     "shutdown": "its replica was about to stop",
     "kv_cache": "its replica was running out of KV cache",
     "spread": "another replica had far less to do",
+    "hand_over": "its replica was only to prefill it",
 }
 _ENDINGS = {
     pb.OUTCOME_QUEUED: "It is still in the queue.",
@@ -70,13 +71,15 @@ def _subject(attempt: pb.Attempt) -> str:
 
 
 def _show(attempt: pb.Attempt, retried: bool) -> None:
-    if why := _MOVES.get(_move(attempt)):
+    if why := _MOVES.get(move_name(attempt.move)):
         print(f"  Moved        after {attempt.output_tokens} output tokens, since {why}")
     late = ", and it could no longer meet its TTFT objective" if attempt.late else ""
     print(f"  Queued       {duration(attempt.queued_s)}{late}")
     if attempt.HasField("first_token_s"):
         cached = f"{attempt.cached_tokens} of {attempt.prompt_tokens} prompt tokens cached"
         print(f"  First token  {duration(attempt.first_token_s)} later, with {cached}")
+        if attempt.host_tokens or attempt.peer_tokens or attempt.fetch_s:
+            print(f"  Cached       {_sources(attempt)}")
     if attempt.HasField("decoding_s"):
         print(f"  Decoding     {duration(attempt.decoding_s)}")
     if attempt.outcome == pb.OUTCOME_REFUSED:
@@ -101,14 +104,25 @@ def _show(attempt: pb.Attempt, retried: bool) -> None:
                 "harm": f"{each.harm:.3f}" if each.HasField("harm") else None,
                 "wait": duration(each.wait_s),
                 "prefill": duration(each.prefill_s),
+                "fetch": _fetch(each),
             }
             for index, each in enumerate(attempt.candidates)
         ]
-        tables.show(rows, _COLUMNS, "table")
+        fetches = {"FETCH": "{fetch}"} if any(row["fetch"] for row in rows) else {}
+        tables.show(rows, _COLUMNS | fetches, "table")
 
 
-def _move(attempt: pb.Attempt) -> str:
-    return MoveReason.Name(attempt.move).removeprefix("MOVE_REASON_").lower() if attempt.move else ""
+def _sources(attempt: pb.Attempt) -> str:
+    gpu = max(0, attempt.cached_tokens - attempt.host_tokens - attempt.peer_tokens)
+    peer = (attempt.candidates and attempt.candidates[0].peer_id) or "a peer"
+    fetched = f"{attempt.host_tokens} from host memory and {attempt.peer_tokens} from {peer}"
+    return one_line(f"{gpu} tokens on the GPU; {fetched}, in {duration(attempt.fetch_s)}")
+
+
+def _fetch(candidate: pb.Candidate) -> str | None:
+    parts = [f"{candidate.host_tokens} from host"] * bool(candidate.host_tokens)
+    parts += [f"{candidate.peer_tokens} from {candidate.peer_id}"] * bool(candidate.peer_tokens)
+    return f"{' + '.join(parts)} in {duration(candidate.fetch_s)}" if parts else None
 
 
 def _row(attempt: pb.Attempt) -> tables.Row:
@@ -117,7 +131,7 @@ def _row(attempt: pb.Attempt) -> tables.Row:
         "outcome": pb.Outcome.Name(attempt.outcome).removeprefix("OUTCOME_").lower(),
         "refusal": ErrorReason.Name(attempt.refusal).lower() if attempt.refusal else None,
         "choice": choice.removeprefix("CHOICE_").lower() or None,
-        "move": _move(attempt) or None,
+        "move": move_name(attempt.move) if attempt.move else None,
         "candidates": list(map(_fields, attempt.candidates)),
     }
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from dpmesh._cli import access, tables
-from dpmesh._cli.commands.doctor import host, mesh
+from dpmesh._cli.commands.doctor import host, mesh, sharing
 from dpmesh._cli.commands.doctor.finding import Finding
 from dpmesh._errors import MeshError, StartError, one_line
 from dpmesh._net.address import DEFAULT_SCHEDULER, Address
@@ -66,6 +66,7 @@ async def _check_mesh(args: Namespace) -> tuple[list[Finding], list[ReplicaStatu
     replicas = [activity.status for activity in overview.replicas]
     if not error:
         findings += [*await mesh.replicas(replicas, credentials), *mesh.fleet_health(overview)]
+        findings += sharing.kv_sharing(replicas)
     return findings, replicas
 
 
