@@ -47,7 +47,8 @@ class LLM(PromptMethods, WeightsMethods):
 
     `replicas` is by default as many as the GPUs hold. `gpus` names them as CUDA_VISIBLE_DEVICES does, and is
     by default those that have room. `engine="sim"` makes up its tokens and needs no GPU. `log_dir` keeps the
-    engines' logs. Any other keyword is one of vLLM's engine arguments.
+    engines' logs. `kv_share` gives each replica that many GiB of host memory for KV, which the others may
+    pull. Any other keyword is one of vLLM's engine arguments.
 
     With `ray_address`, such as "auto", the replicas run on that Ray cluster, and it returns when the first
     has loaded. `ray_resources` adds to what Ray is asked for, on each node of a replica.
