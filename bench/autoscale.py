@@ -27,7 +27,7 @@ from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
 from dpmesh._simulator.mesh import SimMesh
 from dpmesh._simulator.traffic import Arrival
 from dpmesh._slo import TAIL_FACTOR, TAIL_SHARE, Slo, Verdict
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.scheduler._scaling.desired import DesiredModel
 from dpmesh.scheduler._scaling.store import SpecStore
 from dpmesh.v1.operations_pb2 import ModelPlan, ModelReport

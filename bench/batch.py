@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
 from dpmesh._simulator.traffic import BLOCK_TOKENS, pieces
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 
 DPCTL = Path(sys.executable).with_name("dpctl")
 REPLICAS = 8

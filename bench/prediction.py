@@ -18,7 +18,7 @@ from dpmesh._simulator import search
 from dpmesh._simulator.replay import Scenario
 from dpmesh._simulator.traffic import Arrival, Traffic, pieces
 from dpmesh._slo import Slo
-from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
+from dpmesh.replica._engines.sim.hardware import Hardware, StepTime
 from tests.support import engines
 from tests.support.processes import dpctl, starting_up
 

@@ -18,18 +18,22 @@ from dpmesh.scheduler._queueing.overload import burden, may_shed, shed
 from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._queueing.refusal import refusal
 from dpmesh.scheduler._request import LeasedRequest, QueueEntry, Request
-from dpmesh.scheduler._routing import rebalancing
+from dpmesh.scheduler._routing import fetching, handover, rebalancing
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.scheduler._routing.filters import can_take_over
 from dpmesh.scheduler._routing.policy import POLICIES
 from dpmesh.v1.error_pb2 import INVALID_REQUEST, NO_REPLICA, NO_SCHEDULER, QUEUE_FULL, TIMED_OUT, Error
-from dpmesh.v1.lease_pb2 import Move
+from dpmesh.v1.lease_pb2 import MOVE_REASON_HAND_OVER, Move
 from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 LEASE_LIFETIME_S = 10.0
 _DEADLINE_LAG_S = 0.1  # by which a caller's own timer may come before the scheduler's
 _NOWHERE_TO_MOVE = Error(reason=NO_REPLICA, message="no other replica can take the request over")
+# A request that moves for one of these reasons goes at once, or stays.
+_DESTINATIONS = dict.fromkeys(rebalancing.REASONS, rebalancing.destination) | {
+    MOVE_REASON_HAND_OVER: handover.destination
+}
 
 
 class Core:
@@ -74,8 +78,8 @@ class Core:
         if self.trace:
             self.trace.arrived(request, hashes, ends)
 
-        if request.origin and request.origin.reason in rebalancing.REASONS:  # it goes now, or stays
-            if best := rebalancing.destination(context := RoutingContext(entry, served, now, {})):
+        if request.origin and (destination := _DESTINATIONS.get(request.origin.reason)):
+            if best := destination(context := RoutingContext(entry, served, now, {})):
                 return [*assignments, self._lease(record, context, best)]
             return [*assignments, self._refuse(record, _NOWHERE_TO_MOVE, now)]
 
@@ -139,12 +143,14 @@ class Core:
             del self._leases[lease_id]
         for leased in heard.begun:
             self._note_first_token(endpoint, leased, now)
+        if heartbeat.holdings_afresh or heartbeat.holdings:
+            self._note_holdings(endpoint, heartbeat, heard.ended)
         if self.trace:
             self.trace.answered(heard.ended, endpoint.model)
         for leased in heard.ended:
             self._note_end(endpoint, leased)
         datastore.index.trim(replica_id, endpoint.load.free_tokens)
-        if heartbeat.cache_cleared:
+        if heartbeat.cache_cleared and not datastore.index.is_reported(replica_id):
             datastore.index.clear(replica_id)
         if changed:
             datastore.changed(endpoint)
@@ -254,10 +260,12 @@ class Core:
         self._turn += 1
         endpoint.last_turn, context.served.last_leased = self._turn, endpoint.id
         leased = record.leased = LeasedRequest(request, best.tokens, cached, cached, best.unheld_tokens)
-        record.answered_at = now
+        record.answered_at, leased.hands_over = now, handover.is_due(context, best)
         record.note_choice(context, best)
         endpoint.lease(leased, now)
-        self.datastore.index.record(request.prompt, endpoint.id, best.tokens)
+        self.datastore.index.record(
+            request.prompt, endpoint.id, best.tokens, context.match.answer_tokens(endpoint.id)
+        )
         if request.origin:
             leased.take_over()
         elif not request.batch:
@@ -268,6 +276,10 @@ class Core:
         lease = assignment.lease
         assignment.id = lease.id = request.id
         lease.cached_tokens = cached - cached % endpoint.load.block_tokens
+        if best.fetch is not fetching.NO_FETCH:
+            fetching.commit(best.fetch, context.pool, leased, lease)
+        if leased.hands_over:
+            lease.hand_over = True
         return assignment
 
     def _refuse(self, record: Record, error: Error, now: float) -> Assignment:
@@ -302,10 +314,21 @@ class Core:
         found_tokens, block_tokens = leased.found_tokens or 0, endpoint.load.block_tokens
         self.datastore.index.confirm(request.prompt, leased.tokens, found_tokens, block_tokens)
         served.pool.note_first_token(now)
+        fetching.learn(served.pool, endpoint, leased)
         if request.sequences == 1:
             served.history.note_prompt(request, leased.tokens)
         if not (request.batch or request.avoid or request.origin):  # those may have begun long ago
             self.ttfts_s.append(now - request.arrived_at)
+
+    def _note_holdings(
+        self, endpoint: Endpoint, heartbeat: HeartbeatRequest, ended: list[LeasedRequest]
+    ) -> None:
+        index, by_id = self.datastore.index, {leased.request.id: leased for leased in ended}
+        if heartbeat.holdings_afresh:
+            index.begin_reports(endpoint.id)
+        for holding in heartbeat.holdings if index.is_reported(endpoint.id) else ():
+            leased = by_id.get(holding.id) or endpoint.load.find(holding.id)
+            index.report(endpoint.id, holding, leased.request.prompt if leased else None)
 
     def _note_end(self, endpoint: Endpoint, leased: LeasedRequest) -> None:
         request, output_tokens = leased.request, leased.output_tokens

@@ -132,6 +132,9 @@ class LeasedRequest:
     computed_tokens: int  # includes the cached ones
     unheld_tokens: int  # KV room that it has yet to take
     found_tokens: int | None = None  # in the engine's cache, known at the first token
+    fetched: tuple[int, int, float] = (0, 0, 0.0)  # of those: from host memory, from a peer, and the wait
+    pulls: bool = False
+    hands_over: bool = False  # so it will not decode here
     first_token_at: float = 0.0
     first_token_step: int = 0
     output_tokens: int = 0  # of each sequence; known at its end, and zero if it never began

@@ -16,7 +16,7 @@ from dpmesh._simulator import search
 from dpmesh._simulator.replay import Scenario
 from dpmesh._simulator.traffic import Arrival
 from dpmesh._slo import Slo
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 
 FRONTS = "dpmesh", "vllm-router", "vllm", "attached"
 SLOS = Slo(), Slo(ttft_s=3, tpot_s=0.04)  # at an H100's speed

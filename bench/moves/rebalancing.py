@@ -14,7 +14,7 @@ from dpmesh._simulator.mesh import SimMesh
 from dpmesh._simulator.replay import replay
 from dpmesh._simulator.search import PRECISION, capacity
 from dpmesh._simulator.traffic import BLOCK_TOKENS, Arrival, pieces
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, AssignRequest
 
 WITHOUT = replace(workloads.EIGHT, rebalance=False)

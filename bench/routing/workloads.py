@@ -10,7 +10,7 @@ from dpmesh._simulator.replay import Scenario
 from dpmesh._simulator.trace import read_trace
 from dpmesh._simulator.traffic import Traffic
 from dpmesh._slo import Slo
-from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
+from dpmesh.replica._engines.sim.hardware import Hardware, StepTime
 
 TRACES = {
     "Mooncake conversation": "mooncake_conversation_trace.jsonl",

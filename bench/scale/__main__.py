@@ -22,7 +22,7 @@ import uvloop
 from bench.scale.crowd import Crowd, joined
 from dpmesh._net.credentials import Credentials
 from dpmesh._tasks import cancel_and_wait
-from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
+from dpmesh.replica._engines.sim.hardware import Hardware, StepTime
 from dpmesh.v1.scheduler_pb2 import StatusRequest
 
 _CREDENTIALS = Credentials("the-benchmark-token")

@@ -14,7 +14,7 @@ from dpmesh._net.outbox import Outbox, PacedOutbox
 from dpmesh._simulator.fleet import Clock, ClockedEngine, SimRequest
 from dpmesh._simulator.mesh import SimReplica
 from dpmesh._tasks import cancel_and_wait
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.v1.adapters_pb2 import AdapterReport
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
 from dpmesh.v1.operations_pb2 import OwnRouteRequest

@@ -183,7 +183,7 @@ class ReplicaService:
                 work.prompt_tokens += prompt_tokens
                 work.cached_tokens += cached_tokens
             admission.first_token(entry, prompt_tokens, cached_tokens, work.fetched)
-            admission.holdings.computed(work.holding_id, prompt_tokens - len(journal.earlier.token_ids))
+            admission.holdings.computed(work.holding_id, prompt_tokens)
 
         submitted = partial(admission.submitted, entry)
         work = Work(

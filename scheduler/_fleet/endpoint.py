@@ -34,6 +34,11 @@ class Endpoint:
         self.load.resize(info.capacity)
         if info.adapters or self.adapters:
             self.adapters = AdapterSlots(info.adapters, info.capacity.max_loras, self.adapters)
+        # Replicas can pull each other's KV if this is the same, and not None.
+        capacity = info.capacity
+        self.kv_kind = (
+            (capacity.kv_format, info.weights, info.weight_version) if capacity.kv_address else None
+        )
         lease = Lease(replica_id=info.id, incarnation=info.incarnation, address=info.address)
         self.blank_assignment = Assignment(lease=lease)
 

@@ -8,8 +8,10 @@ from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.pool import Pool
 from dpmesh.scheduler._latency.history import History
 from dpmesh.scheduler._latency.speed import Speed
-from dpmesh.scheduler._prefix.index import Match, PrefixIndex
+from dpmesh.scheduler._prefix.index import PrefixIndex
+from dpmesh.scheduler._prefix.match import Match
 from dpmesh.scheduler._request import Request
+from dpmesh.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL
 
 
 class ServedName:
@@ -45,7 +47,22 @@ class ServedName:
 
     def set_ready(self, endpoint: Endpoint, ready: bool) -> None:
         self.ready.setdefault(endpoint) if ready else self.ready.pop(endpoint, None)
-        self.__dict__.pop("context_range", None)
+        for name in ("context_range", "starters", "finishers"):
+            self.__dict__.pop(name, None)
+
+    @cached_property
+    def starters(self) -> dict[Endpoint, None]:
+        """The ready replicas whose role lets them compute a prompt, or all if there is none."""
+        return self._without(ROLE_DECODE)
+
+    @cached_property
+    def finishers(self) -> dict[Endpoint, None]:
+        """The same for decoding."""
+        return self._without(ROLE_PREFILL)
+
+    def _without(self, role: int) -> dict[Endpoint, None]:
+        others = {endpoint: None for endpoint in self.ready if endpoint.info.role != role}
+        return others if 0 < len(others) < len(self.ready) else self.ready
 
     @cached_property
     def context_range(self) -> tuple[int, int]:
@@ -53,5 +70,5 @@ class ServedName:
         lengths = [endpoint.load.max_model_len for endpoint in self.ready]
         return min(lengths, default=0), max(lengths, default=0)
 
-    def next_open(self, count: int, but: Container[Endpoint]) -> list[Endpoint]:
-        return [endpoint for pool in self.pools for endpoint in pool.next_open(count, self.ready, but)]
+    def next_open(self, count: int, among: Container[Endpoint], but: Container[Endpoint]) -> list[Endpoint]:
+        return [endpoint for pool in self.pools for endpoint in pool.next_open(count, among, but)]

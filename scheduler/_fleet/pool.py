@@ -10,6 +10,7 @@ from dpmesh.scheduler._latency.pacing import Pacing
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
 from dpmesh.scheduler._latency.slo import ErrorBudget, scaled_slo
 from dpmesh.scheduler._latency.speed import Speed
+from dpmesh.scheduler._latency.transfer import TransferSpeed
 from dpmesh.scheduler._request import LeasedRequest
 
 ALIKE = 1.25  # speeds or scores within this ratio may differ only by noise
@@ -28,6 +29,10 @@ class Pool:
         self._slo, self._slo_step_s = scaled_slo(speed.base_s, **self.stated_slo), speed.base_s
         self.budget = ErrorBudget(self._slo.share)
         self.pacing = Pacing()
+        self.host_speed, self.peer_speed = (
+            TransferSpeed(),
+            TransferSpeed(),
+        )  # of loading KV, and of pulling it
         self.overloaded_until = 0.0  # it admits only what can be in time, until then
         self.heartbeat_interval_s = 0.0
         self.mean_speed = 1.0  # of its ready replicas, as a share of `speed`

@@ -164,6 +164,8 @@ class ReplicaLoad:
     def _begin(self, report: FirstToken, heard: Heard, now: float) -> None:
         if leased := self.prefilling.pop(report.lease_id, None):
             leased.found_tokens = report.cached_tokens
+            if report.fetch_s:
+                leased.fetched = report.host_tokens, report.peer_tokens, report.fetch_s
             if leased.request.sequences == 1 or leased.request.prompt:
                 leased.tokens = report.prompt_tokens
             leased.first_token_at, leased.first_token_step = now, self.reported.steps

@@ -116,7 +116,7 @@ class LatencyPredictor:
         exposed: list[_Exposed] = []
         stride = 1 + len(load.decoding) // _SAMPLED_REQUESTS
         for leased in islice(reversed(load.decoding.values()), stride // 2, None, stride):
-            if not (request := leased.request).batch:
+            if not ((request := leased.request).batch or leased.hands_over):
                 age, outputs = (steps - leased.first_token_step) * load.tokens_per_step, request.like_outputs
                 done = age + coming_steps * load.tokens_per_step
                 behind_s = free_at - leased.first_token_at - done * self._pace_s
@@ -125,7 +125,7 @@ class LatencyPredictor:
                 exposed.append((bearable_s, behind_s, done, request.max_output_tokens, outputs, weight))
         stride = 1 + (len(load.prefilling) + len(load.leased)) // _SAMPLED_REQUESTS
         for leased in islice(chain(load.prefilling.values(), load.leased.values()), 0, None, stride):
-            if not (request := leased.request).batch:
+            if not ((request := leased.request).batch or leased.hands_over):
                 limit, outputs = request.max_output_tokens, request.like_outputs
                 exposed.append((GRACE_TOKENS * gain_s, 0, 1, limit, outputs, stride / len(outputs)))
         exposed.sort(key=itemgetter(0))

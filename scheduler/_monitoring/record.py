@@ -19,9 +19,11 @@ _SLOW_START_S = 2.0
 _MAX_ATTEMPTS = 64
 _RIVALS = 4
 # What is kept of each candidate, by its name in explain.proto.
-_CANDIDATE_FIELDS = {"replica_id": "endpoint.id", "sequences": "ahead.sequences"} | {
-    name: name
-    for name in ("cost", "affinity_cost", "pace_cost", "harm", "cached_tokens", "wait_s", "prefill_s")
+_CANDIDATE_FIELDS = {
+    "replica_id": "endpoint.id",
+    "sequences": "ahead.sequences",
+    **{n: n for n in ("cost", "affinity_cost", "pace_cost", "harm", "cached_tokens", "wait_s", "prefill_s")},
+    **{n: f"fetch.{n}" for n in ("host_tokens", "peer_tokens", "peer_id", "fetch_s")},
 }
 _candidate_values = attrgetter(*_CANDIDATE_FIELDS.values())
 _TERM_FIELDS = ("choice", "slo_ttft_s", "slo_tpot_s", "error_budget", "weight", "common_tokens")
@@ -90,6 +92,7 @@ def _attempt(record: Record, now: float) -> pb.Attempt:
         each.delay_cost = max(0, each.cost - each.affinity_cost - each.pace_cost)
     if leased and leased.found_tokens is not None:
         attempt.cached_tokens = leased.found_tokens
+        attempt.host_tokens, attempt.peer_tokens, attempt.fetch_s = leased.fetched
         attempt.first_token_s = leased.first_token_at - record.answered_at
         if leased.ended_at < math.inf:
             attempt.decoding_s = leased.ended_at - leased.first_token_at

@@ -4,73 +4,17 @@ Clients hash text, and engines count tokens. The index learns the ratio, and ans
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
-from itertools import islice
+from collections.abc import Sequence
 
+from dpmesh._limits import MAX_PREFIX_HASHES
 from dpmesh.scheduler._prefix.cache import IN_USE, Cache, IndexedPrompt
+from dpmesh.scheduler._prefix.match import Match
 from dpmesh.scheduler._prefix.tree import Node
+from dpmesh.v1.scheduler_pb2 import Holding
 
-INDEX_BYTES = 96 << 20  # for the whole fleet's finished prompts, shared equally among the replicas
-_COMMON_FORKS = 5  # a prefix that so many prompts branch from is worth having on every replica
-
-
-class Tier(Enum):
-    """Where a replica keeps a cached prefix. The index follows only what is on the GPU."""
-
-    GPU = auto()
-
-
-@dataclass(slots=True)
-class Hit:
-    """The part of a prompt that one replica is expected to have."""
-
-    replica_id: str
-    tokens: int
-    in_use_tokens: int  # other requests hold this much now, so it takes no more KV room
-    tier: Tier = Tier.GPU
-
-
-class Match:
-    """What the fleet has of one prompt. It holds until the index changes, and looks up replicas on demand."""
-
-    __slots__ = ("_caches", "_home", "common_tokens", "is_copy", "longest_tokens", "tokens")
-
-    def __init__(self, caches: Mapping[str, Cache], node: Node | None, estimate: int, scale: float) -> None:
-        home, self.common_tokens = None, 0  # the part that belongs to everyone, as a system prompt does
-        # A copy of a prompt that is running, as in sampling, is no conversation's next turn.
-        self.is_copy = bool(node and node.holders and max(node.holders.values()) >= IN_USE)
-        while node and node.parent:
-            if node.holders:
-                home = home or node
-                if self.is_copy or node.forks >= _COMMON_FORKS:
-                    self.common_tokens = node.end
-                    break
-            node = node.parent
-        self._caches, self._home = caches, home
-        self.longest_tokens = home.end if home else 0  # that any replica has
-        if home and home.estimate <= estimate:
-            self.tokens = home.end + round((estimate - home.estimate) * scale)
-        else:
-            self.tokens = round(estimate * scale)
-
-    def on(self, replica_id: str) -> Hit | None:
-        node, cache = self._home, self._caches[replica_id]
-        while node and cache not in node.holders:
-            node = node.parent
-        if not node:
-            return None
-        tokens = round(node.end * cache.trust)
-        while node and node.holders.get(cache, 0) < IN_USE:
-            node = node.parent
-        return Hit(replica_id, tokens, node.end if node else 0)
-
-    def latest_holders(self, count: int, if_fewer_than: float) -> list[str]:
-        """The last few replicas to be given the longest match, unless many have it."""
-        if not self._home or len(self._home.holders) >= if_fewer_than:
-            return []
-        return [cache.replica_id for cache in islice(reversed(self._home.holders), count)]
+INDEX_BYTES = 512 << 20  # for the whole fleet's finished prompts, shared equally among the replicas
+_REPLICA_BYTES = 32 << 20  # but no more for one
+_ANSWER_MEMORY = 0.9
 
 
 class PrefixIndex:
@@ -79,19 +23,23 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._root = Node(measured=True)
         self._caches: dict[str, Cache] = {}
+        # Hashes do not show whether a next turn repeats the last answer token for token, so it is learned.
+        self._answer_share = 0.0
 
     def add(self, hashes: Sequence[int], ends: Sequence[int], estimate: int) -> IndexedPrompt | None:
         return IndexedPrompt(self._root.pin(hashes, ends), len(ends), estimate) if ends else None
 
     def match(self, prompt: IndexedPrompt | None, estimate: int, token_scale: float) -> Match:
-        return Match(self._caches, prompt.leaf if prompt else None, estimate, token_scale)
+        return Match(self._caches, prompt.leaf if prompt else None, estimate, token_scale, self._answer_share)
 
-    def record(self, prompt: IndexedPrompt | None, replica_id: str, tokens: int) -> None:
-        """The prompt has been given to this replica."""
+    def record(
+        self, prompt: IndexedPrompt | None, replica_id: str, tokens: int, answer_tokens: int = 0
+    ) -> None:
+        """The prompt has been given to this replica. See `Match.answer_tokens`."""
         if prompt and prompt.leaf:
             prompt.leaf.spread(tokens, prompt.estimate, measured=False)
             prompt.cache = self._caches[replica_id]
-            prompt.known_tokens = prompt.cache.use(prompt.leaf)
+            prompt.known_tokens, prompt.answer_tokens = prompt.cache.use(prompt.leaf), answer_tokens
 
     def confirm(
         self, prompt: IndexedPrompt | None, tokens: int, cached_tokens: int, block_tokens: int
@@ -99,12 +47,53 @@ class PrefixIndex:
         """The engine has reported the prompt's true size, and how much of it was cached."""
         if prompt and prompt.leaf and prompt.cache:
             prompt.leaf.spread(tokens, prompt.estimate, measured=True)
-            prompt.cache.check(prompt.known_tokens, cached_tokens, block_tokens)
+            if not prompt.cache.is_reported:
+                prompt.cache.check(prompt.known_tokens, cached_tokens, block_tokens)
+            elif prompt.answer_tokens > block_tokens:
+                came_true = max(0, min(1, (cached_tokens - prompt.known_tokens) / prompt.answer_tokens))
+                self._answer_share += (1 - _ANSWER_MEMORY) * (came_true - self._answer_share)
+
+    def begin_reports(self, replica_id: str) -> None:
+        """From now on the replica says what it has cached, beginning from nothing."""
+        self.trim(replica_id, 0)
+        self.clear(replica_id)
+        self._caches[replica_id].is_reported = True
+
+    def is_reported(self, replica_id: str) -> bool:
+        return replica_id in self._caches and self._caches[replica_id].is_reported
+
+    def report(self, replica_id: str, holding: Holding, leased: IndexedPrompt | None) -> None:
+        """`leased` is the prompt of the lease that the holding is named after, if that is still known."""
+        cache, key, gpu, host = self._caches[replica_id], holding.id, holding.gpu_tokens, holding.host_tokens
+        if not (gpu or host):
+            if cache.holds(key):
+                cache.drop(key)
+            return
+        if not cache.holds(key):
+            if leased and leased.leaf:
+                leased.leaf.pins += 1
+                cache.hold(key, leased.leaf, leased.pieces)
+            elif (described := self._described(holding)) and described.leaf:
+                cache.hold(key, described.leaf, described.pieces)
+            else:
+                return
+        cache.measure(key, gpu, host)
+
+    def _described(self, holding: Holding) -> IndexedPrompt | None:
+        """The hashes are a caller's, and no scheduler may have checked them."""
+        demand = holding.demand
+        hashes, ends = demand.prefix_hashes[:MAX_PREFIX_HASHES], demand.prefix_ends[:MAX_PREFIX_HASHES]
+        if len(hashes) != len(ends) or ends != sorted(ends):
+            return None
+        if (prompt := self.add(hashes, ends, demand.prompt_tokens)) and prompt.leaf:
+            true_tokens = holding.prompt_tokens
+            prompt.leaf.spread(true_tokens or prompt.estimate, prompt.estimate, measured=bool(true_tokens))
+        return prompt
 
     def release(self, prompt: IndexedPrompt | None, tokens: int = 0, output_tokens: int = 0) -> None:
         """The request is over. Its prompt stays cached only if it was computed, and so had some output."""
         if prompt and (leaf := prompt.leaf):
-            if prompt.cache and output_tokens:
+            if prompt.cache and output_tokens and not prompt.cache.is_reported:
                 prompt.cache.keep(leaf, prompt.pieces, max(0, tokens - leaf.end) + output_tokens)
             else:
                 if prompt.cache:
@@ -116,7 +105,7 @@ class PrefixIndex:
         """Evicts what no longer fits in the replica's free blocks. The first call adds the replica."""
         if replica_id not in self._caches:
             self._caches[replica_id] = Cache(replica_id)
-        self._caches[replica_id].shrink(free_tokens, INDEX_BYTES // len(self._caches))
+        self._caches[replica_id].shrink(free_tokens, min(_REPLICA_BYTES, INDEX_BYTES // len(self._caches)))
 
     def clear(self, replica_id: str) -> None:
         """The replica's engine has dropped all that it had cached."""

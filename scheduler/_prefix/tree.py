@@ -28,6 +28,9 @@ class Node:
     measured: bool = False  # an engine has reported the size, so `end` will not change again
     children: "dict[int, Node] | None" = None  # by first hash; most nodes have none
     holders: dict[Holder, int] = field(default_factory=dict)
+    # For the holders that report: the leading tokens on the GPU and in host memory, by the latest report
+    # of a prompt that includes this node. They pass `end` only for a prompt that ends here.
+    extents: dict[Holder, tuple[int, int]] | None = None
     pins: int = 0  # prompts that end here
     forks: int = 0  # prompts that their replica had up to here and no further
 
@@ -88,6 +91,14 @@ class Node:
         share = min(1, max(0, upper.estimate - parent.estimate) / max(1, self.estimate - parent.estimate))
         upper.end = parent.end + int(share * (self.end - parent.end))
         upper.measured, upper.holders = self.measured, self.holders.copy()
+        upper.extents = (
+            None
+            if not self.extents
+            else {
+                holder: (min(gpu, upper.end), min(host, upper.end))
+                for holder, (gpu, host) in self.extents.items()
+            }
+        )
         upper.children = {run[shared]: self}
         self.parent, self.hashes, self.ends = upper, run[shared:], self.ends[shared:]
         return upper

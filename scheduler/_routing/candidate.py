@@ -9,6 +9,8 @@ from dpmesh.scheduler._fleet.names import ServedName
 from dpmesh.scheduler._fleet.pool import Pool
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
 from dpmesh.scheduler._request import QueueEntry
+from dpmesh.scheduler._routing import fetching
+from dpmesh.scheduler._routing.fetching import NO_FETCH, Fetch
 from dpmesh.v1.explain_pb2 import CHOICE_LOWEST_SCORE, Choice
 
 _SAMPLED_RANKS = 4
@@ -21,7 +23,8 @@ class Candidate:
     endpoint: Endpoint
     ahead: LatencyPredictor  # the forecast of what lies ahead of it there
     tokens: int  # in the engine's count
-    cached_tokens: int
+    cached_tokens: int  # with those that it would fetch
+    fetch: Fetch
     unheld_tokens: int  # new KV room
     prefill_s: float
     wait_s: float  # until the prefill ahead of it ends
@@ -38,6 +41,11 @@ class Candidate:
     choice: Choice.ValueType = CHOICE_LOWEST_SCORE  # why it won, if it did
     waits_by_choice: bool = False  # for the replica that has its prefix, though another has room
     reserves: bool = False  # no later request may have this replica first
+
+    @property
+    def own_tokens(self) -> int:
+        """The cached tokens that it has itself."""
+        return self.cached_tokens - self.fetch.peer_tokens
 
     @property
     def idle(self) -> bool:
@@ -64,6 +72,9 @@ class RoutingContext:
     def __init__(self, entry: QueueEntry, served: ServedName, now: float, claims: dict[str, float]) -> None:
         self.entry, self.request, self.match = entry, entry.request, served.match(entry.request)
         self.served, self.pool, self.now = served, served.pool, now
+        is_decoding = self.request.origin and self.request.earlier_tokens
+        self.ready = served.finishers if is_decoding else served.starters  # those of the right role
+        self._sources: dict[object, tuple[Endpoint | None, int]] = {}  # by `Endpoint.kv_kind`
         self.claims = claims  # by replica: seconds of prefill that wait for it ahead; infinity reserves it
         self.news: Endpoint | None = None  # a replica that has just gained room
         self.choosy = True  # it may wait for a better replica while a worse one has room
@@ -75,17 +86,40 @@ class RoutingContext:
         ahead = endpoint.predictor or self.pool.predictor(endpoint)
         # An estimate may be far too high, and must not hold the queue until a replica is empty.
         unheld = tokens = min(self.match.tokens, load.max_model_len * request.sequences)
-        cached, full_s, fits = 0, 0.0, True
+        cached, host, fetch, full_s, fits = 0, 0, NO_FETCH, 0.0, True
+        most = min(tokens - 1, load.max_model_len)
         if self.match.longest_tokens and tokens and (hit := self.match.on(endpoint.id)):
-            cached = min(hit.tokens, tokens - 1, load.max_model_len)
+            cached, host = min(hit.tokens, most), min(hit.host_tokens, most)
             unheld -= min(cached, hit.in_use_tokens)
+        if host > cached or endpoint.kv_kind:
+            peer, pulled = self._source(endpoint)
+            if host > cached or pulled > cached:
+                fetch = fetching.plan(self.pool, endpoint, cached, host, peer, min(pulled, most))
+                cached += fetch.host_tokens + fetch.peer_tokens
         if ahead.sequences and request.sequences:
             if request.sequences > ahead.headroom or unheld > ahead.free_tokens or endpoint.adapters:
                 full_s = _wait_for_room_s(self.entry, endpoint, ahead, unheld)
             fits = not (full_s or ahead.fed)
         prefill_s = load.speed.prefill_s(cached, tokens)
         wait_s = ahead.free_at - now if ahead.free_at > now else 0.0
-        return Candidate(endpoint, ahead, tokens, cached, unheld, prefill_s, wait_s, full_s, fits)
+        return Candidate(endpoint, ahead, tokens, cached, fetch, unheld, prefill_s, wait_s, full_s, fits)
+
+    def _source(self, puller: Endpoint) -> tuple[Endpoint | None, int]:
+        """The replica to pull from, and the leading tokens that it has. A moved stream brings its own."""
+        if not puller.kv_kind:
+            return None, 0
+        if puller.kv_kind not in self._sources:
+            endpoints, origin = self.served.endpoints, self.request.origin
+            if (
+                origin
+                and self.request.earlier_tokens
+                and fetching.can_give(endpoints.get(origin.replica_id), puller)
+            ):
+                key, tokens = origin.replica_id, self.match.tokens
+            else:
+                key, tokens = self.match.source(lambda key: fetching.can_give(endpoints.get(key), puller))
+            self._sources[puller.kv_kind] = endpoints.get(key), tokens
+        return self._sources[puller.kv_kind]
 
 
 def _wait_for_room_s(entry: QueueEntry, endpoint: Endpoint, ahead: LatencyPredictor, unheld: int) -> float:

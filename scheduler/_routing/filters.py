@@ -35,12 +35,12 @@ def _meets_limits(request: Request, endpoint: Endpoint, context_tokens: int) -> 
 
 def allowed(context: RoutingContext, endpoints: Collection[Endpoint]) -> Collection[Endpoint]:
     """Keeps the replicas that meet the request's limits and have not failed it. It never returns none."""
-    request, ready = context.request, context.served.ready
+    request, ready = context.request, context.ready
     if not has_limits(request):
         return endpoints
     needed = min(request.context_tokens, context.served.context_range[1])
     for avoid, tokens in ((request.avoid, needed), ((), needed), ((), 0)):
-        for choices in (endpoints, ready):
+        for choices in (endpoints, ready, context.served.ready):
             others = (each for each in choices if each.info.incarnation not in avoid)
             if found := list(
                 islice((e for e in others if _meets_limits(request, e, tokens)), MAX_CANDIDATES)
@@ -54,10 +54,12 @@ def homes(context: RoutingContext) -> list[Endpoint]:
     served, match = context.served, context.match
     ids = [context.news.id if context.news else "", context.entry.waits_for]
     count = (match.longest_tokens > match.common_tokens) + match.longest_tokens // _TOKENS_PER_HOME
-    ids += match.latest_holders(min(_MAX_HOMES, count), len(served.ready) / 2)  # or any few will include one
+    ids += match.latest_holders(min(_MAX_HOMES, count), len(context.ready) / 2)  # or any few will include one
     if next(iter(served.ready)).adapters:
         ids.append(served.last_leased)
-    return [each for key in dict.fromkeys(ids) if (each := served.endpoints.get(key)) and each.ready]
+    return [
+        each for key in dict.fromkeys(ids) if (each := served.endpoints.get(key)) and each in context.ready
+    ]
 
 
 def worth_scoring(context: RoutingContext, candidates: list[Candidate]) -> list[Candidate]:

@@ -31,12 +31,12 @@ _TOKENS_PER_CANDIDATE = 1024
 
 def least_loaded(context: RoutingContext) -> Candidate:
     """Scores all of a small pool. In a large one it looks further only while the best so far is poor."""
-    served, match = context.served, context.match
-    if len(served.ready) <= MAX_CANDIDATES:
-        return _pick(context, list(map(context.assess, allowed(context, served.ready))))
+    served, ready, match = context.served, context.ready, context.match
+    if len(ready) <= MAX_CANDIDATES:
+        return _pick(context, list(map(context.assess, allowed(context, ready))))
     endpoints = homes(context)
     if has_limits(context.request):
-        endpoints += served.next_open(MAX_CANDIDATES, endpoints)
+        endpoints += served.next_open(MAX_CANDIDATES, ready, endpoints)
         return _pick(context, list(map(context.assess, allowed(context, endpoints))))
 
     candidates = list(map(context.assess, endpoints))
@@ -45,9 +45,9 @@ def least_loaded(context: RoutingContext) -> Candidate:
         if best.go and best.cost + (best.harm or 0) <= moving_cost(match, best.cached_tokens, 0):
             return best  # no replica without the conversation could score lower
     for count in (2 + (match.tokens - match.common_tokens) // _TOKENS_PER_CANDIDATE, MAX_CANDIDATES):
-        more = served.next_open(min(count, MAX_CANDIDATES - len(endpoints)), endpoints)
+        more = served.next_open(min(count, MAX_CANDIDATES - len(endpoints)), ready, endpoints)
         endpoints += more
-        candidates += map(context.assess, more if endpoints else [next(iter(served.ready))])
+        candidates += map(context.assess, more if endpoints else [next(iter(ready))])
         best = _pick(context, candidates)
         is_good = best.go and best.in_time and (best.harm or 0) <= _SLIGHT_HARM
         if is_good or best.waits_by_choice or not more:
@@ -89,8 +89,8 @@ def _pick(context: RoutingContext, candidates: list[Candidate]) -> Candidate:
 
 def _longest_idle(best: Candidate, candidates: list[Candidate], common_tokens: int) -> Candidate:
     """Idle replicas that are about as good take turns, or noise in their speeds would send all to one."""
-    needed = best.cached_tokens if best.cached_tokens > common_tokens else 0
-    idle = (each for each in candidates if each.fits and each.idle and each.cached_tokens >= needed)
+    needed = best.own_tokens if best.own_tokens > common_tokens else 0
+    idle = (each for each in candidates if each.fits and each.idle and each.own_tokens >= needed)
     alike = (each for each in idle if each.cost <= ALIKE * best.cost)
     longest = min(alike, key=lambda each: each.endpoint.last_turn)
     longest.choice = CHOICE_LOWEST_SCORE if longest is best else CHOICE_LONGEST_IDLE
@@ -113,7 +113,7 @@ def _bearable_harm(context: RoutingContext, best: Candidate) -> float:
 
 
 def round_robin(context: RoutingContext) -> Candidate:
-    in_turn = allowed(context, sorted(context.served.ready, key=lambda endpoint: endpoint.last_turn))
+    in_turn = allowed(context, sorted(context.ready, key=lambda endpoint: endpoint.last_turn))
     for endpoint in in_turn:
         if context.claims.get(endpoint.id) != math.inf and (candidate := context.assess(endpoint)).fits:
             candidate.go, candidate.choice = True, CHOICE_IN_TURN
@@ -129,7 +129,9 @@ def could_take(entry: QueueEntry, endpoint: Endpoint, served: ServedName, now: f
         return False
     if not served.pool.predictor(endpoint).open:
         return False
-    candidate, bearable = RoutingContext(entry, served, now, {}).assess(endpoint), entry.bearable_harm
+    if endpoint not in (context := RoutingContext(entry, served, now, {})).ready:
+        return False
+    candidate, bearable = context.assess(endpoint), entry.bearable_harm
     return candidate.fits and candidate.weigh_harm(served.pool, now, bearable) <= bearable
 
 

@@ -12,7 +12,7 @@ from dpmesh.scheduler._request import LeasedRequest, Origin
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.scheduler._routing.filters import can_take_over
 from dpmesh.v1.explain_pb2 import CHOICE_MOST_ROOM
-from dpmesh.v1.fleet_pb2 import CONTINUATION_PLAIN
+from dpmesh.v1.fleet_pb2 import CONTINUATION_PLAIN, ROLE_PREFILL
 from dpmesh.v1.lease_pb2 import MOVE_REASON_KV_CACHE, MOVE_REASON_SPREAD, Move, MoveReason
 
 REASONS = (MOVE_REASON_KV_CACHE, MOVE_REASON_SPREAD)
@@ -142,6 +142,7 @@ def _with_room(
         each
         for each in choices
         if each.spare_tokens(_SAFE_FORESIGHTS) > tokens
+        and (each.endpoint.info.role != ROLE_PREFILL or source.endpoint.info.role == ROLE_PREFILL)
         and each.sequences + request.sequences <= each.endpoint.load.max_sequences
         and each.prefill_tokens < each.endpoint.load.step_budget
         and request.model in each.endpoint.names

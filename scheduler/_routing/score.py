@@ -2,7 +2,7 @@
 
 import math
 
-from dpmesh.scheduler._prefix.index import Match
+from dpmesh.scheduler._prefix.match import Match
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 
 # These are for each delay as long as the TTFT objective.
@@ -13,6 +13,7 @@ _STALL_COST = 0.02  # for each sequence that it holds up
 _LATE_COST = 2.0  # for missing its own TTFT, which is surer than any harm
 # For moving a conversation from the replica that has it, which leaves a useless copy in that cache.
 _MOVING_COST = 0.9
+_PULLING_SHARE = 0.3  # of that, if its KV is pulled along
 _CONVERSATION_SHARE = 0.25  # of the prompt after any common prefix; a smaller match counts in proportion
 _ADAPTER_COST = 0.3  # for loading a LoRA adapter onto the GPU, which may push another out
 # These are for a replica's step time, as a share of the TPOT objective.
@@ -33,13 +34,14 @@ def score(context: RoutingContext, candidates: list[Candidate]) -> None:
     decoded_tokens = request.usual_output_tokens if context.match.is_copy else 0
     weight, most_cached = 1.0, 0
     for each in candidates:
-        if each.cached_tokens > most_cached:
-            most_cached = each.cached_tokens
+        if each.own_tokens > most_cached:
+            most_cached = each.own_tokens
         if weight == 1 and each.tokens - each.cached_tokens <= each.endpoint.load.step_budget:
             weight = _TTFT_FIRST_WEIGHT if context.pool.budget.left else 1
     for each in candidates:
         endpoint, load, ahead, cached = each.endpoint, each.endpoint.load, each.ahead, each.cached_tokens
         wait_s = each.wait_s + min(claims.get(endpoint.id, 0), 1e6) if claims else each.wait_s
+        wait_s = max(wait_s, each.fetch.fetch_s)  # KV travels while the prefill ahead of it runs
         steps = 1 + (each.tokens - cached) // load.step_budget
         each.in_time = wait_s + each.prefill_s + steps * ahead.step_s <= left_s
         own_s = each.prefill_s
@@ -51,6 +53,8 @@ def score(context: RoutingContext, candidates: list[Candidate]) -> None:
             shared_s = min(ahead.next_step_s, each.wait_s)
             delay_s += _SHARING_COST * shared_s * min(1, own_s / (2 * slo.tpot_s))
         affinity = moving_cost(context.match, most_cached, cached) if cached < most_cached else 0.0
+        if each.fetch.peer:
+            affinity += _PULLING_SHARE * moving_cost(context.match, cached, each.own_tokens)
         if endpoint.adapters and endpoint.adapters.must_load(request.model):
             affinity += _ADAPTER_COST
         step_limit_s = slo.tpot_s * load.tokens_per_step

@@ -12,7 +12,7 @@ from dpmesh._simulator.peers import RULES, View
 from dpmesh._simulator.replay import Scenario, replay
 from dpmesh._simulator.trace import read_trace
 from dpmesh._slo import Slo
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from dpmesh._simulator.fleet import FrontTime
 from dpmesh._simulator.profile import fit
 from dpmesh._simulator.replay import Scenario, replay
 from dpmesh._simulator.traffic import Arrival, Traffic
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 
 H100 = (6000, 19, 0.0008, 30, 0.045)
 WORK = [[1, n, n * n / 2, 0, 0] for n in (16, 128, 1024, 8192)]

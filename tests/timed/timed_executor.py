@@ -25,7 +25,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from dpmesh.replica._engines.sim.batcher import StepTime
+from dpmesh.replica._engines.sim.hardware import StepTime
 
 FIRST_WORD = int(os.environ.get("TIMED_FIRST_WORD", 1000))
 WORDS = range(FIRST_WORD, FIRST_WORD + 8000)  # ordinary tokens in the tokenizers that the tests use

@@ -6,54 +6,17 @@ A step costs the same however many sequences decode in it, since they all advanc
 import collections.abc
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
+from dpmesh.replica._engines.engine import NOTHING_FETCHED, Fetched
+from dpmesh.replica._engines.holdings import Holdings, Tier
+from dpmesh.replica._engines.sim.hardware import Hardware, blocks_for
+from dpmesh.replica._engines.sim.host import HostMemory
 from dpmesh.replica._engines.sim.kv import KvCache, Piece
-from dpmesh.v1.fleet_pb2 import CONTINUATION_EXACT, Capacity, Load
-
-BLOCK_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class StepTime:
-    """Microseconds for one step: a blend of published fits for an 8B model on an H100, not a measurement."""
-
-    base_us: float = 6000
-    prefill_token_us: float = 19
-    prefill_attention_us: float = 0.0008  # for each pair of a new token and one before it
-    decode_us: float = 30
-    decode_context_us: float = 0.045  # for each token in a decoding sequence's context
-
-    def prefill_us(self, before: int, tokens: int) -> float:
-        return tokens * (self.prefill_token_us + self.prefill_attention_us * (before + tokens / 2))
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """The limits and the speed of one modelled engine."""
-
-    max_num_seqs: int = 1024
-    max_num_batched_tokens: int = 8192
-    kv_tokens: int = 467_280
-    speed: float = 1.0  # divides every step's time
-    step_time: StepTime = field(default_factory=StepTime)
-
-    def cold_prefill_s(self, tokens: int) -> float:
-        """How long a prompt takes on an idle replica with nothing cached."""
-        cost, steps = self.step_time, -(-tokens // self.max_num_batched_tokens)
-        return (steps * cost.base_us + cost.prefill_us(0, tokens)) / 1e6 / self.speed
-
-    def capacity(self, max_model_len: int) -> Capacity:
-        blocks = _blocks(self.kv_tokens)
-        return Capacity(
-            max_num_seqs=self.max_num_seqs,
-            max_num_batched_tokens=self.max_num_batched_tokens,
-            total_blocks=blocks,
-            kv_tokens=blocks * BLOCK_TOKENS,
-            max_model_len=min(max_model_len, self.kv_tokens),
-            continuation=CONTINUATION_EXACT,
-        )
+from dpmesh.v1.fleet_pb2 import Load
+from dpmesh.v1.lease_pb2 import KvFetch
 
 
 @dataclass(eq=False, slots=True)
@@ -68,6 +31,9 @@ class Sequence:
     generated: int = 0  # not kept up while it decodes
     uncomputed: int = 0  # of its prefill
     last_step: int = 0  # in which it will get its last token
+    holding_id: int = 0
+    fetched: Fetched = NOTHING_FETCHED
+    fetched_end: int = 0  # the leading tokens that need no computing when it is next admitted
 
 
 class Batcher:
@@ -75,7 +41,10 @@ class Batcher:
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
-        self.kv = KvCache(hardware.kv_tokens)
+        self.holdings = Holdings()
+        self.kv = KvCache(hardware.kv_tokens, self.holdings)
+        self.host = HostMemory(hardware.sharing, self.holdings) if hardware.sharing.tokens else None
+        self.fetching: set[Sequence] = set()  # these take no part in steps
         self.waiting: deque[Sequence] = deque()
         self.prefilling: dict[Sequence, int] = {}  # with the tokens granted in this step
         self.decoding: dict[Sequence, None] = {}  # in order of admission
@@ -91,18 +60,36 @@ class Batcher:
     def __len__(self) -> int:
         return len(self.waiting) + len(self.prefilling) + len(self.decoding)
 
+    def fetch(self, seq: Sequence, plan: KvFetch | None, now: float, peer: "Batcher | None" = None) -> float:
+        """Begins to bring the KV that the GPU lacks. `add` the sequence after the time that this returns."""
+        seq.fetched, seq.fetched_end = NOTHING_FETCHED, 0
+        if not self.host or (plan and plan.skip_host):
+            return 0.0
+        gpu = self.kv.lookup(seq.pieces)[0]
+        own = max(gpu, self.host.lookup(seq.pieces))
+        pulled = min(plan.peer_tokens, seq.prompt_tokens + seq.generated) if plan and plan.peer_address else 0
+        seq.fetched = self.host.transfer(own - gpu, max(0, pulled - own), now, peer.host if peer else None)
+        if seq.fetched.fetch_s:
+            seq.fetched_end = own + seq.fetched.peer_tokens
+            self.fetching.add(seq)
+            self._waiting_tokens += seq.prompt_tokens + seq.generated
+        return seq.fetched.fetch_s
+
     def add(self, seq: Sequence) -> None:
         self.waiting.append(seq)
-        self._waiting_tokens += seq.prompt_tokens + seq.generated
+        if seq in self.fetching:
+            self.fetching.remove(seq)
+        else:
+            self._waiting_tokens += seq.prompt_tokens + seq.generated
 
     def load(self) -> Load:
         started = sum([seq.uncomputed for seq in self.prefilling]) if self.prefilling else 0
         kv_tokens = self.hardware.kv_tokens
         return Load(
             queued_tokens=self._waiting_tokens + started,
-            free_blocks=_blocks(kv_tokens) - _blocks(max(0, kv_tokens - self.kv.free_tokens - started)),
+            free_blocks=blocks_for(kv_tokens) - blocks_for(max(0, kv_tokens - self.kv.free_tokens - started)),
             running=len(self.prefilling) + len(self.decoding),
-            waiting=len(self.waiting),
+            waiting=len(self.waiting) + len(self.fetching),
             steps=self.steps,
             busy_s=self._busy_s,
             prefilled_tokens=self._prefilled,
@@ -116,8 +103,8 @@ class Batcher:
     def remove(self, seq: Sequence) -> None:
         if seq in self.decoding or seq in self.prefilling:
             self._evict(seq)
-        elif seq in self.waiting:
-            self.waiting.remove(seq)
+        elif seq in self.fetching or seq in self.waiting:
+            (self.fetching if seq in self.fetching else self.waiting).remove(seq)
             self._waiting_tokens -= seq.prompt_tokens + seq.generated
 
     def plan(self, hidden: int = 0) -> float:
@@ -162,6 +149,7 @@ class Batcher:
                 else:
                     begun.append(seq)
                     self._cached += seq.cached_tokens or 0
+                self._note_computed(seq)
                 del self.prefilling[seq]
                 self.decoding[seq] = None
                 self._decoded += 1
@@ -177,12 +165,27 @@ class Batcher:
         """Running sequences will be computed again. Call it between steps."""
         while self.prefilling or self.decoding:
             self._preempt_newest()
-        self.kv = KvCache(self.hardware.kv_tokens)
+        for seq in (*self.waiting, *self.fetching):
+            seq.fetched, seq.fetched_end = NOTHING_FETCHED, 0
+        self.kv = KvCache(self.hardware.kv_tokens, self.holdings)
+        if self.host:
+            self.host.clear()
+        self.holdings.cleared()
+
+    def _note_computed(self, seq: Sequence) -> None:
+        if self.host:
+            self.host.store(seq.pieces)
+        if seq.holding_id and seq.pieces:
+            keys, lengths = zip(*seq.pieces, strict=True)
+            self.holdings.follow(seq.holding_id, keys, tuple(accumulate(lengths)))
+            self.holdings.stored(Tier.GPU, keys)
 
     def _preempt_newest(self) -> None:
         seq = next(reversed(self.prefilling or self.decoding))
         self.on_preempt(seq)
         self._evict(seq)
+        if self.host:  # from which it is loaded again while it waits
+            seq.fetched_end = seq.prompt_tokens + seq.generated - seq.uncomputed
         self.waiting.appendleft(seq)
         self._waiting_tokens += seq.prompt_tokens + seq.generated
 
@@ -197,7 +200,7 @@ class Batcher:
         self.waiting.popleft()
         self._waiting_tokens -= tokens
         self.kv.hold(seq.pieces, tokens - _length(seq.pieces))
-        seq.uncomputed = max(1, tokens - found)
+        seq.uncomputed = max(1, tokens - max(found, seq.fetched_end))
         seq.found_tokens = tokens - seq.uncomputed
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.found_tokens
@@ -217,11 +220,10 @@ class Batcher:
             held = seq.prompt_tokens + seq.generated - 1
             self._context -= held
             held += self._step_s > 0  # a step in progress has taken room for one more token
-        self.kv.release(seq.pieces, held - _length(seq.pieces), held - seq.uncomputed)
-
-
-def _blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+        unnamed = held - _length(seq.pieces)
+        self.kv.release(seq.pieces, unnamed, held - seq.uncomputed)
+        if self.host and not seq.uncomputed:
+            self.host.store([*seq.pieces, (object(), unnamed)])
 
 
 def _length(pieces: collections.abc.Sequence[Piece]) -> int:

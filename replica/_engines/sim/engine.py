@@ -13,9 +13,11 @@ from pathlib import Path
 from dpmesh._errors import MeshError
 from dpmesh.replica._engines.engine import HttpReply, LoadedAdapter, WeightsError, Work
 from dpmesh.replica._engines.fingerprint import adapter_version, fingerprint, identity
+from dpmesh.replica._engines.holdings import Extent
 from dpmesh.replica._engines.sim import openai, text
-from dpmesh.replica._engines.sim.batcher import BLOCK_TOKENS, Batcher, Sequence
+from dpmesh.replica._engines.sim.batcher import Batcher, Sequence
 from dpmesh.replica._engines.sim.choice import SimChoice, output_limit
+from dpmesh.replica._engines.sim.hardware import BLOCK_TOKENS
 from dpmesh.replica._engines.sim.parts import SimAdapter, SimSettings
 from dpmesh.v1 import inference_pb2 as pb
 from dpmesh.v1.error_pb2 import MODEL_NOT_FOUND, REPLICA_LOST
@@ -51,7 +53,7 @@ class SimEngine:
         self._rng = random.Random(settings.seed)
         self._frozen = self._paused = False
         self._stepping = asyncio.Lock()
-        self.can_sleep = True
+        self.can_sleep = self.follows_cache = True
         self._has_work = asyncio.Event()
         self._dead = asyncio.Event()
 
@@ -61,6 +63,9 @@ class SimEngine:
 
     def load(self) -> Load:
         return self._batcher.load()
+
+    def take_holdings(self) -> dict[int, Extent]:
+        return self._batcher.holdings.take_changes()
 
     async def load_adapter(self, name: str, source: str) -> LoadedAdapter:
         """A folder must look like an adapter. Any other name is taken on trust, as a model's is."""
@@ -207,9 +212,15 @@ class SimEngine:
             if not each.has_ended
         }
         stream = _Generation(work, n, {each.index // n for each in running.values()})
+        loop = asyncio.get_running_loop()
         for seq, choice in running.items():
             self._choices[seq] = stream, choice
-            self._batcher.add(seq)
+            if not choice.index:  # the lease describes only the first prompt
+                seq.holding_id = work.holding_id
+            if choice.index < n and (fetch_s := self._batcher.fetch(seq, work.fetch, loop.time())):
+                loop.call_later(fetch_s, self._arrive, seq)
+            else:
+                self._batcher.add(seq)
         work.on_submit()
         self._has_work.set()
         try:
@@ -228,6 +239,10 @@ class SimEngine:
             for seq in running:
                 if self._choices.pop(seq, None):
                     self._batcher.remove(seq)
+
+    def _arrive(self, seq: Sequence) -> None:
+        if seq in self._batcher.fetching:
+            self._batcher.add(seq)
 
     def _drill(self, prompt: str) -> None:
         if self._settings.freeze_on and self._settings.freeze_on in prompt:
@@ -253,6 +268,7 @@ class SimEngine:
         stream.work.output_tokens += 1
         if stream.unbegun and (prompt := choice.index // stream.n) in stream.unbegun:
             stream.unbegun.remove(prompt)
+            stream.work.fetched = seq.fetched
             stream.work.on_first_token(seq.prompt_tokens, seq.cached_tokens or 0)
         stream.outputs.append(choice.next())
         stream.ready.set()

@@ -3,13 +3,16 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from dpmesh.replica._engines.holdings import Holdings, Tier
+
 Piece = tuple[int, int]  # a key that covers the whole prefix, and the piece's own length in tokens
 
 
 class KvCache:
     """The KV room. Sequences share the pieces of a common prefix, which stay until room is needed."""
 
-    def __init__(self, tokens: int) -> None:
+    def __init__(self, tokens: int, holdings: Holdings) -> None:
+        self._holdings = holdings
         self.free_tokens = tokens  # includes the spare pieces
         self._holders: dict[object, int] = {}
         self._spare: OrderedDict[object, int] = OrderedDict()  # next to be evicted first
@@ -37,7 +40,9 @@ class KvCache:
     def grow(self, tokens: int) -> None:
         self.free_tokens -= tokens
         while self._spare_tokens > self.free_tokens and self._spare:
-            self._spare_tokens -= self._spare.popitem(last=False)[1]
+            key, tokens = self._spare.popitem(last=False)
+            self._spare_tokens -= tokens
+            self._holdings.removed(Tier.GPU, (key,))
 
     def release(self, pieces: Sequence[Piece], own_tokens: int, computed: int) -> None:
         """Frees from the tail. Output that no prompt will name still takes its turn in the cache."""
@@ -52,6 +57,8 @@ class KvCache:
                 self.free_tokens += tokens
                 if end <= computed:
                     self._keep(key, tokens)
+                else:
+                    self._holdings.removed(Tier.GPU, (key,))
             end -= tokens
 
     def _keep(self, key: object, tokens: int) -> None:

@@ -12,8 +12,9 @@ from dpmesh._tasks import background
 from dpmesh.replica._engines.engine import Engine, EngineSpec, Footprint
 from dpmesh.replica._engines.fingerprint import fingerprint, identity
 from dpmesh.replica._engines.ranks import read_ranks
-from dpmesh.replica._engines.sim.batcher import Hardware
 from dpmesh.replica._engines.sim.engine import SimEngine
+from dpmesh.replica._engines.sim.hardware import Hardware
+from dpmesh.replica._engines.sim.host import Sharing
 from dpmesh.replica._engines.sim.parts import SimSettings
 
 
@@ -57,7 +58,13 @@ def _parse(spec: EngineSpec) -> tuple[SimSettings, argparse.Namespace]:
         weights=fingerprint(identity(spec.model, args.revision), args.quantization),
         quantization=args.quantization,
         max_loras=args.max_loras if args.enable_lora else 0,
-        hardware=Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.sim_kv_tokens, args.sim_speed),
+        hardware=Hardware(
+            args.max_num_seqs,
+            args.max_num_batched_tokens,
+            args.sim_kv_tokens,
+            args.sim_speed,
+            sharing=Sharing(spec.kv_share_gib),
+        ),
         max_model_len=args.max_model_len,
         seed=secrets.randbits(31) if args.seed is None else args.seed,
         crash_on=args.sim_crash_on,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,10 @@ from typing import Any, cast
 
 from dpmesh._simulator.stalls import LongSteps, Stalls
 from dpmesh._simulator.traffic import Arrival
-from dpmesh.replica._engines.sim.batcher import Batcher, Hardware, Sequence
-from dpmesh.v1.lease_pb2 import Lease
+from dpmesh.replica._engines.engine import NOTHING_FETCHED, Fetched
+from dpmesh.replica._engines.sim.batcher import Batcher, Sequence
+from dpmesh.replica._engines.sim.hardware import Hardware
+from dpmesh.v1.lease_pb2 import KvFetch, Lease
 
 NEVER = float("inf")
 
@@ -45,6 +47,7 @@ class SimRequest(Sequence):
     lease: Lease | None = None
     stalls: Stalls = field(default_factory=Stalls)
     moves: int = 0
+    first_fetched: Fetched = NOTHING_FETCHED  # before any move
 
     @classmethod
     def of(cls, arrival: Arrival, request_id: int) -> "SimRequest":
@@ -92,7 +95,22 @@ class ClockedEngine:
         self._stepping = False
         self._unplanned = 0
 
-    def submit(self, request: SimRequest) -> None:
+    def submit(
+        self, request: SimRequest, plan: KvFetch | None = None, peer: "ClockedEngine | None" = None
+    ) -> None:
+        if plan and peer and not request.generated:  # a plan may be stale, unless the request has just left
+            plan.peer_tokens = peer.in_host_memory(request)
+        if fetch_s := self.batcher.fetch(request, plan, self._clock.now, peer.batcher if peer else None):
+            self._clock.after(fetch_s, self._enter, request)
+        else:
+            self._enter(request)
+        if not request.generated:
+            request.first_fetched = request.fetched
+
+    def in_host_memory(self, request: SimRequest) -> int:
+        return self.batcher.host.lookup(request.pieces) if self.batcher.host else 0
+
+    def _enter(self, request: SimRequest) -> None:
         self.batcher.add(request)
         if self._stepping:
             self._unplanned += self._plans_ahead

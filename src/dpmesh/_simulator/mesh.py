@@ -8,14 +8,17 @@ from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._lifecycle import READY
 from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, SimRequest
 from dpmesh._slo import Slo
+from dpmesh.replica._serving.holdings import HoldingReports
+from dpmesh.replica._serving.moves import CHECKPOINT_INTERVAL_S
 from dpmesh.replica._serving.pace import IDLE_INTERVAL_S, LAG_S, NextHeartbeat
 from dpmesh.scheduler._core import Core
-from dpmesh.v1.fleet_pb2 import ReplicaInfo
-from dpmesh.v1.lease_pb2 import Demand, Move
+from dpmesh.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNSPECIFIED, ReplicaInfo, Role
+from dpmesh.v1.lease_pb2 import MOVE_REASON_HAND_OVER, Demand, Move
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 HOP_S = 0.001  # each message between client, scheduler and replica
 _MODEL = "model"
+_UNDESCRIBED = Demand()  # the scheduler never restarts, so it needs no hashes from a replica
 REPLAY_TOKEN_S = 10e-6  # for a replica's front end to go over one token of a moved stream again
 
 
@@ -30,6 +33,7 @@ class SimMesh:
         policy: str = SchedulerSettings.policy,
         *,
         rebalance: bool = True,
+        prefillers: int = 0,
     ) -> None:
         self.clock = clock
         self.core = Core(SchedulerSettings(policy, no_rebalance=not rebalance))
@@ -39,16 +43,22 @@ class SimMesh:
         self._alarm_at = NEVER
         self._replicas: dict[str, SimReplica] = {}
         self._ticking = False  # only while there is work, so that a quiet spell costs nothing
-        for engine in engines:
-            self.join(engine)
+        for number, engine in enumerate(engines):
+            self.join(
+                engine,
+                (ROLE_PREFILL if number < prefillers else ROLE_DECODE) if prefillers else ROLE_UNSPECIFIED,
+            )
 
     @property
     def heartbeat_interval_s(self) -> float:
         return self.core.datastore.heartbeat_interval_s
 
-    def join(self, engine: ClockedEngine) -> None:
+    def join(self, engine: ClockedEngine, role: Role.ValueType = ROLE_UNSPECIFIED) -> None:
         name = str(len(self._replicas))
-        self._replicas[name] = SimReplica(self, name, engine)
+        self._replicas[name] = SimReplica(self, name, engine, role)
+
+    def engine(self, replica_id: str) -> ClockedEngine:
+        return self._replicas[replica_id].engine
 
     def arrive(self, request: SimRequest) -> None:
         self._requests[request.id] = request
@@ -71,7 +81,7 @@ class SimMesh:
     def _ask(self, request: SimRequest) -> None:
         self._deliver(self.core.request(self.request_for(request), self.clock.now))
 
-    def _move(self, move: Move) -> None:
+    def move(self, move: Move) -> None:
         """The advice has reached the client, which asks for room while the request runs on."""
         source = self._replicas[move.replica_id]
         if not (request := source.running.get(move.lease_id)):
@@ -86,6 +96,8 @@ class SimMesh:
             request.lease, request.moves = assignment.lease, request.moves + 1
             target = self._replicas[assignment.lease.replica_id]
             self.clock.after(2 * HOP_S + REPLAY_TOKEN_S * done, target.admit, request)
+        elif move.reason == MOVE_REASON_HAND_OVER:
+            self.clock.after(CHECKPOINT_INTERVAL_S, self.move, move)
 
     def _deliver(self, assignments: Iterable[Assignment]) -> None:
         for assignment in assignments:
@@ -107,7 +119,7 @@ class SimMesh:
     def _each_second(self) -> None:
         self._deliver(self.core.tick(self.clock.now))
         for move in self.core.rebalance(self.clock.now):
-            self.clock.after(3 * HOP_S, self._move, move)
+            self.clock.after(3 * HOP_S, self.move, move)
         self._ticking = False
         if self._requests or any(replica.busy for replica in self._replicas.values()):
             self._keep_alive()
@@ -122,12 +134,18 @@ class SimMesh:
 class SimReplica:
     """A replica that reports as a real one does: on a change, and no sooner than its interval allows."""
 
-    def __init__(self, mesh: SimMesh, replica_id: str, engine: ClockedEngine) -> None:
-        self._mesh, self._clock, self._id, self._engine = mesh, mesh.clock, replica_id, engine
+    def __init__(
+        self, mesh: SimMesh, replica_id: str, engine: ClockedEngine, role: Role.ValueType = ROLE_UNSPECIFIED
+    ) -> None:
+        self._mesh, self._clock, self._id, self.engine = mesh, mesh.clock, replica_id, engine
         self._hardware = engine.batcher.hardware
         capacity = self._hardware.capacity(self._hardware.kv_tokens)
         self._next = NextHeartbeat()
-        self._next.draft.info.CopyFrom(ReplicaInfo(id=replica_id, models=[_MODEL], capacity=capacity))
+        self._next.draft.info.CopyFrom(
+            ReplicaInfo(id=replica_id, models=[_MODEL], capacity=capacity, role=role)
+        )
+        self._holdings = HoldingReports()
+        self._holdings.begin_stream()
         self._sequence = 0
         self._quiet_until = 0.0
         self._due = False
@@ -139,10 +157,12 @@ class SimReplica:
 
     @property
     def busy(self) -> bool:
-        return bool(self._engine.batcher)
+        return bool(self.running)
 
     def admit(self, request: SimRequest) -> None:
-        self._engine.submit(request)
+        request.holding_id = self._holdings.expect(request.lease_id, _UNDESCRIBED)
+        plan = request.lease.fetch if request.lease and request.lease.HasField("fetch") else None
+        self.engine.submit(request, plan, self._mesh.engine(plan.peer_id) if plan and plan.peer_id else None)
         self.running[request.lease_id] = request
         if request.generated:
             self._earlier_tokens[request] = request.generated
@@ -151,10 +171,10 @@ class SimReplica:
         self._next.report_steps(1)
 
     def generated(self, request: SimRequest) -> int:
-        return self._engine.batcher.generated(request)
+        return self.engine.batcher.generated(request)
 
     def cancel(self, request: SimRequest) -> None:
-        self._engine.withdraw(request)
+        self.engine.withdraw(request)
         self._end(request, request.generated)
         self._changed()
 
@@ -167,9 +187,7 @@ class SimReplica:
         if request in self._unannounced:
             self._unannounced.remove(request)
             tokens = request.prompt_tokens + request.generated
-            self._next.draft.first_tokens.add(
-                lease_id=request.lease_id, prompt_tokens=tokens, cached_tokens=request.found_tokens
-            )
+            self._next.first_token(request.lease_id, tokens, request.found_tokens, request.fetched)
             self._changed()
 
     def keep_alive(self) -> None:
@@ -178,9 +196,12 @@ class SimReplica:
 
     def _stepped(self, begun: Sequence[SimRequest], ended: Sequence[SimRequest]) -> None:
         for request in begun:
-            self._next.draft.first_tokens.add(
-                lease_id=request.id, prompt_tokens=request.prompt_tokens, cached_tokens=request.cached_tokens
+            self._next.first_token(
+                request.id, request.prompt_tokens, request.cached_tokens or 0, request.fetched
             )
+            if request.lease and request.lease.hand_over:
+                move = Move(reason=MOVE_REASON_HAND_OVER, lease_id=request.id, replica_id=self._id)
+                self._clock.after(3 * HOP_S, self._mesh.move, move)
         for request in ended:
             self._end(request, request.max_tokens)
         if self._next.step_is_news(self._clock.now) or begun or ended:
@@ -192,7 +213,8 @@ class SimReplica:
             self._clock.after(early_s if early_s > 0 else LAG_S, self._send)
 
     def _send(self) -> None:
-        load = self._engine.batcher.load()
+        load = self.engine.batcher.load()
+        self._holdings.write(self.engine.batcher.holdings.take_changes(), self._next.draft)
         heartbeat = self._next.finish(READY, load, self._hardware.max_num_seqs, self._clock.now)
         heartbeat.sequence = self._sequence = self._sequence + 1
         self._due, self._quiet_until = False, self._clock.now + self._mesh.heartbeat_interval_s

@@ -2,9 +2,12 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from dpmesh._simulator.fleet import ClockedEngine, SimRequest
+from dpmesh.replica._engines.sim.hardware import NO_ADDRESS
+from dpmesh.v1.lease_pb2 import KvFetch
 
 
 class View(NamedTuple):
@@ -56,13 +59,15 @@ class _Backend:
     """An engine, and the prefixes of the requests that wait in it, which count as cached."""
 
     def __init__(self, engine: ClockedEngine) -> None:
-        self._engine = engine
+        self.engine = engine
         self._waiting: deque[tuple[SimRequest, int]] = deque()
         self._waiting_tokens = 0
         self._coming: Counter[object] = Counter()
 
-    def view(self, request: SimRequest) -> View:
-        batcher = self._engine.batcher
+    def view(self, request: SimRequest, pullable_tokens: int) -> View:
+        batcher = self.engine.batcher
+        if batcher.host and len(self._waiting) > 1:  # one that fetches its KV lets others pass
+            self._waiting = deque(sorted(self._waiting, key=lambda each: each[0].cached_tokens is None))
         while self._waiting and self._waiting[0][0].cached_tokens is not None:
             admitted, tokens = self._waiting.popleft()
             self._waiting_tokens -= tokens
@@ -74,11 +79,12 @@ class _Backend:
             if not self._coming.get(key):
                 break
             coming += tokens
-        cached = min(request.prompt_tokens - 1, max(coming, batcher.kv.lookup(request.pieces)[0]))
+        own = max(coming, batcher.kv.lookup(request.pieces)[0], self.engine.in_host_memory(request))
+        cached = min(request.prompt_tokens - 1, max(own, pullable_tokens))
         used = batcher.hardware.kv_tokens - batcher.kv.free_tokens
         return View(
-            len(batcher),
-            len(batcher.waiting),
+            len(batcher) + len(batcher.fetching),
+            len(batcher.waiting) + len(batcher.fetching),
             used / batcher.hardware.kv_tokens,
             used + self._waiting_tokens,
             self._waiting_tokens + sum([seq.uncomputed for seq in batcher.prefilling]),
@@ -86,23 +92,55 @@ class _Backend:
             cached / request.prompt_tokens,
         )
 
-    def submit(self, request: SimRequest, new_tokens: int) -> None:
+    def submit(self, request: SimRequest, new_tokens: int, peer: ClockedEngine | None) -> None:
         self._waiting.append((request, new_tokens))
         self._waiting_tokens += new_tokens
         self._coming.update(key for key, _ in request.pieces)
-        self._engine.submit(request)
+        self.engine.submit(request, KvFetch(peer_address=NO_ADDRESS) if peer else None, peer)
 
 
 class Peer:
-    """A router that follows one of `RULES`."""
+    """A router that follows one of `RULES`. Engines that share KV pull from whichever has the most.
 
-    def __init__(self, rule: str, engines: Sequence[ClockedEngine]) -> None:
-        self._rule = RULES[rule]
+    If it `counts_pulls`, what a replica could pull counts as cached there.
+    """
+
+    def __init__(self, rule: str, engines: Sequence[ClockedEngine], *, counts_pulls: bool = False) -> None:
+        self._rule, self._engines, self._counts_pulls = RULES[rule], engines, counts_pulls
         self._backends = deque(map(_Backend, engines))  # the next in turn is first
 
     def arrive(self, request: SimRequest) -> None:
-        views = [backend.view(request) for backend in self._backends]
+        peer = max(self._engines, key=lambda engine: engine.in_host_memory(request))
+        pullable = peer.in_host_memory(request)
+        views = [backend.view(request, pullable * self._counts_pulls) for backend in self._backends]
         scores = self._rule(views)
         chosen = scores.index(min(scores))
-        self._backends[chosen].submit(request, views[chosen].new_tokens)
+        new_tokens = min(views[chosen].new_tokens, max(1, request.prompt_tokens - pullable))
+        self._backends[chosen].submit(request, new_tokens, peer if pullable else None)
         self._backends.rotate(-chosen - 1)
+
+
+class SplitPeer(Peer):
+    """A fixed split. The rule chooses among the first engines, and the emptiest of the others decodes."""
+
+    def __init__(
+        self, rule: str, engines: Sequence[ClockedEngine], prefillers: int, *, counts_pulls: bool
+    ) -> None:
+        super().__init__(rule, engines[:prefillers], counts_pulls=counts_pulls)
+        self._decoders = engines[prefillers:]
+        for engine in self._engines:
+            engine.on_step = partial(self._hand_over, engine)
+
+    def _hand_over(
+        self, source: ClockedEngine, begun: Sequence[SimRequest], ended: Sequence[SimRequest]
+    ) -> None:
+        for request in begun:
+            if request not in ended:
+                source.withdraw(request)
+                request.moves += 1
+                plan = KvFetch(peer_address=NO_ADDRESS, peer_tokens=request.prompt_tokens)
+                min(self._decoders, key=_held_tokens).submit(request, plan, source)
+
+
+def _held_tokens(engine: ClockedEngine) -> int:
+    return engine.batcher.load().queued_tokens - engine.batcher.kv.free_tokens

@@ -3,17 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._errors import UsageError
 from dpmesh._limits import MAX_TRACE_REQUESTS
 from dpmesh._simulator.fleet import NEVER, Clock, ClockedEngine, FrontTime, SimRequest
 from dpmesh._simulator.mesh import SimMesh
-from dpmesh._simulator.peers import RULES, Peer
+from dpmesh._simulator.peers import RULES, Peer, SplitPeer
 from dpmesh._simulator.traffic import Traffic
 from dpmesh._slo import GRACE_TOKENS, TAIL_FACTOR, TAIL_SHARE, Slo
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.scheduler._routing.policy import POLICIES
 
 POLICY_NAMES = (*POLICIES, *RULES)
@@ -33,6 +32,8 @@ class Scenario:
     front: FrontTime = field(default_factory=FrontTime)
     bounded: bool = False  # a rate passes only if the tail is within its bound too
     rebalance: bool = True
+    prefillers: int = 0  # so many replicas only prefill, and the others only decode
+    counts_pulls: bool = False  # see `Peer`
 
     def ttft_limit_s(self, request: SimRequest) -> float:
         return self.slo.ttft_limit_s(self.fleet[0].cold_prefill_s(request.prompt_tokens))
@@ -64,6 +65,8 @@ class Result:
     within_bound: float  # the share of all requests whose TTFT is at most TAIL_FACTOR times their limit
     stall_p99_s: float  # of each request's longest wait between two tokens
     moves: int
+    host_share: float  # the parts of `cached_share` that were loaded from host memory, and pulled from peers
+    peer_share: float
 
 
 def replay(traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result:
@@ -89,9 +92,7 @@ def play(traffic: Traffic, scenario: Scenario, rate_rps: float, *, give_up: bool
     engines = [
         ClockedEngine(clock, hardware, scenario.plans_ahead, scenario.front) for hardware in scenario.fleet
     ]
-    policy = scenario.policy
-    mesh = partial(SimMesh, clock, engines, scenario.slo, policy, rebalance=scenario.rebalance)
-    router = Peer(policy, engines) if policy in RULES else mesh()
+    router = _router(clock, engines, scenario)
     requests: list[SimRequest] = []
     unsettled: list[SimRequest] = []
     misses_left = (1 - scenario.slo.share) * laps * size + 1e-9
@@ -109,9 +110,21 @@ def play(traffic: Traffic, scenario: Scenario, rate_rps: float, *, give_up: bool
     return requests
 
 
+def _router(clock: Clock, engines: Sequence[ClockedEngine], scenario: Scenario) -> SimMesh | Peer:
+    policy, prefillers = scenario.policy, scenario.prefillers
+    if policy not in RULES:
+        return SimMesh(
+            clock, engines, scenario.slo, policy, rebalance=scenario.rebalance, prefillers=prefillers
+        )
+    if prefillers:
+        return SplitPeer(policy, engines, prefillers, counts_pulls=scenario.counts_pulls)
+    return Peer(policy, engines, counts_pulls=scenario.counts_pulls)
+
+
 def _measure(requests: Sequence[SimRequest], traffic: Traffic, scenario: Scenario, rate_rps: float) -> Result:
     done = [request for request in requests if not request.refused]
     first_token_s = sorted(request.first_token_at - request.arrived_at for request in done)
+    prompt_tokens = sum(request.prompt_tokens for request in done)
     token_s = sorted(map(_tpot_s, done))
     within_target = sum(map(scenario.met, done)) / len(requests)
     within_bound = sum(map(scenario.within_bound, done)) / len(requests)
@@ -127,11 +140,12 @@ def _measure(requests: Sequence[SimRequest], traffic: Traffic, scenario: Scenari
         first_token_p99_s=_percentile(first_token_s, 0.99),
         token_p50_s=_percentile(token_s, 0.5),
         token_p99_s=_percentile(token_s, 0.99),
-        cached_share=sum(request.cached_tokens or 0 for request in done)
-        / sum(request.prompt_tokens for request in done),
+        cached_share=sum(request.cached_tokens or 0 for request in done) / prompt_tokens,
         within_bound=within_bound,
         stall_p99_s=_percentile(sorted(request.stalls.longest_s for request in done), 0.99),
         moves=sum(request.moves for request in done),
+        host_share=sum(request.first_fetched.host_tokens for request in done) / prompt_tokens,
+        peer_share=sum(request.first_fetched.peer_tokens for request in done) / prompt_tokens,
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from dpmesh._simulator.replay import Scenario
 from dpmesh._slo import Slo, Verdict
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.v1.error_pb2 import QUEUE_FULL
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH
 from tests.scheduler.fleet import Fleet

@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from dpmesh._config.scheduler import SchedulerSettings
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH
 from tests.scheduler.scene import Scene
 

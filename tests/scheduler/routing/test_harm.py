@@ -2,7 +2,7 @@
 
 import pytest
 
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
 from dpmesh.scheduler._request import Request
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH

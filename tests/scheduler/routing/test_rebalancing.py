@@ -7,7 +7,7 @@ import pytest
 
 from dpmesh._simulator.replay import Scenario, replay
 from dpmesh._simulator.traffic import Arrival, Traffic
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.v1.error_pb2 import NO_REPLICA
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_DRAINING
 from dpmesh.v1.lease_pb2 import MOVE_REASON_DRAIN, MOVE_REASON_KV_CACHE, Move

@@ -8,7 +8,7 @@ import pytest
 
 from dpmesh._simulator.fleet import NEVER, ClockedEngine
 from dpmesh._simulator.traffic import Arrival
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.v1.fleet_pb2 import REPLICA_STATE_LOADING, ReplicaInfo
 from dpmesh.v1.scheduler_pb2 import PRIORITY_BATCH, HeartbeatRequest
 from tests.scheduler.scene import Scene, homes

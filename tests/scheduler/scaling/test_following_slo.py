@@ -8,7 +8,7 @@ import pytest
 from bench.autoscale import ElasticMesh, Kind, autoscaled
 from dpmesh._simulator.fleet import Clock, SimRequest
 from dpmesh._slo import Slo
-from dpmesh.replica._engines.sim.batcher import Hardware
+from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.scheduler._scaling.autoscale import Autoscaler
 from dpmesh.scheduler._scaling.headroom import LEAST_LOAD
 from dpmesh.scheduler._scaling.reading import LoadReading

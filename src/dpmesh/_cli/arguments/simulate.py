@@ -12,7 +12,7 @@ from dpmesh._errors import UsageError
 from dpmesh._simulator.profile import read_profile
 from dpmesh._simulator.traffic import BLOCK_TOKENS, PER_SECOND
 from dpmesh._slo import Slo
-from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
+from dpmesh.replica._engines.sim.hardware import Hardware, StepTime
 
 MAX_REPLICAS = 1024
 _DEFAULT = " (default: %(default)s)"

@@ -21,7 +21,7 @@ from dpmesh._simulator.replay import POLICY_NAMES, Result, Scenario, replay
 from dpmesh._simulator.trace import read_trace
 from dpmesh._simulator.traffic import Traffic
 from dpmesh._slo import TAIL_FACTOR, TAIL_SHARE, Slo
-from dpmesh.replica._engines.sim.batcher import Hardware, StepTime
+from dpmesh.replica._engines.sim.hardware import Hardware, StepTime
 
 _PLOTTED_SHARES = (0.25, 0.5, 0.7, 0.85, 1, 1.1)  # of the rate in the answer
 _COLUMNS = {

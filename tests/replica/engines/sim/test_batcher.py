@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dpmesh.replica._engines.sim.batcher import Batcher, Hardware, Sequence
+from dpmesh.replica._engines.sim.batcher import Batcher, Sequence
+from dpmesh.replica._engines.sim.hardware import Hardware
 
 
 def prompt(name, tokens, output=1):
