@@ -4,8 +4,15 @@ import asyncio
 from collections.abc import Iterable
 
 from dpmesh.replica._serving.lifecycle import Lifecycle
+from dpmesh.replica._serving.pace import LAG_S
 from dpmesh.replica._serving.reply import Reply
-from dpmesh.v1.lease_pb2 import MOVE_REASON_DRAIN, MOVE_REASON_UNSPECIFIED, Move, MoveReason
+from dpmesh.v1.lease_pb2 import (
+    MOVE_REASON_DRAIN,
+    MOVE_REASON_HAND_OVER,
+    MOVE_REASON_UNSPECIFIED,
+    Move,
+    MoveReason,
+)
 
 CHECKPOINT_INTERVAL_S = 1.0  # so much of an unstreamed answer's work is lost with its replica
 
@@ -16,6 +23,7 @@ class Moves:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self.replies: dict[Reply, int] = {}  # each with its lease's id
         self.is_stranded = False  # its engine is stopped for want of the new weights
+        self._handed_over: set[Reply] = set()
         self._lifecycle = lifecycle
         self._emptying, self._drains = MOVE_REASON_UNSPECIFIED, 0
 
@@ -24,6 +32,16 @@ class Moves:
         for reply, lease_id in self.replies.items():
             if lease_id in reasons:
                 reply.advise_move(reasons[lease_id])
+
+    def hand_over(self, reply: Reply) -> None:
+        """Advises an answer that has just got its first token to move, and again until it has."""
+        if reply in self.replies and reply not in self._handed_over:
+            self._handed_over.add(reply)
+            asyncio.get_running_loop().call_later(LAG_S, self._advise, reply)  # once the token is out
+
+    def forget(self, reply: Reply) -> None:
+        self.replies.pop(reply, None)
+        self._handed_over.discard(reply)
 
     def empty(self, reason: MoveReason.ValueType) -> None:
         """Advises every answer to move, now and again and again while the drain lasts."""
@@ -38,6 +56,15 @@ class Moves:
     def _tend(self) -> None:
         if self._drains != self._lifecycle.drains and not self._lifecycle.stopping:  # it was undone
             self._emptying = MOVE_REASON_UNSPECIFIED
-        reason = MOVE_REASON_DRAIN if self.is_stranded else self._emptying
         for reply in self.replies:
-            reply.advise_move(reason) if reason else reply.checkpoint()
+            self._advise(reply)
+
+    def _advise(self, reply: Reply) -> None:
+        if reply not in self.replies:
+            return
+        if reason := MOVE_REASON_DRAIN if self.is_stranded else self._emptying:
+            reply.advise_move(reason)
+        elif reply in self._handed_over:
+            reply.advise_move(MOVE_REASON_HAND_OVER)
+        else:
+            reply.checkpoint()

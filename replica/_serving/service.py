@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -42,6 +42,7 @@ class _Running:
     work: Work
     entry: OpenRequest
     served: bool = False
+    on_first_token: Callable[[], None] = lambda: None
 
 
 class ReplicaService:
@@ -130,6 +131,8 @@ class ReplicaService:
                 reply.journal.bind(self._admission.info.weights, running.engine.adapters.values())
                 if running.entry.sequences:
                     self.moves.replies[reply] = start.lease.id
+                    if start.lease.hand_over:
+                        running.on_first_token = partial(self.moves.hand_over, reply)
                     reply.journal.run_on(self._admission.info.weight_version)
                 if is_typed:
                     async with aclosing(self._generate(start.generate, running)) as responses:
@@ -145,7 +148,7 @@ class ReplicaService:
             lost = running and error.reason == reasons.REPLICA_LOST
             reply.fail(error, self._admission.suspects_with(running.entry) if running and lost else 0)
         finally:
-            self.moves.replies.pop(reply, None)
+            self.moves.forget(reply)
             reply.journal.sources.clear()  # or they would make a cycle
 
     async def _generate(
@@ -184,6 +187,7 @@ class ReplicaService:
                 work.cached_tokens += cached_tokens
             admission.first_token(entry, prompt_tokens, cached_tokens, work.fetched)
             admission.holdings.computed(work.holding_id, prompt_tokens)
+            running.on_first_token()
 
         submitted = partial(admission.submitted, entry)
         work = Work(

@@ -12,7 +12,7 @@ from dpmesh.v1.lease_pb2 import Lease
 _LEAST_TOKENS = 128  # fewer are not worth a pull, and say nothing of a speed
 _IDLE_STEPS = 2  # for which an engine leaves a request waiting, however quick the transfer
 # A transfer delays one request, and a prefill all on its replica. So where others run, it may be the slower.
-_BUSY_FACTOR = 2.0
+_BUSY_FACTOR = 3.0
 
 
 @dataclass(slots=True, eq=False)

@@ -11,9 +11,9 @@ _PREFILL_COST = 1.2  # more than waiting, since the time is taken from every lat
 _SHARING_COST = 6.0  # for prefill that would share its step, since both then wait for both
 _STALL_COST = 0.02  # for each sequence that it holds up
 _LATE_COST = 2.0  # for missing its own TTFT, which is surer than any harm
-# For moving a conversation from the replica that has it, which leaves a useless copy in that cache.
+# For moving a conversation from the replica that has it, which leaves a useless copy in that cache,
+# even if its KV is pulled along.
 _MOVING_COST = 0.9
-_PULLING_SHARE = 0.3  # of that, if its KV is pulled along
 _CONVERSATION_SHARE = 0.25  # of the prompt after any common prefix; a smaller match counts in proportion
 _ADAPTER_COST = 0.3  # for loading a LoRA adapter onto the GPU, which may push another out
 # These are for a replica's step time, as a share of the TPOT objective.
@@ -34,8 +34,8 @@ def score(context: RoutingContext, candidates: list[Candidate]) -> None:
     decoded_tokens = request.usual_output_tokens if context.match.is_copy else 0
     weight, most_cached = 1.0, 0
     for each in candidates:
-        if each.own_tokens > most_cached:
-            most_cached = each.own_tokens
+        if each.cached_tokens > most_cached:
+            most_cached = each.cached_tokens
         if weight == 1 and each.tokens - each.cached_tokens <= each.endpoint.load.step_budget:
             weight = _TTFT_FIRST_WEIGHT if context.pool.budget.left else 1
     for each in candidates:
@@ -52,9 +52,8 @@ def score(context: RoutingContext, candidates: list[Candidate]) -> None:
         if ahead.next_step_s:
             shared_s = min(ahead.next_step_s, each.wait_s)
             delay_s += _SHARING_COST * shared_s * min(1, own_s / (2 * slo.tpot_s))
-        affinity = moving_cost(context.match, most_cached, cached) if cached < most_cached else 0.0
-        if each.fetch.peer:
-            affinity += _PULLING_SHARE * moving_cost(context.match, cached, each.own_tokens)
+        own = cached - each.fetch.peer_tokens
+        affinity = moving_cost(context.match, most_cached, own) if own < most_cached else 0.0
         if endpoint.adapters and endpoint.adapters.must_load(request.model):
             affinity += _ADAPTER_COST
         step_limit_s = slo.tpot_s * load.tokens_per_step

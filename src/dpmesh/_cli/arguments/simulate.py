@@ -13,6 +13,7 @@ from dpmesh._simulator.profile import read_profile
 from dpmesh._simulator.traffic import BLOCK_TOKENS, PER_SECOND
 from dpmesh._slo import Slo
 from dpmesh.replica._engines.sim.hardware import Hardware, StepTime
+from dpmesh.replica._engines.sim.host import Sharing
 
 MAX_REPLICAS = 1024
 _DEFAULT = " (default: %(default)s)"
@@ -120,6 +121,25 @@ def add(commands: Commands) -> None:
     )
     engines.add_argument(
         "--prefix-caching", action=BooleanOptionalAction, default=True, help="reuse shared prefixes"
+    )
+
+    sharing = parser.add_argument_group("KV sharing", "The default speeds are assumptions.")
+    for flag, name, least, metavar, meaning in (
+        ("--kv-share", "gib", 0, "GIB", "host memory for each replica's KV, which the others can pull"),
+        ("--kv-token-kib", "token_kib", 0.01, "KIB", "the size of one token's KV"),
+        ("--host-gb-s", "host_gb_s", 1e-3, "X", "gigabytes a second from host memory to a GPU"),
+        ("--peer-gb-s", "peer_gb_s", 1e-3, "X", "gigabytes a second that one replica can pull, or give"),
+    ):
+        kind, default = number(float, least, 1e5), getattr(Sharing, name)
+        sharing.add_argument(
+            flag, dest=name, type=kind, default=default, metavar=metavar, help=meaning + _DEFAULT
+        )
+    sharing.add_argument(
+        "--prefill-replicas",
+        type=number(int, 0, MAX_REPLICAS),
+        default=0,
+        metavar="N",
+        help="so many have --role prefill, and the others --role decode",
     )
 
     slo = parser.add_argument_group("SLO", "The scheduler is told it, and each replay is graded by it.")

@@ -22,6 +22,7 @@ from dpmesh._simulator.trace import read_trace
 from dpmesh._simulator.traffic import Traffic
 from dpmesh._slo import TAIL_FACTOR, TAIL_SHARE, Slo
 from dpmesh.replica._engines.sim.hardware import Hardware, StepTime
+from dpmesh.replica._engines.sim.host import Sharing
 
 _PLOTTED_SHARES = (0.25, 0.5, 0.7, 0.85, 1, 1.1)  # of the rate in the answer
 _COLUMNS = {
@@ -35,6 +36,7 @@ _COLUMNS = {
     "CACHED": "{cached_share:.0%}",
     "STALL-P99": "{stall_p99_s:.2f}s",
 }
+_SHARING_COLUMNS = {"FROM-HOST": "{host_share:.0%}", "FROM-PEERS": "{peer_share:.0%}"}
 _UNDERSTOOD = "The trace has {requests:,} requests over {duration_s:,.1f} s, or {rate_rps:.4g} a second.\n"
 Answer = tuple[str, dict[str, Any], list[Result]]  # as a sentence, as JSON, and the replays behind it
 
@@ -59,9 +61,10 @@ async def simulate(args: Namespace) -> None:
     if args.output == "json":
         about = {"engine": "sim", "policy": args.policy, "trace": read}
         return print(json.dumps({**about, **answer, "replays": list(map(asdict, results))}, indent=2))
-    table = Table(*_COLUMNS, box=None, pad_edge=False)
+    columns = _COLUMNS | (_SHARING_COLUMNS if args.gib else {})
+    table = Table(*columns, box=None, pad_edge=False)
     for result in results:
-        table.add_row(*(template.format_map(asdict(result)) for template in _COLUMNS.values()))
+        table.add_row(*(template.format_map(asdict(result)) for template in columns.values()))
     Console(width=200).print(table)
     print(f"\n{sentence} Policy {args.policy}; engine timing is modelled (sim).")
 
@@ -69,6 +72,10 @@ async def simulate(args: Namespace) -> None:
 def _check(args: Namespace) -> None:
     if args.policy not in POLICY_NAMES:
         raise UsageError(f"--policy must be one of {', '.join(POLICY_NAMES)}")
+    if args.prefill_replicas and not args.gib:
+        raise UsageError("--prefill-replicas needs --kv-share, through which a hand-over's KV travels")
+    if args.prefill_replicas and (args.size_for or args.prefill_replicas >= args.replicas):
+        raise UsageError("--prefill-replicas must be below --replicas, and does not go with --size-for")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError("--plot must end in .png, .svg or .pdf")
     if args.plot and not args.plot.parent.is_dir():
@@ -78,16 +85,24 @@ def _check(args: Namespace) -> None:
 
 
 def _scenario(args: Namespace, replicas: int) -> Scenario:
-    step_time, slo, front = (
+    step_time, slo, front, sharing = (
         {field.name: getattr(args, field.name) for field in fields(kind)}
-        for kind in (StepTime, Slo, FrontTime)
+        for kind in (StepTime, Slo, FrontTime, Sharing)
     )
+    sizes = args.max_num_seqs, args.max_num_batched_tokens, args.kv_tokens
     fleet = [
-        Hardware(args.max_num_seqs, args.max_num_batched_tokens, args.kv_tokens, speed, StepTime(**step_time))
+        Hardware(*sizes, speed, StepTime(**step_time), Sharing(**sharing))
         for speed in islice(cycle(args.speed), replicas)
     ]
     timing = args.async_scheduling, args.loop or 0, FrontTime(**front)
-    return Scenario(fleet, args.policy, Slo(**slo), *timing, rebalance=not args.no_rebalance)
+    return Scenario(
+        fleet,
+        args.policy,
+        Slo(**slo),
+        *timing,
+        rebalance=not args.no_rebalance,
+        prefillers=args.prefill_replicas,
+    )
 
 
 def _rate_rps(traffic: Traffic, given: float | str) -> float:
