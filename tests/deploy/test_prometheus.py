@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from dpmesh._errors import MeshError
-from dpmesh.replica._engines.engine import EngineSpec, engine_module
+from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.v1.error_pb2 import INTERNAL
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from tests.support.caller import COMPLETIONS
@@ -58,6 +58,12 @@ async def test_prometheus_scrapes_the_mesh_and_has_all_that_the_dashboard_and_ru
         reply.write(b"vllm:num_requests_running 7\n", last=True)
 
     caller = await mesh.start(*FAST, gate=closed())
+    moving = caller.stub.Generate(GenerateRequest(model="m", text="Once", sampling={"max_tokens": 30_000}))
+    first = (await moving.read()).replica_id
+    second = await mesh.add_replica(*FAST)
+    await caller.client.drain(first, now=True)
+    await until(lambda: second.engine.load().running)
+    moving.cancel()
     monkeypatch.setattr(
         "tests.support.local.EngineSpec", lambda _, *args, **more: EngineSpec("vllm", *args, **more)
     )
@@ -75,12 +81,6 @@ async def test_prometheus_scrapes_the_mesh_and_has_all_that_the_dashboard_and_ru
     await until(until_an_attempt_fails)
     await caller.client.drain(other.id)
     assert [r async for r in caller.stub.Generate(GenerateRequest(model="m", text="Once"))]
-    moving = caller.stub.Generate(GenerateRequest(model="m", text="Once", sampling={"max_tokens": 30_000}))
-    first = (await moving.read()).replica_id
-    second = await mesh.add_replica(*FAST, open_engine=engine_module("sim").open_engine)
-    await caller.client.drain(first, now=True)
-    await until(lambda: second.engine.load().running)
-    moving.cancel()
     async with caller.post(COMPLETIONS, model="absent", prompt="Once") as response:
         assert response.status == 404
 

@@ -19,6 +19,7 @@ from dpmesh._tasks import background
 from dpmesh.client._shim.server import serve_shim
 from dpmesh.replica._engines.engine import EngineSpec
 from dpmesh.scheduler._rpc.monitor import MonitorService
+from dpmesh.v1.fleet_pb2 import ROLE_DECODE, Load
 from dpmesh.v1.inference_pb2 import GenerateRequest
 from dpmesh.v1.inference_pb2_grpc import InferenceStub
 from dpmesh.v1.operations_pb2 import ShimDrainRequest
@@ -208,9 +209,13 @@ async def test_on_a_phone_and_with_two_models_nothing_is_cut_off(browser, mesh):
     await mesh.start(replicas=0)
     models = "meta-llama/Llama-3.3-70B-Instruct", "Qwen/Qwen3-8B"
     replicas = [ready(f"gpu-node-eu-west-018-9f3c-{n}", model=model) for n, model in enumerate(models)]
+    replicas[0].info.role = ROLE_DECODE
+    replicas[0].load.MergeFrom(Load(cached_tokens=10, host_tokens=3, peer_tokens=2))
     cut = "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth + 1 && node.clientWidth).length"
     async with posing(mesh, replicas), dashboard(browser, mesh) as page:
         await page.locator(".tile").first.click()
+        await expect(page.locator("#models")).to_contain_text("50/30/20%")
+        await expect(page.locator(".tile").first).to_contain_text("0 in decode")
         for width in (1280, 360):
             await page.set_viewport_size({"width": width, "height": 1600})
             assert sorted(await page.locator(".tile .model").all_text_contents()) == sorted(models)

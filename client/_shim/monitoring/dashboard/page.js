@@ -159,8 +159,8 @@ function cacheSources(replicas) {
   if (!view.replicas.some(({ cached_tokens }) => cached_tokens.host || cached_tokens.peer)) return {};
   const total = (source) => replicas.reduce((sum, replica) => sum + replica.cached_tokens[source], 0);
   const all = total("gpu") + total("host") + total("peer");
-  const share = (source) => percent((100 * total(source)) / all);
-  return { "Hits from": all ? `GPU ${share("gpu")}, host ${share("host")}, peer ${share("peer")}` : "–" };
+  const shares = ["gpu", "host", "peer"].map((source) => Math.round((100 * total(source)) / all));
+  return { "GPU/host/peer hits": all ? `${shares.join("/")}%` : "–" };
 }
 
 function details(replica) {
@@ -205,8 +205,8 @@ function modelRecord(model) {
     Running: count(model.running),
     Waiting: count(model.queued_requests),
     "Queued tokens": count(model.queued_tokens),
-    "SLO met": attainment(model.slo),
     ...cacheSources(view.replicas.filter((replica) => replica.model === model.model)),
+    "SLO met": attainment(model.slo),
   };
 }
 
