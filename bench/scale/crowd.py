@@ -42,6 +42,9 @@ class Crowd:
     def add_user(self, output_tokens: int) -> None:
         self._ask(turns(len(self._users), output_tokens))
 
+    def engine(self, replica_id: str) -> ClockedEngine:
+        return self._replicas[replica_id].engine
+
     def hear(self, replica_id: str, heartbeat: HeartbeatRequest) -> None:
         """As on a replica, news joins a heartbeat that has yet to be written."""
         unsent = self.outboxes[replica_id].frame(0)
@@ -65,7 +68,9 @@ class Crowd:
             self.assigned += len(frame.assignments)
             for assignment in frame.assignments:
                 assert assignment.HasField("lease"), assignment.error
-                self._replicas[assignment.lease.replica_id].admit(self._users[assignment.id][0])
+                job = self._users[assignment.id][0]
+                job.lease = assignment.lease
+                self._replicas[assignment.lease.replica_id].admit(job)
 
     async def take_commands(self, commands: AsyncIterator) -> None:
         async for command in commands:
