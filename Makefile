@@ -57,6 +57,9 @@ quick: lint
 bench-routing: .venv/dev/installed
 	$(DEV)/python -m bench.routing $(TRACES)
 
+bench-sharing: .venv/dev/installed
+	$(DEV)/python -m bench.routing.sharing $(TRACES)
+
 bench-wide: .venv/dev/installed
 	$(DEV)/python -m bench.wide
 

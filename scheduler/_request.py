@@ -80,6 +80,11 @@ class Request:
         return request
 
     @property
+    def is_after_failure(self) -> bool:
+        """A move is hurried as a retry is, though nothing has failed."""
+        return self.retry and not self.origin
+
+    @property
     def usual_output_tokens(self) -> int:
         median = self.like_outputs[len(self.like_outputs) // 2]
         return min(median, self.max_output_tokens or median)

@@ -23,6 +23,7 @@ from bench.scale.crowd import Crowd, joined
 from dpmesh._net.credentials import Credentials
 from dpmesh._tasks import cancel_and_wait
 from dpmesh.replica._engines.sim.hardware import Hardware, StepTime
+from dpmesh.replica._engines.sim.host import Sharing
 from dpmesh.v1.scheduler_pb2 import StatusRequest
 
 _CREDENTIALS = Credentials("the-benchmark-token")
@@ -38,6 +39,7 @@ class Case:
     users: int
     output_tokens: int
     hardware: Hardware
+    warm_turns: int = 3  # for each user, before anything is measured
 
 
 CASES = {
@@ -46,11 +48,19 @@ CASES = {
     "10,000 queued": Case(64, 64 * 48 + 10_500, 128, Hardware(max_num_seqs=48, step_time=_QUICK)),
     # Its requests are longer, or the crowd would want more than its core, and answer the scheduler late.
     "1,024 replicas": Case(1024, 1024 * 24, 128, Hardware(speed=1 / 10, step_time=_QUICK)),
+    "1,024 replicas, full index": Case(
+        1024,
+        1024 * 24,
+        128,
+        Hardware(speed=1 / 10, step_time=_QUICK, sharing=Sharing(gib=119)),
+        warm_turns=48,
+    ),
     "64 replicas, heartbeats alone": Case(64, 64 * 48, 50_000, Hardware(kv_tokens=10**7)),
     "1,024 replicas, heartbeats alone": Case(
         1024, 1024 * 24, 50_000, Hardware(speed=1 / 10, kv_tokens=10**7)
     ),
 }
+_USUAL_CASES = [name for name, case in CASES.items() if case.warm_turns == Case.warm_turns]  # others are slow
 
 
 @contextmanager
@@ -111,7 +121,7 @@ async def schedule(case: Case, seconds: float) -> dict[str, float]:
             for user in range(case.users):
                 crowd.add_user(case.output_tokens)
                 await asyncio.sleep(0.02 * (user % 100 == 0))
-            warm = case.users * (1 if case.output_tokens > 1000 else 3)
+            warm = case.users * (1 if case.output_tokens > 1000 else case.warm_turns)
             while crowd.assigned < warm:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
             while crowd.heartbeats < _WARM_HEARTBEATS * case.replicas:  # noqa: ASYNC110
@@ -165,7 +175,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.scale", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=4, help="measured in each case and round")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=_USUAL_CASES, metavar="CASE")
     args = parser.parse_args()
     rounds = defaultdict(list)
     for _ in range(args.rounds):

@@ -30,7 +30,7 @@ GONE = Extent()
 
 
 class _Held(NamedTuple):
-    """One request's blocks."""
+    """The blocks of one request, in their order."""
 
     keys: Sequence[Hashable]
     ends: Sequence[int]  # in tokens, for each key

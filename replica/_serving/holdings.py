@@ -15,7 +15,7 @@ _MAX_UNHELD = 2048  # prompts that are yet to be computed, or whose output may y
 
 
 @dataclass(slots=True)
-class _Prompt:
+class _Description:
     """What a scheduler that did not place a request must be told about it."""
 
     demand: bytes  # serialized, which is smaller, and keeps no frame alive
@@ -28,8 +28,8 @@ class HoldingReports:
     """Keeps the caller's hashes for each of the engine's holdings."""
 
     def __init__(self) -> None:
-        self._held: dict[int, _Prompt] = {}
-        self._unheld: dict[int, _Prompt] = {}  # the oldest is first
+        self._held: dict[int, _Description] = {}
+        self._unheld: dict[int, _Description] = {}  # the oldest is first
         self._undescribed: dict[int, None] = {}
         self._stream = self._reported_stream = 0
 
@@ -42,7 +42,9 @@ class HoldingReports:
         """Returns the request's `Work.holding_id`. A stub gives its hashes only to the scheduler."""
         hashed = 0 < len(demand.prefix_hashes) <= MAX_PREFIX_HASHES >= len(demand.prefix_ends)
         if holding_id := lease_id or (secrets.randbits(64) if hashed else 0):
-            prompt = _Prompt(demand.SerializeToString() if hashed else b"", self._stream if lease_id else -1)
+            prompt = _Description(
+                demand.SerializeToString() if hashed else b"", self._stream if lease_id else -1
+            )
             self._set_aside(holding_id, prompt)
         return holding_id
 
@@ -75,7 +77,7 @@ class HoldingReports:
             holding.demand.MergeFromString(prompt.demand)
         return bool(self._undescribed)
 
-    def _set_aside(self, holding_id: int, prompt: _Prompt) -> None:
+    def _set_aside(self, holding_id: int, prompt: _Description) -> None:
         self._unheld[holding_id] = prompt
         if len(self._unheld) > _MAX_UNHELD:
             del self._unheld[next(iter(self._unheld))]

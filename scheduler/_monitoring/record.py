@@ -60,7 +60,11 @@ class RequestLog:
             old = self._recent.popleft()
             request, leased = old.entry.request, old.leased
             began_at = leased.first_token_at if leased and leased.found_tokens is not None else math.inf
-            if request.retry or (leased and leased.lost) or began_at >= request.arrived_at + _SLOW_START_S:
+            if (
+                request.is_after_failure
+                or (leased and leased.lost)
+                or began_at >= request.arrived_at + _SLOW_START_S
+            ):
                 self._troubled.append(old)
 
     def explain(self, request_id: str, now: float) -> pb.Explanation:
@@ -76,7 +80,7 @@ def _attempt(record: Record, now: float) -> pb.Attempt:
         model=request.model,
         tenant=request.tenant,
         batch=request.batch,
-        retry=request.retry,
+        retry=request.is_after_failure,
         outcome=_outcome(record),
         refusal=record.refusal,
         queued_s=min(now, record.answered_at) - request.asked_at,

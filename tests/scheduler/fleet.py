@@ -34,6 +34,7 @@ class Fleet:
         max_loras=0,
         context=32_768,
         about=None,
+        kv_format=0,
         **load,
     ):
         capacity = pb.Capacity(
@@ -43,6 +44,8 @@ class Fleet:
             kv_tokens=16 * blocks,
             max_model_len=context,
             max_loras=max_loras,
+            kv_format=kv_format,
+            kv_address=f"{name}:5710" if kv_format else "",
         )
         self._infos[name] = pb.ReplicaInfo(
             id=name, incarnation=next(self._ids), models=models, capacity=capacity, **about or {}
@@ -61,6 +64,8 @@ class Fleet:
         state=pb.REPLICA_STATE_READY,
         sequence=None,
         info=None,
+        afresh=False,
+        holdings=(),
         **load,
     ):
         capacity = self._infos[name].capacity
@@ -74,9 +79,15 @@ class Fleet:
             acknowledged=ack,
             ended=ended,
             output_tokens=outputs,
+            holdings_afresh=afresh,
         )
-        for lease_id, tokens, cached in first:
-            heartbeat.first_tokens.add(lease_id=lease_id, prompt_tokens=tokens, cached_tokens=cached)
+        for lease_id, tokens, cached, *fetched in first:
+            fetched = dict(zip(("host_tokens", "peer_tokens", "fetch_s"), fetched, strict=False))
+            heartbeat.first_tokens.add(
+                lease_id=lease_id, prompt_tokens=tokens, cached_tokens=cached, **fetched
+            )
+        for key, gpu, host in holdings:
+            heartbeat.holdings.add(id=key, gpu_tokens=gpu, host_tokens=host)
         self.note(self.core.heartbeat(name, heartbeat, self.now))
 
     def leave(self, name):

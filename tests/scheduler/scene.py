@@ -9,10 +9,10 @@ from dpmesh._simulator.traffic import Arrival, pieces
 
 
 class Scene(SimMesh):
-    def __init__(self, *fleet, plans_ahead=False):
+    def __init__(self, *fleet, plans_ahead=False, **options):
         clock = Clock()
         self.engines = [ClockedEngine(clock, hardware, plans_ahead) for hardware in fleet]
-        super().__init__(clock, self.engines)
+        super().__init__(clock, self.engines, **options)
         self._ids, self._fields = count(1), {}
 
     def send(self, prompt_tokens, output_tokens, blocks=(), **fields):

@@ -53,7 +53,7 @@ def test_gpus_that_no_driver_describes_do_not_pass_and_neither_do_shared_cores()
 async def test_memory_that_stays_on_a_replicas_gpu_fails_and_on_another_does_not(monkeypatch):
     monkeypatch.setattr(memory, "FREEING_LIMIT_S", 1)
     monkeypatch.setattr(driver, "survey", lambda: IDLE)
-    holdings = memory.Holdings()
+    holdings = memory.GpuMemory()
     monkeypatch.setattr(driver, "survey", lambda: loaded([], [], used=(0, 2)))
     holdings.gpus = {"0"}
     assert "1 GPU(s) are as free as before" in await holdings.check_freed()

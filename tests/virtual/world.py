@@ -62,11 +62,11 @@ class World:
         async with serve_scheduler(Address(host, 7070), self.settings, NO_TRACER):
             await asyncio.Future()
 
-    def add_replica(self, *flags, model="m", host=None, up=None, open_engine=None, **settings):
+    def add_replica(self, *flags, model="m", host=None, up=None, open_engine=None, kv_share=0, **settings):
         host = host or f"replica{len(self._mains)}"
 
         async def main():
-            spec = EngineSpec("sim", model, flags=["--seed=0", *map(str, flags)])
+            spec = EngineSpec("sim", model, flags=["--seed=0", *map(str, flags)], kv_share_gib=kv_share)
             where = parse_schedulers(self.addresses), Address(host, 0), None, host
             async with serve_replica(
                 ReplicaSettings(spec, *where, **settings), NO_TRACER, open_engine

@@ -66,8 +66,9 @@ class Batcher:
         if not self.host or (plan and plan.skip_host):
             return 0.0
         gpu = self.kv.lookup(seq.pieces)[0]
-        own = max(gpu, self.host.lookup(seq.pieces))
-        pulled = min(plan.peer_tokens, seq.prompt_tokens + seq.generated) if plan and plan.peer_address else 0
+        most = seq.prompt_tokens + seq.generated - 1  # the last token is always computed
+        own = max(gpu, min(most, self.host.lookup(seq.pieces)))
+        pulled = min(plan.peer_tokens, most) if plan and plan.peer_address else 0
         seq.fetched = self.host.transfer(own - gpu, max(0, pulled - own), now, peer.host if peer else None)
         if seq.fetched.fetch_s:
             seq.fetched_end = own + seq.fetched.peer_tokens

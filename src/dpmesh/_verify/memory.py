@@ -14,7 +14,7 @@ FREEING_LIMIT_S = 15
 _SLACK_BYTES = 128 << 20  # less than any CUDA context
 
 
-class Holdings:
+class GpuMemory:
     """What this process's descendants have held, each time that it has looked."""
 
     def __init__(self) -> None:

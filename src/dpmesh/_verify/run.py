@@ -17,7 +17,7 @@ from dpmesh._verify.answers import ANSWER_TOKENS, PROMPTS, count_swaps
 from dpmesh._verify.check import NAMES, CannotRun, Check, Failed, time_limit
 from dpmesh._verify.completions import Completions, GreedyAnswer, all_of
 from dpmesh._verify.fleet import Aim, Fleet, engine_of
-from dpmesh._verify.memory import Holdings
+from dpmesh._verify.memory import GpuMemory
 from dpmesh._verify.plain import PlainVllm
 from dpmesh._verify.profiling import Profiler
 from dpmesh.client._offline.private import PrivateMesh, private_mesh
@@ -39,7 +39,7 @@ class Verification:
         self._config, self._logs, self._say = config, logs, say
         self._checks: dict[str, Check] = {}
         self.profile: Profile | None = None
-        self._holdings, self._began, self._limit_s = Holdings(), time.monotonic(), 0.0
+        self._holdings, self._began, self._limit_s = GpuMemory(), time.monotonic(), 0.0
         # What the mesh did, for plain vLLM to judge.
         self._answers: dict[str, list[GreedyAnswer]] = {}
         self._speed: overhead.Performance | None = None

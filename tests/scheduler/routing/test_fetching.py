@@ -1,0 +1,104 @@
+"""The scheduler chooses among host memory, a peer and computing, and hands requests over."""
+
+import random
+
+import pytest
+
+from dpmesh.replica._engines.sim.hardware import Hardware
+from dpmesh.replica._engines.sim.host import Sharing
+from dpmesh.v1 import fleet_pb2 as pb
+from tests.scheduler.fleet import Fleet
+from tests.scheduler.prefix.test_holdings import held
+from tests.scheduler.scene import Scene, homes
+
+
+def lease_on(fleet, name, prefix=1):
+    key = fleet.ask_on(name, tokens=4096, prefix=prefix)
+    fleet.release(key)
+    return fleet.answers[key].lease
+
+
+def test_a_prefix_in_host_memory_keeps_its_affinity():
+    fleet = Fleet()
+    for name in "abc":
+        fleet.join(name, afresh=True)
+    held(fleet, "b", 1, gpu=0, host=2048)
+    lease = fleet.answers[fleet.ask(tokens=4096, prefix=1)].lease
+    assert (lease.replica_id, lease.cached_tokens, lease.HasField("fetch")) == ("b", 2048, False)
+
+
+def test_a_replica_pulls_from_the_peer_with_the_most_in_host_memory():
+    fleet = Fleet()
+    for name in "abc":
+        fleet.join(name, afresh=True, kv_format=1, about={"kv_ticket": name.encode()})
+    held(fleet, "a", 1, gpu=0, host=1536)
+    held(fleet, "b", 1, gpu=2048, host=1024)
+    fetch = (lease := lease_on(fleet, "c")).fetch
+    assert (fetch.peer_id, fetch.peer_address, fetch.peer_ticket) == ("a", "a:5710", b"a")
+    assert fetch.peer_tokens == lease.cached_tokens == 1536
+    assert not lease_on(fleet, "b").HasField("fetch")
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"kv_format": 2}, {"kv_format": 0}, {"about": {"weights": 5}}, {"about": {"weight_version": 1}}],
+    ids=str,
+)
+def test_kv_is_not_pulled_across_formats_or_weights(other):
+    fleet = Fleet()
+    fleet.join("a", afresh=True, kv_format=1)
+    fleet.join("b", afresh=True, **{"kv_format": 1} | other)
+    held(fleet, "a", 1, gpu=2048, host=2048)
+    assert not lease_on(fleet, "b").HasField("fetch")
+
+
+def test_a_draining_peer_still_gives_and_an_unhealthy_one_does_not():
+    fleet = Fleet()
+    for name in "ab":
+        fleet.join(name, afresh=True, kv_format=1)
+    held(fleet, "a", 1, gpu=2048, host=2048)
+    for state, peer in ((pb.REPLICA_STATE_DRAINING, "a"), (pb.REPLICA_STATE_UNHEALTHY, "")):
+        fleet.beat("a", state=state)
+        assert lease_on(fleet, "b").fetch.peer_id == peer
+
+
+@pytest.mark.parametrize("way", ["host", "peer"])
+def test_a_slow_way_is_turned_off_and_comes_back_once_it_is_quick(way):
+    fleet = Fleet()
+    for name in "ab":
+        fleet.join(name, afresh=True, kv_format=1)
+    held(fleet, "b" if way == "host" else "a", 1, gpu=0, host=2048)
+
+    def fetches(fetch_s):
+        key = fleet.ask_on("b", tokens=4096, prefix=1)
+        tokens, fetch = fleet.answers[key].lease.cached_tokens, fleet.answers[key].lease.fetch
+        assert fetch.skip_host == (way == "host" and not tokens)
+        fetched = (tokens, 0) if way == "host" else (0, tokens)
+        fleet.beat("b", ack=[key], first=[(key, 4096, tokens, *fetched, fetch_s * bool(tokens))], ended=[key])
+        return bool(tokens)
+
+    assert 2 <= sum(fetches(2.0) for _ in range(100)) <= 5
+    assert [fetches(0.005) for _ in range(500)][-20:] == [True] * 20
+
+
+@pytest.mark.parametrize("replicas", [4, 40])
+def test_roles_split_every_request_and_its_kv_goes_along(replicas):
+    scene = Scene(*[Hardware(sharing=Sharing(gib=8))] * replicas, prefillers=replicas // 2)
+    rng, jobs = random.Random(0), []
+    for _ in range(80):
+        jobs.append(scene.send(rng.randint(1000, 4000), 100))
+        scene.run(0.05)
+    scene.run()
+    loads = [engine.batcher.load() for engine in scene.engines]
+    assert all(job.moves == 1 and not job.refused for job in jobs)
+    assert min(map(int, homes(jobs))) >= replicas // 2
+    assert len(homes(jobs)) > 1
+    assert sum(load.prefilled_tokens for load in loads[replicas // 2 :]) == len(jobs)
+
+
+@pytest.mark.parametrize("role", [pb.ROLE_PREFILL, pb.ROLE_DECODE])
+def test_a_fleet_with_one_role_serves_without_handing_over(role):
+    fleet = Fleet()
+    fleet.join("a", about={"role": role})
+    assert not fleet.answers[key := fleet.ask()].lease.hand_over
+    assert fleet.where(key) == "a"
