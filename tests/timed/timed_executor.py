@@ -7,7 +7,7 @@ both. As in vLLM's V2 runner, seeded noise depends on the position, and a penalt
 TIMED_SPEED scales the pace, TIMED_STEP_US lists other step costs, TIMED_KV_TOKENS sizes
 the cache, TIMED_FIRST_WORD shifts the tokens, and TIMED_REQUEST_LOG names a file that gets each request's
 sampling parameters. Reloading takes TIMED_RELOAD_S, after which a file named `salt` among the weights changes
-the greedy tokens.
+the greedy tokens. With a KV connector, `timed_kv` gives it a cache.
 """
 
 import json
@@ -18,6 +18,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import timed_kv
 import torch
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.executor.abstract import Executor
@@ -89,16 +90,17 @@ class TimedExecutor(Executor):
         self.rng = random.Random(self.model_config.seed)
         self.device = ThreadPoolExecutor(1)
         self.free_at = 0.0
-        self.unsampled = None
+        self.unsampled = self.cache = self.transfers = None
         block_tokens = self.cache_config.block_size
         spec = AttentionSpec(block_size=block_tokens, num_kv_heads=1, head_size=64, dtype=torch.float16)
         self.answers = {
-            "get_kv_cache_layer_configs": {"layers.0.attn": FullAttentionManager.layer_config(spec)},
+            "get_kv_cache_layer_configs": {timed_kv.LAYER: FullAttentionManager.layer_config(spec)},
             "get_supported_kv_cache_layouts": ["LBHNC"],
-            "determine_available_memory": KV_TOKENS * 2 * 64 * 2,
+            "determine_available_memory": KV_TOKENS * timed_kv.TOKEN_BYTES,
             "extensible_kv_cache_unsupported_reason": "there is no device",
             "compile_or_warm_up_model": CompilationTimes(0, 0),
             "get_supported_tasks": ("generate",),
+            "add_lora": True,
         }
 
     @classmethod
@@ -113,12 +115,19 @@ class TimedExecutor(Executor):
             time.sleep(float(os.environ.get("TIMED_RELOAD_S", 0)))
             if folder := (kwargs or {}).get("weights_path"):
                 self.salt = int(Path(folder, "salt").read_text())
-        answer = [self.answers.get(method)]
+        if method == "initialize_from_config" and self.vllm_config.kv_transfer_config:
+            self.cache = timed_kv.Cache(self.vllm_config, args[0][0], SPEED)
+        is_for_cache = method in ("count_tokens", "spoil_host_memory", "signal_mid_transfer")
+        answer = [getattr(self.cache, method)(*args) if is_for_cache else self.answers.get(method)]
         return resolved(answer) if non_block else answer
 
     def execute_model(self, scheduler_output, non_block=False):
         self.unsampled, duration_s = self.step(scheduler_output)
-        output = None if self.unsampled else ModelRunnerOutput(req_ids=[], sampled_token_ids=[])
+        if self.cache:
+            for request_id in self.cache.step(scheduler_output, self.salt):
+                self.requests[request_id].digest += 1
+            self.transfers = self.cache.results(scheduler_output)
+        output = None if self.unsampled else self.output([], [], None)
         if self.unsampled:
             self.free_at = max(self.free_at, time.monotonic()) + duration_s / SPEED
         return resolved(output) if non_block else output
@@ -134,10 +143,20 @@ class TimedExecutor(Executor):
             [self.requests[key].sample(masks.get(key))] if is_due else []
             for key, is_due in self.unsampled.items()
         ]
-        logprobs = self.logprobs(request_ids, sampled)
-        output = ModelRunnerOutput(req_ids=request_ids, sampled_token_ids=sampled, logprobs=logprobs)
+        for request_id, tokens in zip(request_ids, sampled, strict=True) if self.cache else ():
+            if tokens:
+                self.cache.patterns[request_id].add(*tokens)
+        output = self.output(request_ids, sampled, self.logprobs(request_ids, sampled))
         future = self.device.submit(self.deliver, output, self.free_at)
         return future if non_block else future.result()
+
+    def output(self, request_ids, sampled, logprobs):
+        return ModelRunnerOutput(
+            req_ids=request_ids,
+            sampled_token_ids=sampled,
+            logprobs=logprobs,
+            kv_connector_output=self.transfers,
+        )
 
     @staticmethod
     def deliver(output, due):

@@ -21,18 +21,21 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.logger import configure_logging_from_args
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.torch_utils import startup_omp_num_threads
-from vllm.v1.metrics.loggers import StatLoggerBase
 
 from dpmesh._errors import MeshError
+from dpmesh._process.shared_memory import naming_memory
 from dpmesh._routes import RESPONSES, ROUTES
 from dpmesh.replica._engines.engine import EngineSpec, HttpReply, LoadedAdapter, Work
 from dpmesh.replica._engines.fingerprint import cached_commit, fingerprint, identity
+from dpmesh.replica._engines.holdings import Extent
 from dpmesh.replica._engines.scratch import scratch_folder
 from dpmesh.replica._engines.vllm import adapters, asgi, compat, extending, flags, neighbours, typed
 from dpmesh.replica._engines.vllm.continuing.trial import find_continuation
+from dpmesh.replica._engines.vllm.kv import sharing
+from dpmesh.replica._engines.vllm.kv.cache import CoreCache
 from dpmesh.replica._engines.vllm.offline.routes import add_routes
 from dpmesh.replica._engines.vllm.pausing import VllmPausing
-from dpmesh.replica._engines.vllm.progress import PrefillProgress
+from dpmesh.replica._engines.vllm.progress import StepListener
 from dpmesh.replica._engines.vllm.proxy import EngineProxy
 from dpmesh.replica._engines.vllm.silence import Silence, compile_caches
 from dpmesh.v1.error_pb2 import REPLICA_LOST
@@ -44,36 +47,6 @@ _DEATH_CHECK_INTERVAL_S = 0.1  # vLLM has a flag for it, and no event
 _MEDIA = re.compile(r'"\w*(image|audio|video|file|source|embeds|features|uuid)\w*":')  # as a key in JSON
 # The engine takes no step while it carries these out.
 _SLOW_ORDERS = ("/start_profile", "/stop_profile", "/collective_rpc", "/init_weight_transfer_engine")
-_UNKNOWN_STEP = PrefillProgress(0, 0, 0)  # under a --scheduler-cls that does not derive from vLLM's
-
-
-class _StepListener(StatLoggerBase):
-    """Keeps one engine core's latest stats. An exception here would end every stream."""
-
-    def __init__(self, on_step: Callable[[], None], has_progress: bool) -> None:
-        self._on_step = on_step
-        self._has_progress = has_progress
-        self.running = self.done_tokens = 0
-        self.counters = Load()
-        self.kv_usage = 0.0
-
-    def log_engine_initialized(self) -> None:
-        pass
-
-    def record(self, scheduler_stats: Any, iteration_stats: Any, *_args: Any, **_kwargs: Any) -> None:
-        counters = self.counters
-        if iteration_stats is not None:
-            counters.decoded_tokens += iteration_stats.num_generation_tokens
-            counters.cached_tokens += iteration_stats.prompt_token_stats.cached_tokens
-        if scheduler_stats is not None:
-            step = PrefillProgress.taken_from(scheduler_stats) if self._has_progress else _UNKNOWN_STEP
-            counters.steps += 1
-            counters.busy_s += step.step_us / 1e6
-            counters.prefilled_tokens += step.prefill_tokens
-            self.done_tokens = step.done_tokens
-            self.running = scheduler_stats.num_running_reqs
-            self.kv_usage = scheduler_stats.kv_cache_usage
-            self._on_step()
 
 
 class VllmEngine(VllmPausing):
@@ -88,22 +61,27 @@ class VllmEngine(VllmPausing):
         flags.check_experts(args)
         engine_args = AsyncEngineArgs.from_cli_args(args)
         compat.cli_args.propagate_flash_late_interaction(args, engine_args)
-        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         self._ports = ExitStack()
-        neighbours.take_own_ports(config, self._ports)
-        has_progress, self._resumes = extending.extend(config)
-
-        self._listeners: list[_StepListener] = []
+        self._listeners: list[StepListener] = []
 
         def after_step() -> None:
             self._proxy.report_first_tokens()
             on_step()
 
-        def listener(_config: Any, _engine_index: int) -> _StepListener:
-            self._listeners.append(_StepListener(after_step, has_progress))
+        def listener(_config: Any, _engine_index: int) -> StepListener:
+            self._listeners.append(StepListener(after_step, is_extended))
             return self._listeners[-1]
 
-        with neighbours.sharing_cores(startup_omp_num_threads):
+        with ExitStack() as loading:
+            if spec.kv_share_gib:
+                engine_args.kv_transfer_config = sharing.connector(
+                    spec, loading.enter_context(naming_memory())
+                )
+            config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+            neighbours.take_own_ports(config, self._ports)
+            is_extended, self._resumes = extending.extend(config)
+            kv_address = sharing.add_peers(config, spec.kv_host, is_extended) if spec.kv_share_gib else ""
+            loading.enter_context(neighbours.sharing_cores(startup_omp_num_threads))
             self._llm = AsyncLLMEngine.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,
@@ -115,7 +93,8 @@ class VllmEngine(VllmPausing):
         self.weights = _weights(config, args.chat_template)
         self._silence, self._looking = Silence(compile_caches(os.environ)), ThreadPoolExecutor(1)
         self._orders = 0  # of _SLOW_ORDERS, under way
-        self._proxy = EngineProxy(self._llm)
+        self._cache = CoreCache(self._llm, self.weights, is_extended=is_extended, kv_address=kv_address)
+        self._proxy = EngineProxy(self._llm, self._cache)
         self._has_middleware = bool(args.middleware or envs.VLLM_DEBUG_LOG_API_SERVER_RESPONSE)
         self._spec_version = asgi.spec_version_for(has_middleware=self._has_middleware)
         self._reads_ahead = self._has_middleware or bool(getattr(args, "sse_keep_alive_interval", 0))
@@ -127,11 +106,19 @@ class VllmEngine(VllmPausing):
     def models(self) -> Sequence[str]:
         return [*self._names, *self.adapters]
 
+    @property
+    def follows_cache(self) -> bool:
+        return self._cache.is_followed
+
+    def take_holdings(self) -> Mapping[int, Extent]:
+        return self._cache.take_holdings()
+
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         llm = self._llm
         try:
             await llm.reset_mm_cache()
+            await self._cache.open(self.capacity, len(self._listeners))
             tasks = await llm.get_supported_tasks()
             self._app = app = build_app(self._args, tasks, llm.model_config)
             trusted = os.environ.get("FORWARDED_ALLOW_IPS", "127.0.0.1")  # uvicorn's own default

@@ -10,18 +10,22 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from dpmesh.replica._engines.vllm.continuing import resuming
+from dpmesh.replica._engines.vllm.kv.fetching import FetchesKv
+from dpmesh.replica._engines.vllm.kv.following import FollowsBlocks
+from dpmesh.replica._engines.vllm.kv.salting import SaltsHashes
 from dpmesh.replica._engines.vllm.progress import ReportsProgress
 
 _AND = "+"
 
 
 def extend(config: Any) -> tuple[bool, bool]:
-    """Changes the config. Returns whether the engine will report progress, and whether it may resume."""
+    """Changes the config. Returns whether the scheduler has the additions, and whether it may resume."""
     own = config.scheduler_config.get_scheduler_cls()
     if not issubclass(own, Scheduler):
         return False, False
     resumes = resuming.fits(own)
-    additions = (ReportsProgress, resuming.ResumesSequences) if resumes else (ReportsProgress,)
+    additions: list[type] = [SaltsHashes, FetchesKv] if config.kv_transfer_config else []
+    additions += [FollowsBlocks, ReportsProgress, *[resuming.ResumesSequences] * resumes]
     config.scheduler_config.scheduler_cls = _name_of(*map(_path, (*additions, own)))
     if resumes and resuming.has_old_runner(config):
         parallel = config.parallel_config

@@ -19,6 +19,7 @@ from dpmesh.replica._engines.ranks import read_ranks
 from dpmesh.replica._engines.vllm import adapters
 from dpmesh.replica._engines.vllm.compat import cli_args
 from dpmesh.replica._engines.vllm.devices import on_platform
+from dpmesh.replica._engines.vllm.kv import sharing
 
 _log = logging.getLogger(__name__)
 
@@ -55,6 +56,8 @@ def parse(spec: EngineSpec) -> Namespace:
 
     if os.environ.get("VLLM_API_KEY"):
         raise UsageError("VLLM_API_KEY cannot take effect: set it for `dpctl up`, `scheduler` or `shim`")
+    if spec.kv_share_gib:
+        sharing.check_flags(args)
     args.root_path, args.allowed_origins, args.allow_credentials = None, [], False  # they are the shim's
     if spec.name:
         args.served_model_name = list(dict.fromkeys([spec.name, *(args.served_model_name or ())]))

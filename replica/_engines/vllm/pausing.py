@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 from dpmesh.replica._engines.engine import WeightsError
 from dpmesh.replica._engines.fingerprint import fingerprint, identity
+from dpmesh.replica._engines.vllm.kv.cache import CoreCache
 from dpmesh.replica._engines.vllm.proxy import EngineProxy
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
@@ -22,7 +23,9 @@ class VllmPausing:
 
     _llm: Any
     _proxy: EngineProxy
+    _cache: CoreCache
     _has_kv_cache = True
+    _loaded_identity = 0  # of files that it has loaded and has yet to give a version
 
     @property
     def can_sleep(self) -> bool:
@@ -47,10 +50,13 @@ class VllmPausing:
     async def load_weights(self, place: str | None) -> None:
         await self._llm.pause_generation(mode="keep", clear_cache=True)  # vLLM may then borrow its memory
         await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": place})
+        self._loaded_identity = fingerprint(await asyncio.to_thread(identity, place)) if place else 0
 
     async def take_version(self, version: int) -> None:
         if not await self._llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise RuntimeError("the prefix cache could not be cleared")
+        await self._cache.take_version(version, self._loaded_identity)
+        self._loaded_identity = 0
         await self._llm.reset_encoder_cache()
         await self._llm.update_weight_version(str(version))
 

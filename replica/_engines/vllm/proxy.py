@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import aclosing
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
@@ -18,6 +18,7 @@ from dpmesh.replica._engines.vllm.continuing import ids
 from dpmesh.replica._engines.vllm.continuing.prompt import ContinuedPrompt, Submit, can_continue
 from dpmesh.replica._engines.vllm.continuing.recording import Outputs, Recorder, Turns
 from dpmesh.replica._engines.vllm.continuing.resuming import OUTPUT_KEY
+from dpmesh.replica._engines.vllm.kv.cache import CoreCache
 from dpmesh.v1.error_pb2 import REPLICA_LOST
 from dpmesh.v1.fleet_pb2 import CONTINUATION_EXACT, CONTINUATION_NONE
 
@@ -31,6 +32,12 @@ class _Answer:
         self.ids = ids.AnswerIds(work.journal)
         self.prompts = 0
         self.has_begun = False
+        self._holding_id = work.holding_id
+
+    def take_holding_id(self) -> int:
+        """It is for the first prompt."""
+        holding_id, self._holding_id = self._holding_id, 0
+        return holding_id
 
     @cached_property
     def turns(self) -> Turns:
@@ -50,8 +57,8 @@ _current: ContextVar[_Answer] = ContextVar("answer")
 class EngineProxy:
     """What vLLM's app takes for its engine. All but `generate` and `encode` passes straight through."""
 
-    def __init__(self, llm: Any) -> None:
-        self._llm = llm
+    def __init__(self, llm: Any, cache: CoreCache) -> None:
+        self._llm, self._cache = llm, cache
         self._attempts = count()
         self._prefilling: dict[str, Work] = {}
         self._followers: dict[str, Callable[[Any], None]] = {}
@@ -63,6 +70,7 @@ class EngineProxy:
 
         def add_and_show(request: Any, *args: Any, **kwargs: Any) -> None:
             add_request(request, *args, **kwargs)
+            cache.put_order(request)
             if follow := self._followers.get(request.external_req_id):
                 follow(processor.request_states[request.request_id])
 
@@ -91,9 +99,9 @@ class EngineProxy:
             raise VLLMValidationError(f"the extra argument {OUTPUT_KEY!r} is dpmesh's own")
         if lora := options.get("lora_request"):
             journal.bind_adapter(self.adapter_versions.get(lora.lora_int_id, 0))
-
-        def submit(prompt: Any, params: Any, done: int, follow: Callable[[Any], None] | None) -> Outputs:
-            return self._submit(self._llm.generate, work, prompt, params, request_id, options, done, follow)
+        submit = partial(
+            self._submit, self._llm.generate, work, answer.take_holding_id(), request_id, options
+        )
 
         if answer.has_begun:  # this prompt depends on what a tool or an earlier prompt gave
             journal.give_up()
@@ -127,8 +135,9 @@ class EngineProxy:
                 yield output
 
     def encode(self, prompt: Any, pooling_params: Any, request_id: str, **options: Any) -> Outputs:
-        work = _current.get().work
-        return self._submit(self._llm.encode, work, prompt, pooling_params, request_id, options, 0, None)
+        answer = _current.get()
+        submit = partial(self._submit, self._llm.encode, answer.work, answer.take_holding_id(), request_id)
+        return submit(options, prompt, pooling_params, 0, None)
 
     async def abort_all(self) -> None:
         self._aborted.update(running := list(self._llm.output_processor.external_req_ids))
@@ -140,28 +149,36 @@ class EngineProxy:
         for engine_id in list(self._prefilling):
             for internal_id in processor.external_req_ids.get(engine_id, ())[:1]:
                 if (state := processor.request_states.get(internal_id)) and not state.is_prefilling:
-                    self._prefilling.pop(engine_id).on_first_token(state.prompt_len, state.num_cached_tokens)
+                    self._report_first_token(engine_id, state.prompt_len, state.num_cached_tokens)
+
+    def _report_first_token(self, engine_id: str, prompt_tokens: int, cached_tokens: int) -> None:
+        if work := self._prefilling.pop(engine_id, None):
+            work.fetched = self._cache.fetched(engine_id, cached_tokens)
+            work.on_first_token(prompt_tokens, cached_tokens)
 
     async def _submit(
         self,
         run: Any,
         work: Work,
-        prompt: Any,
-        params: Any,
+        holding_id: int,
         request_id: str,
         options: Any,
+        prompt: Any,
+        params: Any,
         done: int,
         follow: Callable[[Any], None] | None,
     ) -> Outputs:
         """`done` counts an earlier replica's output. `follow` gets vLLM's state for each sequence."""
+        lora = options.get("lora_request")
         if work.check_only:
             tasks = await self._llm.get_supported_tasks()
-            lora = options.get("lora_request")
             self._llm.input_processor.process_inputs(request_id, prompt, params, tasks, lora_request=lora)
             await work.stop_if_check()
         engine_id = f"{request_id}.{next(self._attempts)}"  # or aborting one attempt would abort its retry
         work.on_submit()  # the engine takes the request on the first iteration, not on the call
         self._prefilling[engine_id], started = work, False
+        adapter_version = self.adapter_versions.get(lora.lora_int_id, 0) if lora else 0
+        self._cache.expect(engine_id, work, holding_id, adapter_version)
         if follow:
             self._followers[engine_id] = follow
         try:
@@ -169,9 +186,8 @@ class EngineProxy:
                 async for output in outputs:
                     if not started:
                         started = True
-                        if self._prefilling.pop(engine_id, None):
-                            prompt_tokens = len(output.prompt_token_ids or ()) + done
-                            work.on_first_token(prompt_tokens, output.num_cached_tokens or 0)
+                        prompt_tokens = len(output.prompt_token_ids or ()) + done
+                        self._report_first_token(engine_id, prompt_tokens, output.num_cached_tokens or 0)
                         if done and params.output_kind != RequestOutputKind.DELTA:
                             work.output_tokens -= done
                     if isinstance(output.outputs, list):
@@ -189,6 +205,7 @@ class EngineProxy:
             self._prefilling.pop(engine_id, None)
             self._followers.pop(engine_id, None)
             self._aborted.discard(engine_id)
+            self._cache.forget(engine_id)
             # vLLM counts a request for ever if it fails, or is cancelled, on the way to the engine core.
             if not started and not self._llm.errored:
                 await self._llm.abort(engine_id)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from dpmesh._errors import UsageError
+from dpmesh._process.shared_memory import remove_abandoned
 
 GIB = 1 << 30
 # Each has its folder under /sys/fs/cgroup, its files of the limit and the use, and the prefix of its counts.
@@ -33,6 +34,7 @@ class FreeMemory(NamedTuple):
 
 def free_memory(root: Path = Path("/")) -> FreeMemory:
     """The tightest of the host's memory, the limits of this process's cgroups, and the size of /dev/shm."""
+    remove_abandoned(root / "dev/shm")  # or a replica that was killed as it loaded could not start again
     found = [FreeMemory(psutil.virtual_memory().available / GIB, "this host", "run fewer replicas here")]
     for free in _free_in_cgroups(root):
         remedy = "raise the memory limit of its container or job"

@@ -1,0 +1,1 @@
+"""Follows vLLM's prefix cache, and shares it with other replicas through vLLM's offloading connector."""
