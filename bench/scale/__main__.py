@@ -40,6 +40,7 @@ class Case:
     output_tokens: int
     hardware: Hardware
     warm_turns: int = 3  # for each user, before anything is measured
+    chat_turns: int = 5  # at most; a chat leaves one entry in the index however long it is
 
 
 CASES = {
@@ -53,7 +54,8 @@ CASES = {
         1024 * 24,
         128,
         Hardware(speed=1 / 10, step_time=_QUICK, sharing=Sharing(gib=119)),
-        warm_turns=48,
+        warm_turns=20,
+        chat_turns=1,
     ),
     "64 replicas, heartbeats alone": Case(64, 64 * 48, 50_000, Hardware(kv_tokens=10**7)),
     "1,024 replicas, heartbeats alone": Case(
@@ -119,7 +121,7 @@ async def schedule(case: Case, seconds: float) -> dict[str, float]:
                     break
             watching.cancel()
             for user in range(case.users):
-                crowd.add_user(case.output_tokens)
+                crowd.add_user(case.output_tokens, case.chat_turns)
                 await asyncio.sleep(0.02 * (user % 100 == 0))
             warm = case.users * (1 if case.output_tokens > 1000 else case.warm_turns)
             while crowd.assigned < warm:  # noqa: ASYNC110

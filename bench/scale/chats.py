@@ -13,14 +13,14 @@ _SYSTEM_PROMPTS, _SYSTEM_PIECES = 20, 8
 _ids = count(1)
 
 
-def turns(seed: int, output_tokens: int) -> Iterator[tuple[SimRequest, AssignRequest]]:
-    """One user's chats of 1 to 5 turns, each on one of 20 system prompts. A turn adds about 400 tokens."""
+def turns(seed: int, output_tokens: int, most: int = 5) -> Iterator[tuple[SimRequest, AssignRequest]]:
+    """One user's chats of a few turns, each on one of 20 system prompts. A turn adds about 400 tokens."""
     rng = random.Random(seed)
     while True:
         first = rng.randrange(_SYSTEM_PROMPTS) * _SYSTEM_PIECES
         hashes = list(range(first, first + _SYSTEM_PIECES))
         parts = [(first, _SYSTEM_PIECES * _PIECE_TOKENS)]  # the engine needs no finer cut than the turns
-        for _ in range(rng.randint(1, 5)):
+        for _ in range(rng.randint(1, most)):
             new, start = rng.randint(1, 12), rng.getrandbits(63)
             hashes += range(start, start + new)
             parts = [*parts, (start, new * _PIECE_TOKENS)]

@@ -39,8 +39,8 @@ class Crowd:
         }
         self._users: dict[int, tuple[SimRequest, Iterator[tuple[SimRequest, AssignRequest]]]] = {}
 
-    def add_user(self, output_tokens: int) -> None:
-        self._ask(turns(len(self._users), output_tokens))
+    def add_user(self, output_tokens: int, chat_turns: int) -> None:
+        self._ask(turns(len(self._users), output_tokens, chat_turns))
 
     def engine(self, replica_id: str) -> ClockedEngine:
         return self._replicas[replica_id].engine
