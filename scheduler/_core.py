@@ -81,6 +81,7 @@ class Core:
         if request.origin and (destination := _DESTINATIONS.get(request.origin.reason)):
             if best := destination(context := RoutingContext(entry, served, now, {})):
                 return [*assignments, self._lease(record, context, best)]
+            self.log.drop_latest()  # it may ask each second, and its story would be nothing else
             return [*assignments, self._refuse(record, _NOWHERE_TO_MOVE, now)]
 
         rivals = self._queued_for(next(iter(served.ready))) if served.ready and self.queues else ()
@@ -314,7 +315,7 @@ class Core:
         found_tokens, block_tokens = leased.found_tokens or 0, endpoint.load.block_tokens
         self.datastore.index.confirm(request.prompt, leased.tokens, found_tokens, block_tokens)
         served.pool.note_first_token(now)
-        fetching.learn(served.pool, endpoint, leased)
+        fetching.learn(served.pool, endpoint, leased, now)
         if request.sequences == 1:
             served.history.note_prompt(request, leased.tokens)
         if not (request.batch or request.avoid or request.origin):  # those may have begun long ago

@@ -45,6 +45,7 @@ class Request:
     later_slice: bool = False
     earlier_tokens: int = 0  # of `prompt_tokens`: the output of all its sequences on other replicas
     origin: Origin | None = None
+    can_hand_over: bool = False  # its caller can move it, and it has one prompt, whose KV would go along
     context_tokens: int = 0  # the `max_model_len` that it is likely to need, or zero if every replica has it
     asked_at: float = 0.0
     arrived_at: float = 0.0  # earlier than `asked_at` for a retry
@@ -72,6 +73,11 @@ class Request:
             ask.later_slice,
             min(ask.output_tokens, demand.prompt_tokens),
         )
+        ends = demand.prefix_ends
+        has_one_prompt = request.sequences == 1 or bool(
+            ends and ends[-1] + ask.output_tokens >= demand.prompt_tokens
+        )
+        request.can_hand_over = ask.can_move and has_one_prompt
         request.asked_at = request.arrived_at = now
         if ask.waited_s > 0:
             request.arrived_at, request.retry = now - min(ask.waited_s, 1e6), True
@@ -138,8 +144,8 @@ class LeasedRequest:
     unheld_tokens: int  # KV room that it has yet to take
     found_tokens: int | None = None  # in the engine's cache, known at the first token
     fetched: tuple[int, int, float] = (0, 0, 0.0)  # of those: from host memory, from a peer, and the wait
-    pulls: bool = False
-    hands_over: bool = False  # so it will not decode here
+    peer_id: str = ""  # that it was told to pull from
+    hands_over: bool = False  # so it should leave soon after its first token
     first_token_at: float = 0.0
     first_token_step: int = 0
     output_tokens: int = 0  # of each sequence; known at its end, and zero if it never began

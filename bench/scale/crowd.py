@@ -17,6 +17,7 @@ from dpmesh._tasks import cancel_and_wait
 from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.v1.adapters_pb2 import AdapterReport
 from dpmesh.v1.adapters_pb2_grpc import AdaptersStub
+from dpmesh.v1.lease_pb2 import Demand
 from dpmesh.v1.operations_pb2 import OwnRouteRequest
 from dpmesh.v1.operations_pb2_grpc import OperationsStub
 from dpmesh.v1.scheduler_pb2 import AssignFrame, AssignRequest, HeartbeatRequest
@@ -37,7 +38,7 @@ class Crowd:
         self._replicas = {
             name: SimReplica(self, name, ClockedEngine(self.clock, hardware, False)) for name in self.outboxes
         }
-        self._users: dict[int, tuple[SimRequest, Iterator[tuple[SimRequest, AssignRequest]]]] = {}
+        self._users: dict[int, tuple[SimRequest, Iterator[tuple[SimRequest, AssignRequest]], Demand]] = {}
 
     def add_user(self, output_tokens: int, chat_turns: int) -> None:
         self._ask(turns(len(self._users), output_tokens, chat_turns))
@@ -52,14 +53,14 @@ class Crowd:
         unsent.ClearField("load")
         unsent.MergeFrom(heartbeat)
         for job_id in heartbeat.ended:
-            job, user = self._users.pop(job_id)
+            job, user, _ = self._users.pop(job_id)
             self.prompt_tokens += job.prompt_tokens
             self.cached_tokens += job.cached_tokens or 0
             self._ask(user)
 
     def _ask(self, user: Iterator[tuple[SimRequest, AssignRequest]]) -> None:
         job, request = next(user)
-        self._users[job.id] = job, user
+        self._users[job.id] = job, user, request.demand
         self.asks.frame(512).requests.append(request)
 
     async def take_assignments(self, frames: AsyncIterator) -> None:
@@ -68,9 +69,9 @@ class Crowd:
             self.assigned += len(frame.assignments)
             for assignment in frame.assignments:
                 assert assignment.HasField("lease"), assignment.error
-                job = self._users[assignment.id][0]
+                job, _, demand = self._users[assignment.id]
                 job.lease = assignment.lease
-                self._replicas[assignment.lease.replica_id].admit(job)
+                self._replicas[assignment.lease.replica_id].admit(job, demand)
 
     async def take_commands(self, commands: AsyncIterator) -> None:
         async for command in commands:

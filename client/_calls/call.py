@@ -55,6 +55,7 @@ def calling(
         priority=_PRIORITIES[priority],
         order=order,
         tenant=tenant,
+        can_move=True,
         request_id=f"{start.request_id} {callers_id}" if callers_id else start.request_id,
     )
     call = Call(router, start, ask, timeout_s, only)
@@ -138,7 +139,6 @@ class Call:
             raise
         self.replica_id = attempt.replica_id
         self.status, self.content_type, self.headers = attempt.status, attempt.content_type, attempt.headers
-        self.expected_cached_tokens = self._start.lease.cached_tokens
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -195,6 +195,8 @@ class Call:
                             self._attempt = self._router.send_to(lease, self._start)
                         else:
                             self._attempt = await self._router.send(self._ask, self._start)
+                        if not self._ask.output_tokens:  # the usage is that of the replica that began
+                            self.expected_cached_tokens = self._start.lease.cached_tokens
                         if not self._only:
                             self._attempt.on_advice = self._depart
                         if self._whole is not self._start:  # so that it no longer counts as queued

@@ -10,16 +10,16 @@ from dpmesh.replica._engines.holdings import GONE, Extent
 from dpmesh.v1.lease_pb2 import Demand
 from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 
-DESCRIBED_PER_HEARTBEAT = 64  # so that a large fleet does not swamp a scheduler that has just started
+DESCRIBED_PER_HEARTBEAT = 128  # so that a large fleet does not swamp a scheduler that has just started
 _MAX_UNHELD = 2048  # prompts that are yet to be computed, or whose output may yet be cached
 
 
 @dataclass(slots=True)
 class _Description:
-    """What a scheduler that did not place a request must be told about it."""
+    """What a scheduler must be told of a prompt, since it may not have placed the request."""
 
     demand: bytes  # serialized, which is smaller, and keeps no frame alive
-    known_on: int  # the stream whose scheduler has its hashes
+    told_on: int = -1  # the stream on which it was last sent
     tokens: int = 0
     extent: Extent = GONE
 
@@ -42,9 +42,7 @@ class HoldingReports:
         """Returns the request's `Work.holding_id`. A stub gives its hashes only to the scheduler."""
         hashed = 0 < len(demand.prefix_hashes) <= MAX_PREFIX_HASHES >= len(demand.prefix_ends)
         if holding_id := lease_id or (secrets.randbits(64) if hashed else 0):
-            prompt = _Description(
-                demand.SerializeToString() if hashed else b"", self._stream if lease_id else -1
-            )
+            prompt = _Description(demand.SerializeToString() if hashed else b"")
             self._set_aside(holding_id, prompt)
         return holding_id
 
@@ -59,7 +57,7 @@ class HoldingReports:
             if not (prompt := self._unheld.pop(key, None) or self._held.get(key)):
                 continue
             prompt.extent = extent
-            if is_known := prompt.known_on == self._stream:
+            if is_known := prompt.told_on == self._stream or not prompt.demand:
                 heartbeat.holdings.add(id=key, gpu_tokens=extent.gpu_tokens, host_tokens=extent.host_tokens)
             if extent == GONE:
                 self._held.pop(key, None)
@@ -72,7 +70,7 @@ class HoldingReports:
         for key in list(islice(self._undescribed, DESCRIBED_PER_HEARTBEAT)):
             del self._undescribed[key]
             prompt = self._held[key]
-            prompt.known_on = self._stream
+            prompt.told_on = self._stream
             holding = heartbeat.holdings.add(id=key, prompt_tokens=prompt.tokens, **prompt.extent._asdict())
             holding.demand.MergeFromString(prompt.demand)
         return bool(self._undescribed)

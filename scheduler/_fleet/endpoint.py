@@ -26,6 +26,7 @@ class Endpoint:
         self.load = ReplicaLoad()
         self.predictor: LatencyPredictor | None = None  # its pool builds one when it is needed
         self.adapters: AdapterSlots | None = None
+        self.failed_pulls, self.gives_from = 0, 0.0  # in a row, and when its KV may next be asked for
         self.describe(info)
 
     def describe(self, info: ReplicaInfo) -> None:
@@ -57,6 +58,11 @@ class Endpoint:
     def out_of_touch(self) -> bool:
         """Whether it may be serving, for all that this scheduler can tell."""
         return self.state in OUT_OF_TOUCH and self.awaited and self.info.HasField("capacity")
+
+    def can_continue_for(self, other: "Endpoint") -> bool:
+        own, theirs = self.info, other.info
+        is_able = own.capacity.continuation >= theirs.capacity.continuation and own.weights == theirs.weights
+        return is_able and self.load.max_model_len >= other.load.max_model_len
 
     def lease(self, leased: LeasedRequest, now: float) -> None:
         if self.predictor and self.predictor.sequences:

@@ -52,17 +52,27 @@ class ServedName:
 
     @cached_property
     def starters(self) -> dict[Endpoint, None]:
-        """The ready replicas whose role lets them compute a prompt, or all if there is none."""
-        return self._without(ROLE_DECODE)
+        """The ready replicas that compute prompts. A decoder that could take nothing over is one."""
+        others = {each for each in self.ready if each.info.role != ROLE_DECODE}
+        if len(others) == len(self.ready):
+            return self.ready
+        kinds = {(e.info.weights, e.load.max_model_len, e.info.capacity.continuation): e for e in others}
+        return {
+            e: None for e in self.ready if e in others or not any(map(e.can_continue_for, kinds.values()))
+        }
 
     @cached_property
     def finishers(self) -> dict[Endpoint, None]:
-        """The same for decoding."""
-        return self._without(ROLE_PREFILL)
-
-    def _without(self, role: int) -> dict[Endpoint, None]:
-        others = {endpoint: None for endpoint in self.ready if endpoint.info.role != role}
+        """The ready replicas whose role lets them decode, or all if there is none."""
+        others = {each: None for each in self.ready if each.info.role != ROLE_PREFILL}
         return others if 0 < len(others) < len(self.ready) else self.ready
+
+    def ready_for(self, request: Request) -> dict[Endpoint, None]:
+        """Those whose role suits it. Roles give way to failures, and to a request that cannot be split."""
+        if request.origin and request.earlier_tokens:
+            return self.finishers
+        is_split = request.max_output_tokens == 1 or (request.can_hand_over and not request.avoid)
+        return self.starters if is_split else self.ready
 
     @cached_property
     def context_range(self) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from dpmesh.scheduler._request import LeasedRequest
 
 _GROWTH_TOKENS = 32  # KV room kept for each sequence's next tokens
 _FUTURE_LOAD = 0.7  # later steps are expected to lie this far from a decode's time towards the TPOT objective
+_HAND_OVER_STEPS = 4  # after which a request that is still there is taken to stay
 _SAMPLED_REQUESTS = 16  # of each kind, decoding and prefilling, whatever the size of the batch
 
 # Seconds of stall that it can bear, seconds behind the pace, tokens done, its limit, like outputs, weight.
@@ -116,7 +117,8 @@ class LatencyPredictor:
         exposed: list[_Exposed] = []
         stride = 1 + len(load.decoding) // _SAMPLED_REQUESTS
         for leased in islice(reversed(load.decoding.values()), stride // 2, None, stride):
-            if not ((request := leased.request).batch or leased.hands_over):
+            is_leaving = leased.hands_over and steps - leased.first_token_step < _HAND_OVER_STEPS
+            if not ((request := leased.request).batch or is_leaving):
                 age, outputs = (steps - leased.first_token_step) * load.tokens_per_step, request.like_outputs
                 done = age + coming_steps * load.tokens_per_step
                 behind_s = free_at - leased.first_token_at - done * self._pace_s

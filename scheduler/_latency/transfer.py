@@ -14,15 +14,20 @@ class TransferSpeed:
         self._declined, self._trial_after = 0, _FIRST_TRIAL
 
     @property
-    def is_due_a_trial(self) -> bool:
+    def _is_due_a_trial(self) -> bool:
         return self._declined >= self._trial_after
+
+    def transfer_s(self, tokens: int, computing_s: float) -> float:
+        """A trial is hoped to take half as long as computing, or it would never be chosen."""
+        known_s = tokens * self.token_s
+        return min(known_s, computing_s / 2) if self._is_due_a_trial else known_s
 
     def note_choice(self, *, taken: bool) -> None:
         """Call it for each request that could have gone this way."""
         if not taken:
             self._declined += 1
             return
-        if self.is_due_a_trial:  # what is known is old, and should give way to the result
+        if self._is_due_a_trial:  # what is known is old, and should give way to the result
             self._trial_after = min(_LAST_TRIAL, 2 * self._trial_after)
             self._seconds *= _MEMORY_AFTER_TRIAL
             self._tokens *= _MEMORY_AFTER_TRIAL
@@ -31,7 +36,5 @@ class TransferSpeed:
         self._declined = 0
 
     def observe(self, tokens: int, seconds: float) -> None:
-        """A wait that brought nothing counts too."""
-        if 0 <= seconds < 1e6:
-            self._seconds, self._tokens = _MEMORY * self._seconds + seconds, _MEMORY * self._tokens + tokens
-            self.token_s = self._seconds / max(1.0, self._tokens)
+        self._seconds, self._tokens = _MEMORY * self._seconds + seconds, _MEMORY * self._tokens + tokens
+        self.token_s = self._seconds / self._tokens

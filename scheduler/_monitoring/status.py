@@ -71,7 +71,7 @@ def _model_status(
         min_replicas=desired.min_replicas,
         max_replicas=desired.max_replicas,
         slo=desired.slo if desired.HasField("slo") else None,
-        full=bool(own) or not any(trial.assess(endpoint).fits for endpoint in trial.ready),
+        full=bool(own) or not any(trial.assess(endpoint).fits for endpoint in served.starters),
         queued_requests=sum(map(len, own)),
         queued_tokens=sum(queue.prompt_tokens for queue in own) + sum(r.load.queued_tokens for r in replicas),
         running=sum(replica.load.running for replica in replicas),

@@ -29,7 +29,9 @@ def burden(request: Request, served: ServedName) -> float:
     step_s = speed.base_s / batch + speed.decode_s(1, context)
     decode_s = request.sequences * output_tokens / load.tokens_per_step * step_s
     prefill_s = speed.prefill_s(min(tokens, match.longest_tokens), tokens)
-    return (prefill_s + decode_s) / served.ttft_limit_s(request)
+    # With roles, the whole fleet goes no faster than the replicas of either.
+    alone_s = max(prefill_s / len(served.starters), decode_s / len(served.finishers)) * len(served.ready)
+    return max(prefill_s + decode_s, alone_s) / served.ttft_limit_s(request)
 
 
 def shed(entry: QueueEntry, queue: ModelQueue, served: ServedName, now: float) -> Error | None:

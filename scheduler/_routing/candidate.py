@@ -72,8 +72,7 @@ class RoutingContext:
     def __init__(self, entry: QueueEntry, served: ServedName, now: float, claims: dict[str, float]) -> None:
         self.entry, self.request, self.match = entry, entry.request, served.match(entry.request)
         self.served, self.pool, self.now = served, served.pool, now
-        is_decoding = self.request.origin and self.request.earlier_tokens
-        self.ready = served.finishers if is_decoding else served.starters  # those of the right role
+        self.ready = served.ready_for(entry.request)
         self._sources: dict[object, tuple[Endpoint | None, int]] = {}  # by `Endpoint.kv_kind`
         self.claims = claims  # by replica: seconds of prefill that wait for it ahead; infinity reserves it
         self.news: Endpoint | None = None  # a replica that has just gained room
@@ -110,14 +109,14 @@ class RoutingContext:
             return None, 0
         if puller.kv_kind not in self._sources:
             endpoints, origin = self.served.endpoints, self.request.origin
-            if (
-                origin
-                and self.request.earlier_tokens
-                and fetching.can_give(endpoints.get(origin.replica_id), puller)
-            ):
-                key, tokens = origin.replica_id, self.match.tokens
-            else:
-                key, tokens = self.match.source(lambda key: fetching.can_give(endpoints.get(key), puller))
+
+            def gives(replica_id: str) -> bool:
+                return fetching.can_give(endpoints.get(replica_id), puller, self.now)
+
+            is_brought = origin and self.request.earlier_tokens and gives(origin.replica_id)
+            key, tokens = (
+                (origin.replica_id, self.match.tokens) if origin and is_brought else self.match.source(gives)
+            )
             self._sources[puller.kv_kind] = endpoints.get(key), tokens
         return self._sources[puller.kv_kind]
 

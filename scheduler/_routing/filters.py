@@ -54,7 +54,8 @@ def homes(context: RoutingContext) -> list[Endpoint]:
     served, match = context.served, context.match
     ids = [context.news.id if context.news else "", context.entry.waits_for]
     count = (match.longest_tokens > match.common_tokens) + match.longest_tokens // _TOKENS_PER_HOME
-    ids += match.latest_holders(min(_MAX_HOMES, count), len(context.ready) / 2)  # or any few will include one
+    count = min(_MAX_HOMES, count) * (1 if context.ready is served.ready else 2)  # every other is a decoder
+    ids += match.latest_holders(count, len(context.ready) / 2)  # or any few will include one
     if next(iter(served.ready)).adapters:
         ids.append(served.last_leased)
     return [

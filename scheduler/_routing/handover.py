@@ -2,31 +2,35 @@
 
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.scheduler._routing.filters import MAX_CANDIDATES, can_take_over
-from dpmesh.v1.explain_pb2 import CHOICE_MOST_ROOM
+from dpmesh.v1.explain_pb2 import CHOICE_SOONEST_END
 
 
 def is_due(context: RoutingContext, best: Candidate) -> bool:
     """Whether a request that is being placed should be handed over."""
     request, finishers = context.request, context.served.finishers
-    return best.endpoint not in finishers and bool(request.sequences) and request.max_output_tokens != 1
+    if best.endpoint in finishers or not request.can_hand_over or request.max_output_tokens == 1:
+        return False
+    return any(each.can_continue_for(best.endpoint) for each in finishers)
 
 
 def destination(context: RoutingContext) -> Candidate | None:
-    """The replica with room where it would decode soonest. Without one, it stays and asks again."""
+    """The replica with room where it would end soonest. Without one, it stays and asks again."""
     request, served, origin = context.request, context.served, context.request.origin
-    assert origin
-    choices = list(served.finishers) if len(served.finishers) <= MAX_CANDIDATES else None
-    choices = choices or served.next_open(MAX_CANDIDATES, served.finishers, ())
-    able = [context.assess(each) for each in choices if can_take_over(origin, request.weights, each)]
-    roomy = [each for each in able if not each.full_s]
-    if not roomy or served.endpoints.get(origin.replica_id) in served.finishers:
-        if origin.leased:
-            origin.leased.hands_over = False
+    if not origin or served.endpoints.get(origin.replica_id) in (finishers := served.finishers):
         return None
-    tokens = request.usual_output_tokens
-    best = min(
-        roomy,
-        key=lambda each: max(each.wait_s, each.fetch.fetch_s) + each.prefill_s + tokens * each.ahead.token_s,
+    choices = (
+        finishers if len(finishers) <= MAX_CANDIDATES else served.next_open(MAX_CANDIDATES, finishers, ())
     )
-    best.choice = CHOICE_MOST_ROOM
+    able = (
+        context.assess(each)
+        for each in choices
+        if can_take_over(origin, request.weights, each) and each.info.incarnation not in request.avoid
+    )
+
+    def remaining_s(each: Candidate) -> float:
+        decode_s = request.usual_output_tokens * each.ahead.token_s
+        return max(each.wait_s, each.fetch.fetch_s) + each.prefill_s + decode_s
+
+    if best := min((each for each in able if not each.full_s), key=remaining_s, default=None):
+        best.choice = CHOICE_SOONEST_END
     return best

@@ -80,7 +80,9 @@ def destination(context: RoutingContext) -> Candidate | None:
     """The replica that `advice` had in mind for a request, if it still has the room."""
     origin = context.request.origin
     endpoint = context.served.endpoints.get(origin.leased.advised_to) if origin and origin.leased else None
-    if not (endpoint and endpoint.ready) or (candidate := context.assess(endpoint)).full_s:
+    if not (endpoint and endpoint.ready) or endpoint.info.incarnation in context.request.avoid:
+        return None
+    if (candidate := context.assess(endpoint)).full_s:
         return None
     candidate.choice = CHOICE_MOST_ROOM
     return candidate

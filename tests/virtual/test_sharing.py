@@ -94,6 +94,19 @@ def test_a_request_stays_on_its_prefill_replica_until_a_decoder_has_room():
         await asyncio.sleep(1)
         (request_id, longest_s), _ = await asyncio.gather(stream(world, host, 80, "Twice"), first)
         assert await moves_of(world, host, request_id) == [MOVE_REASON_HAND_OVER]
+        assert len(await world.run_on(host, lambda client: client.explain(request_id))) == 2
         assert longest_s < 1
 
     simulate(scenario)
+
+
+def test_a_decoder_that_the_client_cannot_reach_is_tried_only_once():
+    async def scenario(world):
+        roles = ROLE_PREFILL, ROLE_DECODE, ROLE_DECODE
+        _, hidden, _ = [world.add_replica(*SLOW, kv_share=1, role=role) for role in roles]
+        host = await serving(world, 3)
+        with cut_off(world, [host], [hidden], "refusing"):
+            answers = [await stream(world, host, 40) for _ in range(2)]
+        return [await world.run_on(host, lambda c, key=key: c.explain(key)) for key, _ in answers]
+
+    assert 2 < max(map(len, simulate(scenario))) <= 4

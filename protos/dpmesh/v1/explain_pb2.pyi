@@ -38,7 +38,9 @@ class _ChoiceEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Choice.ValueTy
     CHOICE_IN_TURN: _Choice.ValueType  # 4
     """The policy is round-robin."""
     CHOICE_MOST_ROOM: _Choice.ValueType  # 5
-    """The request was handed over, or moved to relieve its replica, and this one had the most to offer."""
+    """The request was moved to relieve its replica, and this one had the most to offer."""
+    CHOICE_SOONEST_END: _Choice.ValueType  # 6
+    """The request was handed over, and would end soonest on this one."""
 
 class Choice(_Choice, metaclass=_ChoiceEnumTypeWrapper):
     """Why a replica was chosen."""
@@ -54,7 +56,9 @@ CHOICE_IDLE_IS_SOONER: Choice.ValueType  # 3
 CHOICE_IN_TURN: Choice.ValueType  # 4
 """The policy is round-robin."""
 CHOICE_MOST_ROOM: Choice.ValueType  # 5
-"""The request was handed over, or moved to relieve its replica, and this one had the most to offer."""
+"""The request was moved to relieve its replica, and this one had the most to offer."""
+CHOICE_SOONEST_END: Choice.ValueType  # 6
+"""The request was handed over, and would end soonest on this one."""
 Global___Choice: _TypeAlias = Choice  # noqa: Y015
 
 class _Outcome:

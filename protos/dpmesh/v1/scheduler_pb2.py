@@ -28,7 +28,7 @@ from dpmesh.v1 import fleet_pb2 as dpmesh_dot_v1_dot_fleet__pb2
 from dpmesh.v1 import lease_pb2 as dpmesh_dot_v1_dot_lease__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64pmesh/v1/scheduler.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/error.proto\x1a\x17\x64pmesh/v1/explain.proto\x1a\x15\x64pmesh/v1/fleet.proto\x1a\x15\x64pmesh/v1/lease.proto\"\xc2\x03\n\rAssignRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12!\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x11.dpmesh.v1.Demand\x12\r\n\x05\x61void\x18\x03 \x03(\x06\x12\x10\n\x08waited_s\x18\x04 \x01(\x01\x12\n\n\x02id\x18\x05 \x01(\x06\x12\x41\n\rtrace_context\x18\x06 \x03(\x0b\x32*.dpmesh.v1.AssignRequest.TraceContextEntry\x12%\n\x08priority\x18\x07 \x01(\x0e\x32\x13.dpmesh.v1.Priority\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x16\n\ttimeout_s\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07weights\x18\n \x01(\x06\x12\x12\n\nrequest_id\x18\x0b \x01(\t\x12\r\n\x05order\x18\x0c \x01(\x12\x12\x13\n\x0blater_slice\x18\r \x01(\x08\x12\x1d\n\x04move\x18\x0e \x01(\x0b\x32\x0f.dpmesh.v1.Move\x12\x15\n\routput_tokens\x18\x0f \x01(\r\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_timeout_s\"`\n\x0b\x41ssignFrame\x12*\n\x08requests\x18\x01 \x03(\x0b\x32\x18.dpmesh.v1.AssignRequest\x12\x10\n\x08releases\x18\x02 \x03(\x06\x12\x13\n\x0b\x66rames_read\x18\x03 \x01(\x04\"R\n\x0f\x41ssignmentFrame\x12*\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x15.dpmesh.v1.Assignment\x12\x13\n\x0b\x66rames_read\x18\x02 \x01(\x04\"h\n\nAssignment\x12\n\n\x02id\x18\x01 \x01(\x06\x12!\n\x05lease\x18\x02 \x01(\x0b\x32\x10.dpmesh.v1.LeaseH\x00\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x10.dpmesh.v1.ErrorH\x00\x42\x08\n\x06result\"\xe0\x02\n\x10HeartbeatRequest\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12$\n\x04info\x18\x02 \x01(\x0b\x32\x16.dpmesh.v1.ReplicaInfo\x12&\n\x05state\x18\x03 \x01(\x0e\x32\x17.dpmesh.v1.ReplicaState\x12\x1d\n\x04load\x18\x04 \x01(\x0b\x32\x0f.dpmesh.v1.Load\x12\x14\n\x0c\x61\x63knowledged\x18\x05 \x03(\x06\x12+\n\x0c\x66irst_tokens\x18\x06 \x03(\x0b\x32\x15.dpmesh.v1.FirstToken\x12\r\n\x05\x65nded\x18\x07 \x03(\x06\x12\x0e\n\x06obeyed\x18\x08 \x01(\x04\x12\x15\n\routput_tokens\x18\t \x03(\r\x12\x15\n\rcache_cleared\x18\n \x01(\x08\x12\x17\n\x0fholdings_afresh\x18\x0b \x01(\x08\x12$\n\x08holdings\x18\x0c \x03(\x0b\x32\x12.dpmesh.v1.Holding\"x\n\x07Holding\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x12\n\ngpu_tokens\x18\x02 \x01(\r\x12\x13\n\x0bhost_tokens\x18\x03 \x01(\r\x12!\n\x06\x64\x65mand\x18\x04 \x01(\x0b\x32\x11.dpmesh.v1.Demand\x12\x15\n\rprompt_tokens\x18\x05 \x01(\r\"\x87\x01\n\nFirstToken\x12\x10\n\x08lease_id\x18\x01 \x01(\x06\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x13\n\x0bhost_tokens\x18\x04 \x01(\r\x12\x13\n\x0bpeer_tokens\x18\x05 \x01(\r\x12\x0f\n\x07\x66\x65tch_s\x18\x06 \x01(\x01\"\xb5\x01\n\x0eReplicaCommand\x12!\n\x14heartbeat_interval_s\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x64rain\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x0e\n\x06number\x18\x03 \x01(\x04\x12\x0b\n\x03now\x18\x04 \x01(\x08\x12\x1e\n\x05moves\x18\x05 \x03(\x0b\x32\x0f.dpmesh.v1.Move\x12\x0c\n\x04wake\x18\x06 \x01(\x08\x42\x17\n\x15_heartbeat_interval_sB\x08\n\x06_drain\"$\n\x13ListReplicasRequest\x12\r\n\x05model\x18\x01 \x01(\t\"B\n\x14ListReplicasResponse\x12*\n\x08replicas\x18\x01 \x03(\x0b\x32\x18.dpmesh.v1.ReplicaStatus\"\x0f\n\rStatusRequest\"8\n\x0eStatusResponse\x12&\n\x06models\x18\x01 \x03(\x0b\x32\x16.dpmesh.v1.ModelStatus\"=\n\x0c\x44rainRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\x12\x0b\n\x03now\x18\x03 \x01(\x08*R\n\x08Priority\x12\x18\n\x14PRIORITY_UNSPECIFIED\x10\x00\x12\x18\n\x14PRIORITY_INTERACTIVE\x10\x01\x12\x12\n\x0ePRIORITY_BATCH\x10\x02\x32\xf9\x04\n\tScheduler\x12\x34\n\x06\x41ssign\x12\x18.dpmesh.v1.AssignRequest\x1a\x10.dpmesh.v1.Lease\x12\x46\n\x0c\x41ssignStream\x12\x16.dpmesh.v1.AssignFrame\x1a\x1a.dpmesh.v1.AssignmentFrame(\x01\x30\x01\x12G\n\tHeartbeat\x12\x1b.dpmesh.v1.HeartbeatRequest\x1a\x19.dpmesh.v1.ReplicaCommand(\x01\x30\x01\x12O\n\x0cListReplicas\x12\x1e.dpmesh.v1.ListReplicasRequest\x1a\x1f.dpmesh.v1.ListReplicasResponse\x12R\n\rWatchReplicas\x12\x1e.dpmesh.v1.ListReplicasRequest\x1a\x1f.dpmesh.v1.ListReplicasResponse0\x01\x12@\n\tGetStatus\x12\x18.dpmesh.v1.StatusRequest\x1a\x19.dpmesh.v1.StatusResponse\x12\x44\n\x0bWatchStatus\x12\x18.dpmesh.v1.StatusRequest\x1a\x19.dpmesh.v1.StatusResponse0\x01\x12:\n\x05\x44rain\x12\x17.dpmesh.v1.DrainRequest\x1a\x18.dpmesh.v1.ReplicaStatus\x12<\n\x07\x45xplain\x12\x19.dpmesh.v1.ExplainRequest\x1a\x16.dpmesh.v1.Explanationb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64pmesh/v1/scheduler.proto\x12\tdpmesh.v1\x1a\x15\x64pmesh/v1/error.proto\x1a\x17\x64pmesh/v1/explain.proto\x1a\x15\x64pmesh/v1/fleet.proto\x1a\x15\x64pmesh/v1/lease.proto\"\xd4\x03\n\rAssignRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12!\n\x06\x64\x65mand\x18\x02 \x01(\x0b\x32\x11.dpmesh.v1.Demand\x12\r\n\x05\x61void\x18\x03 \x03(\x06\x12\x10\n\x08waited_s\x18\x04 \x01(\x01\x12\n\n\x02id\x18\x05 \x01(\x06\x12\x41\n\rtrace_context\x18\x06 \x03(\x0b\x32*.dpmesh.v1.AssignRequest.TraceContextEntry\x12%\n\x08priority\x18\x07 \x01(\x0e\x32\x13.dpmesh.v1.Priority\x12\x0e\n\x06tenant\x18\x08 \x01(\t\x12\x16\n\ttimeout_s\x18\t \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07weights\x18\n \x01(\x06\x12\x12\n\nrequest_id\x18\x0b \x01(\t\x12\r\n\x05order\x18\x0c \x01(\x12\x12\x13\n\x0blater_slice\x18\r \x01(\x08\x12\x1d\n\x04move\x18\x0e \x01(\x0b\x32\x0f.dpmesh.v1.Move\x12\x15\n\routput_tokens\x18\x0f \x01(\r\x12\x10\n\x08\x63\x61n_move\x18\x10 \x01(\x08\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_timeout_s\"`\n\x0b\x41ssignFrame\x12*\n\x08requests\x18\x01 \x03(\x0b\x32\x18.dpmesh.v1.AssignRequest\x12\x10\n\x08releases\x18\x02 \x03(\x06\x12\x13\n\x0b\x66rames_read\x18\x03 \x01(\x04\"R\n\x0f\x41ssignmentFrame\x12*\n\x0b\x61ssignments\x18\x01 \x03(\x0b\x32\x15.dpmesh.v1.Assignment\x12\x13\n\x0b\x66rames_read\x18\x02 \x01(\x04\"h\n\nAssignment\x12\n\n\x02id\x18\x01 \x01(\x06\x12!\n\x05lease\x18\x02 \x01(\x0b\x32\x10.dpmesh.v1.LeaseH\x00\x12!\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x10.dpmesh.v1.ErrorH\x00\x42\x08\n\x06result\"\xe0\x02\n\x10HeartbeatRequest\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12$\n\x04info\x18\x02 \x01(\x0b\x32\x16.dpmesh.v1.ReplicaInfo\x12&\n\x05state\x18\x03 \x01(\x0e\x32\x17.dpmesh.v1.ReplicaState\x12\x1d\n\x04load\x18\x04 \x01(\x0b\x32\x0f.dpmesh.v1.Load\x12\x14\n\x0c\x61\x63knowledged\x18\x05 \x03(\x06\x12+\n\x0c\x66irst_tokens\x18\x06 \x03(\x0b\x32\x15.dpmesh.v1.FirstToken\x12\r\n\x05\x65nded\x18\x07 \x03(\x06\x12\x0e\n\x06obeyed\x18\x08 \x01(\x04\x12\x15\n\routput_tokens\x18\t \x03(\r\x12\x15\n\rcache_cleared\x18\n \x01(\x08\x12\x17\n\x0fholdings_afresh\x18\x0b \x01(\x08\x12$\n\x08holdings\x18\x0c \x03(\x0b\x32\x12.dpmesh.v1.Holding\"x\n\x07Holding\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x12\n\ngpu_tokens\x18\x02 \x01(\r\x12\x13\n\x0bhost_tokens\x18\x03 \x01(\r\x12!\n\x06\x64\x65mand\x18\x04 \x01(\x0b\x32\x11.dpmesh.v1.Demand\x12\x15\n\rprompt_tokens\x18\x05 \x01(\r\"\x87\x01\n\nFirstToken\x12\x10\n\x08lease_id\x18\x01 \x01(\x06\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x13\n\x0bhost_tokens\x18\x04 \x01(\r\x12\x13\n\x0bpeer_tokens\x18\x05 \x01(\r\x12\x0f\n\x07\x66\x65tch_s\x18\x06 \x01(\x01\"\xb5\x01\n\x0eReplicaCommand\x12!\n\x14heartbeat_interval_s\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05\x64rain\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12\x0e\n\x06number\x18\x03 \x01(\x04\x12\x0b\n\x03now\x18\x04 \x01(\x08\x12\x1e\n\x05moves\x18\x05 \x03(\x0b\x32\x0f.dpmesh.v1.Move\x12\x0c\n\x04wake\x18\x06 \x01(\x08\x42\x17\n\x15_heartbeat_interval_sB\x08\n\x06_drain\"$\n\x13ListReplicasRequest\x12\r\n\x05model\x18\x01 \x01(\t\"B\n\x14ListReplicasResponse\x12*\n\x08replicas\x18\x01 \x03(\x0b\x32\x18.dpmesh.v1.ReplicaStatus\"\x0f\n\rStatusRequest\"8\n\x0eStatusResponse\x12&\n\x06models\x18\x01 \x03(\x0b\x32\x16.dpmesh.v1.ModelStatus\"=\n\x0c\x44rainRequest\x12\x12\n\nreplica_id\x18\x01 \x01(\t\x12\x0c\n\x04undo\x18\x02 \x01(\x08\x12\x0b\n\x03now\x18\x03 \x01(\x08*R\n\x08Priority\x12\x18\n\x14PRIORITY_UNSPECIFIED\x10\x00\x12\x18\n\x14PRIORITY_INTERACTIVE\x10\x01\x12\x12\n\x0ePRIORITY_BATCH\x10\x02\x32\xf9\x04\n\tScheduler\x12\x34\n\x06\x41ssign\x12\x18.dpmesh.v1.AssignRequest\x1a\x10.dpmesh.v1.Lease\x12\x46\n\x0c\x41ssignStream\x12\x16.dpmesh.v1.AssignFrame\x1a\x1a.dpmesh.v1.AssignmentFrame(\x01\x30\x01\x12G\n\tHeartbeat\x12\x1b.dpmesh.v1.HeartbeatRequest\x1a\x19.dpmesh.v1.ReplicaCommand(\x01\x30\x01\x12O\n\x0cListReplicas\x12\x1e.dpmesh.v1.ListReplicasRequest\x1a\x1f.dpmesh.v1.ListReplicasResponse\x12R\n\rWatchReplicas\x12\x1e.dpmesh.v1.ListReplicasRequest\x1a\x1f.dpmesh.v1.ListReplicasResponse0\x01\x12@\n\tGetStatus\x12\x18.dpmesh.v1.StatusRequest\x1a\x19.dpmesh.v1.StatusResponse\x12\x44\n\x0bWatchStatus\x12\x18.dpmesh.v1.StatusRequest\x1a\x19.dpmesh.v1.StatusResponse0\x01\x12:\n\x05\x44rain\x12\x17.dpmesh.v1.DrainRequest\x1a\x18.dpmesh.v1.ReplicaStatus\x12<\n\x07\x45xplain\x12\x19.dpmesh.v1.ExplainRequest\x1a\x16.dpmesh.v1.Explanationb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,36 +37,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ASSIGNREQUEST_TRACECONTEXTENTRY']._loaded_options = None
   _globals['_ASSIGNREQUEST_TRACECONTEXTENTRY']._serialized_options = b'8\001'
-  _globals['_PRIORITY']._serialized_start=1918
-  _globals['_PRIORITY']._serialized_end=2000
+  _globals['_PRIORITY']._serialized_start=1936
+  _globals['_PRIORITY']._serialized_end=2018
   _globals['_ASSIGNREQUEST']._serialized_start=135
-  _globals['_ASSIGNREQUEST']._serialized_end=585
-  _globals['_ASSIGNREQUEST_TRACECONTEXTENTRY']._serialized_start=520
-  _globals['_ASSIGNREQUEST_TRACECONTEXTENTRY']._serialized_end=571
-  _globals['_ASSIGNFRAME']._serialized_start=587
-  _globals['_ASSIGNFRAME']._serialized_end=683
-  _globals['_ASSIGNMENTFRAME']._serialized_start=685
-  _globals['_ASSIGNMENTFRAME']._serialized_end=767
-  _globals['_ASSIGNMENT']._serialized_start=769
-  _globals['_ASSIGNMENT']._serialized_end=873
-  _globals['_HEARTBEATREQUEST']._serialized_start=876
-  _globals['_HEARTBEATREQUEST']._serialized_end=1228
-  _globals['_HOLDING']._serialized_start=1230
-  _globals['_HOLDING']._serialized_end=1350
-  _globals['_FIRSTTOKEN']._serialized_start=1353
-  _globals['_FIRSTTOKEN']._serialized_end=1488
-  _globals['_REPLICACOMMAND']._serialized_start=1491
-  _globals['_REPLICACOMMAND']._serialized_end=1672
-  _globals['_LISTREPLICASREQUEST']._serialized_start=1674
-  _globals['_LISTREPLICASREQUEST']._serialized_end=1710
-  _globals['_LISTREPLICASRESPONSE']._serialized_start=1712
-  _globals['_LISTREPLICASRESPONSE']._serialized_end=1778
-  _globals['_STATUSREQUEST']._serialized_start=1780
-  _globals['_STATUSREQUEST']._serialized_end=1795
-  _globals['_STATUSRESPONSE']._serialized_start=1797
-  _globals['_STATUSRESPONSE']._serialized_end=1853
-  _globals['_DRAINREQUEST']._serialized_start=1855
-  _globals['_DRAINREQUEST']._serialized_end=1916
-  _globals['_SCHEDULER']._serialized_start=2003
-  _globals['_SCHEDULER']._serialized_end=2636
+  _globals['_ASSIGNREQUEST']._serialized_end=603
+  _globals['_ASSIGNREQUEST_TRACECONTEXTENTRY']._serialized_start=538
+  _globals['_ASSIGNREQUEST_TRACECONTEXTENTRY']._serialized_end=589
+  _globals['_ASSIGNFRAME']._serialized_start=605
+  _globals['_ASSIGNFRAME']._serialized_end=701
+  _globals['_ASSIGNMENTFRAME']._serialized_start=703
+  _globals['_ASSIGNMENTFRAME']._serialized_end=785
+  _globals['_ASSIGNMENT']._serialized_start=787
+  _globals['_ASSIGNMENT']._serialized_end=891
+  _globals['_HEARTBEATREQUEST']._serialized_start=894
+  _globals['_HEARTBEATREQUEST']._serialized_end=1246
+  _globals['_HOLDING']._serialized_start=1248
+  _globals['_HOLDING']._serialized_end=1368
+  _globals['_FIRSTTOKEN']._serialized_start=1371
+  _globals['_FIRSTTOKEN']._serialized_end=1506
+  _globals['_REPLICACOMMAND']._serialized_start=1509
+  _globals['_REPLICACOMMAND']._serialized_end=1690
+  _globals['_LISTREPLICASREQUEST']._serialized_start=1692
+  _globals['_LISTREPLICASREQUEST']._serialized_end=1728
+  _globals['_LISTREPLICASRESPONSE']._serialized_start=1730
+  _globals['_LISTREPLICASRESPONSE']._serialized_end=1796
+  _globals['_STATUSREQUEST']._serialized_start=1798
+  _globals['_STATUSREQUEST']._serialized_end=1813
+  _globals['_STATUSRESPONSE']._serialized_start=1815
+  _globals['_STATUSRESPONSE']._serialized_end=1871
+  _globals['_DRAINREQUEST']._serialized_start=1873
+  _globals['_DRAINREQUEST']._serialized_end=1934
+  _globals['_SCHEDULER']._serialized_start=2021
+  _globals['_SCHEDULER']._serialized_end=2654
 # @@protoc_insertion_point(module_scope)

@@ -87,6 +87,7 @@ class AssignRequest(_message.Message):
     LATER_SLICE_FIELD_NUMBER: _builtins.int
     MOVE_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    CAN_MOVE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A served model name. It may be empty when only one model is served."""
     waited_s: _builtins.float
@@ -115,6 +116,8 @@ class AssignRequest(_message.Message):
     """It is a slice of a wide request, and not the first. Only the first may be refused for overload."""
     output_tokens: _builtins.int
     """To continue an answer: the part of Demand.prompt_tokens that is its output so far."""
+    can_move: _builtins.bool
+    """The caller follows Event.move. Without that, it cannot be handed over, so roles do not apply to it."""
     @_builtins.property
     def demand(self) -> _lease_pb2.Demand:
         """The size of the request."""
@@ -151,10 +154,11 @@ class AssignRequest(_message.Message):
         later_slice: _builtins.bool = ...,
         move: _lease_pb2.Move | None = ...,
         output_tokens: _builtins.int = ...,
+        can_move: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "demand", b"demand", "move", b"move", "timeout_s", b"timeout_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "demand", b"demand", "id", b"id", "later_slice", b"later_slice", "model", b"model", "move", b"move", "order", b"order", "output_tokens", b"output_tokens", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "avoid", b"avoid", "can_move", b"can_move", "demand", b"demand", "id", b"id", "later_slice", b"later_slice", "model", b"model", "move", b"move", "order", b"order", "output_tokens", b"output_tokens", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "timeout_s", b"timeout_s", "trace_context", b"trace_context", "waited_s", b"waited_s", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
     _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
@@ -371,7 +375,9 @@ class Holding(_message.Message):
     """With `demand`, the prompt's true length."""
     @_builtins.property
     def demand(self) -> _lease_pb2.Demand:
-        """The prompt's hashes and estimated size. It is sent once, and only if the lease came before this stream."""
+        """The prompt's hashes and estimated size. It is sent once on a stream. If the replica was not given them,
+        the scheduler takes those of the lease.
+        """
 
     def __init__(
         self,

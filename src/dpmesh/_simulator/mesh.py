@@ -18,7 +18,7 @@ from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 HOP_S = 0.001  # each message between client, scheduler and replica
 _MODEL = "model"
-_UNDESCRIBED = Demand()  # the scheduler never restarts, so it needs no hashes from a replica
+_UNDESCRIBED = Demand()  # the scheduler has the hashes of its own leases
 REPLAY_TOKEN_S = 10e-6  # for a replica's front end to go over one token of a moved stream again
 
 
@@ -76,7 +76,7 @@ class SimMesh:
             prefix_hashes=[key for key, _ in request.pieces],
             prefix_ends=accumulate(tokens for _, tokens in request.pieces),
         )
-        return AssignRequest(id=request.id, model=_MODEL, demand=demand)
+        return AssignRequest(id=request.id, model=_MODEL, demand=demand, can_move=True)
 
     def _ask(self, request: SimRequest) -> None:
         self._deliver(self.core.request(self.request_for(request), self.clock.now))
@@ -159,8 +159,8 @@ class SimReplica:
     def busy(self) -> bool:
         return bool(self.running)
 
-    def admit(self, request: SimRequest) -> None:
-        request.holding_id = self._holdings.expect(request.lease_id, _UNDESCRIBED)
+    def admit(self, request: SimRequest, demand: Demand = _UNDESCRIBED) -> None:
+        request.holding_id = self._holdings.expect(request.lease_id, demand)
         plan = request.lease.fetch if request.lease and request.lease.HasField("fetch") else None
         self.engine.submit(request, plan, self._mesh.engine(plan.peer_id) if plan and plan.peer_id else None)
         self.running[request.lease_id] = request

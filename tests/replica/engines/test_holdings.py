@@ -48,13 +48,16 @@ def test_the_oldest_holding_is_forgotten_at_the_limit(monkeypatch):
     assert holdings.take_changes() == {1: GONE, 3: (16, 16)}
 
 
-def test_hashes_are_sent_only_to_a_scheduler_that_lacks_them_and_a_page_at_a_time():
+def test_hashes_are_sent_once_on_each_stream_and_a_page_at_a_time():
     reports, demand = HoldingReports(), Demand(prompt_tokens=40, prefix_hashes=[7], prefix_ends=[40])
     reports.begin_stream()
     keys = [reports.expect(lease_id, demand) for lease_id in range(DESCRIBED_PER_HEARTBEAT + 1)]
-    assert not reports.write(dict.fromkeys(keys, Extent(32, 0)), first := HeartbeatRequest())
-    assert first.holdings_afresh
-    assert [each.id for each in first.holdings if each.HasField("demand")] == keys[:1]  # it had no lease
+    first, later = HeartbeatRequest(), HeartbeatRequest()
+    while reports.write(dict.fromkeys(keys, Extent(48, 0)), first):
+        pass
+    reports.write(dict.fromkeys(keys, Extent(32, 0)), later)
+    assert sum(each.HasField("demand") for each in first.holdings) == len(later.holdings) == len(keys)
+    assert not any(each.HasField("demand") for each in later.holdings)
 
     reports.begin_stream()
     again, rest = HeartbeatRequest(), HeartbeatRequest()

@@ -1,11 +1,14 @@
 """The scheduler chooses among host memory, a peer and computing, and hands requests over."""
 
 import random
+from statistics import median
 
 import pytest
 
+from dpmesh._slo import Slo
 from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.replica._engines.sim.host import Sharing
+from dpmesh.scheduler._latency.transfer import TransferSpeed
 from dpmesh.v1 import fleet_pb2 as pb
 from tests.scheduler.fleet import Fleet
 from tests.scheduler.prefix.test_holdings import held
@@ -81,6 +84,64 @@ def test_a_slow_way_is_turned_off_and_comes_back_once_it_is_quick(way):
     assert [fetches(0.005) for _ in range(500)][-20:] == [True] * 20
 
 
+def test_a_peer_that_gives_nothing_rests_ever_longer_and_the_others_still_give():
+    fleet = Fleet()
+    for prefix, name in enumerate("abc"):
+        fleet.join(name, afresh=True, kv_format=1)
+        held(fleet, name, prefix, gpu=0, host=2048)
+    tried = []
+    for second in range(100):
+        key = fleet.ask_on("c", tokens=4096, prefix=0)
+        pulls = bool(fleet.answers[key].lease.fetch.peer_id)
+        fleet.beat("c", ack=[key], first=[(key, 4096, 0, 0, 0, 1.0 * pulls)], ended=[key])
+        tried += [second] * pulls
+        assert lease_on(fleet, "c", prefix=1).fetch.peer_id == "b"
+        fleet.now += 1
+    assert tried == [0, 10, 30, 70]
+
+
+def test_a_trial_is_priced_so_that_it_can_win():
+    speed = TransferSpeed()
+    speed.observe(100, 10.0)
+    for _ in range(8):
+        assert speed.transfer_s(1000, computing_s=0.02) == 100
+        speed.note_choice(taken=False)
+    assert speed.transfer_s(1000, computing_s=0.02) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("decoder", "asked", "is_split"),
+    [
+        ({}, {}, True),
+        ({}, {"sequences": 4, "prefix": 1}, True),
+        ({}, {"sequences": 4}, False),
+        ({}, {"can_move": False}, False),
+        ({"context": 4096}, {}, False),
+    ],
+    ids=["plain", "samples of one prompt", "several prompts", "a stub", "a decoder with a short context"],
+)
+def test_what_cannot_be_handed_over_uses_every_replica(decoder, asked, is_split):
+    fleet = Fleet()
+    fleet.join("p", about={"role": pb.ROLE_PREFILL})
+    fleet.join("d", about={"role": pb.ROLE_DECODE}, **decoder)
+    leases = [fleet.answers[fleet.ask(tokens=1024, **{"can_move": True} | asked)].lease for _ in range(4)]
+    wanted = {("p", True)} if is_split else {("p", False), ("d", False)}
+    assert {(lease.replica_id, lease.hand_over) for lease in leases} == wanted
+
+
+def test_decoders_do_not_hide_an_overload_of_prefill():
+    def median_ttft_s(decoders):
+        scene = Scene(*[Hardware(sharing=Sharing(gib=8))] * (1 + decoders), prefillers=1, slo=Slo())
+        jobs = []
+        for _ in range(300):
+            jobs.append(scene.send(4000, 5))
+            scene.run(0.04)
+        scene.run()
+        return median(job.first_token_at - job.arrived_at for job in jobs if not job.refused)
+
+    assert median_ttft_s(7) < 1.5 * median_ttft_s(1)
+
+
 @pytest.mark.parametrize("replicas", [4, 40])
 def test_roles_split_every_request_and_its_kv_goes_along(replicas):
     scene = Scene(*[Hardware(sharing=Sharing(gib=8))] * replicas, prefillers=replicas // 2)
@@ -100,5 +161,5 @@ def test_roles_split_every_request_and_its_kv_goes_along(replicas):
 def test_a_fleet_with_one_role_serves_without_handing_over(role):
     fleet = Fleet()
     fleet.join("a", about={"role": role})
-    assert not fleet.answers[key := fleet.ask()].lease.hand_over
+    assert not fleet.answers[key := fleet.ask(can_move=True)].lease.hand_over
     assert fleet.where(key) == "a"

@@ -28,6 +28,7 @@ _CHOICES = {
     pb.CHOICE_IDLE_IS_SOONER: "it was idle, and waiting for a better replica would have taken longer",
     pb.CHOICE_IN_TURN: "it was next in turn, under --policy round-robin",
     pb.CHOICE_MOST_ROOM: "it had the most room to spare",
+    pb.CHOICE_SOONEST_END: "of those that decode, it would finish the answer soonest",
 }
 _MOVES = {
     "drain": "its replica was being emptied",
