@@ -10,6 +10,7 @@ from dpmesh.replica._engines.sim.hardware import Hardware
 from dpmesh.replica._engines.sim.host import Sharing
 from dpmesh.scheduler._latency.transfer import TransferSpeed
 from dpmesh.v1 import fleet_pb2 as pb
+from dpmesh.v1.lease_pb2 import MOVE_REASON_HAND_OVER, Move
 from tests.scheduler.fleet import Fleet
 from tests.scheduler.prefix.test_holdings import held
 from tests.scheduler.scene import Scene, homes
@@ -127,6 +128,16 @@ def test_what_cannot_be_handed_over_uses_every_replica(decoder, asked, is_split)
     leases = [fleet.answers[fleet.ask(tokens=1024, **{"can_move": True} | asked)].lease for _ in range(4)]
     wanted = {("p", True)} if is_split else {("p", False), ("d", False)}
     assert {(lease.replica_id, lease.hand_over) for lease in leases} == wanted
+
+
+def test_a_hand_over_passes_over_a_decoder_that_has_failed_the_request():
+    fleet = Fleet()
+    fleet.join("p", about={"role": pb.ROLE_PREFILL})
+    idle = fleet.join("idle", about={"role": pb.ROLE_DECODE})
+    fleet.join("busy", about={"role": pb.ROLE_DECODE}, running=100)
+    move = {"move": Move(reason=MOVE_REASON_HAND_OVER, replica_id="p"), "output_tokens": 1}
+    assert fleet.where(fleet.ask(**move, avoid=[idle.incarnation])) == "busy"
+    assert fleet.where(fleet.ask(**move)) == "idle"
 
 
 def test_decoders_do_not_hide_an_overload_of_prefill():
