@@ -145,7 +145,7 @@ class Core:
         for leased in heard.begun:
             self._note_first_token(endpoint, leased, now)
         if heartbeat.holdings_afresh or heartbeat.holdings:
-            self._note_holdings(endpoint, heartbeat, heard.ended)
+            datastore.note_holdings(endpoint, heartbeat, heard.ended)
         if self.trace:
             self.trace.answered(heard.ended, endpoint.model)
         for leased in heard.ended:
@@ -320,16 +320,6 @@ class Core:
             served.history.note_prompt(request, leased.tokens)
         if not (request.batch or request.avoid or request.origin):  # those may have begun long ago
             self.ttfts_s.append(now - request.arrived_at)
-
-    def _note_holdings(
-        self, endpoint: Endpoint, heartbeat: HeartbeatRequest, ended: list[LeasedRequest]
-    ) -> None:
-        index, by_id = self.datastore.index, {leased.request.id: leased for leased in ended}
-        if heartbeat.holdings_afresh:
-            index.begin_reports(endpoint.id)
-        for holding in heartbeat.holdings if index.is_reported(endpoint.id) else ():
-            leased = by_id.get(holding.id) or endpoint.load.find(holding.id)
-            index.report(endpoint.id, holding, leased.request.prompt if leased else None)
 
     def _note_end(self, endpoint: Endpoint, leased: LeasedRequest) -> None:
         request, output_tokens = leased.request, leased.output_tokens

@@ -11,8 +11,10 @@ from dpmesh.scheduler._fleet.names import ServedName
 from dpmesh.scheduler._fleet.pool import Pool
 from dpmesh.scheduler._latency.speed import Speed
 from dpmesh.scheduler._prefix.index import PrefixIndex
+from dpmesh.scheduler._request import LeasedRequest
 from dpmesh.v1 import fleet_pb2 as fleet
 from dpmesh.v1.operations_pb2 import SupervisorReport
+from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 
 SILENCE_LIMIT_S = 10.0
 REPORT_LIFETIME_S = 5.0
@@ -126,6 +128,17 @@ class Datastore:
         """Notes that the replica may have gained room."""
         if pool := self.pools.get(endpoint.model):
             pool.offer(endpoint)
+
+    def note_holdings(
+        self, endpoint: Endpoint, heartbeat: HeartbeatRequest, ended: list[LeasedRequest]
+    ) -> None:
+        """Call it before the index releases the prompts of `ended`, which a holding may be named after."""
+        by_id = {leased.request.id: leased for leased in ended}
+        if heartbeat.holdings_afresh:
+            self.index.begin_reports(endpoint.id)
+        for holding in heartbeat.holdings if self.index.is_reported(endpoint.id) else ():
+            leased = by_id.get(holding.id) or endpoint.load.find(holding.id)
+            self.index.report(endpoint.id, holding, leased.request.prompt if leased else None)
 
     def _link_ranks(self, endpoint: Endpoint) -> None:
         if group := endpoint.info.rank.group:

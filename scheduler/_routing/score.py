@@ -52,7 +52,7 @@ def score(context: RoutingContext, candidates: list[Candidate]) -> None:
         if ahead.next_step_s:
             shared_s = min(ahead.next_step_s, each.wait_s)
             delay_s += _SHARING_COST * shared_s * min(1, own_s / (2 * slo.tpot_s))
-        own = cached - each.fetch.peer_tokens
+        own = each.own_tokens
         affinity = moving_cost(context.match, most_cached, own) if own < most_cached else 0.0
         if endpoint.adapters and endpoint.adapters.must_load(request.model):
             affinity += _ADAPTER_COST
