@@ -1,5 +1,6 @@
 """Gives the engine core its orders about KV, and takes in its news. This runs in the front end."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from dpmesh.replica._engines.holdings import MAX_HOLDINGS, Extent
 from dpmesh.replica._engines.vllm.kv.messages import CORE_CALL, CacheFacts, KvNews, KvOrder
 from dpmesh.v1.fleet_pb2 import Capacity
 
+_log = logging.getLogger(__name__)
 _MAX_CHANGES = 4 * MAX_HOLDINGS  # nobody takes them while there is no scheduler
 
 
@@ -41,6 +43,8 @@ class CoreCache:
             return
         facts = CacheFacts(*await self._call("cache_facts"))
         self.is_followed = facts.is_followed and cores == 1  # or a prompt may reach a core that lacks it
+        if self.is_followed:
+            _log.info("following the engine's KV events, with %d tokens in host memory", facts.host_tokens)
         self._kv_format = capacity.kv_format = facts.kv_format
         capacity.host_kv_tokens, capacity.kv_address = cores * facts.host_tokens, self._kv_address
         if self._kv_address:

@@ -15,6 +15,7 @@ from tests.continuation.cutting import FEW_SHAPES, check_cuts
 from tests.continuation.journals import check_bad_journals, check_hit_past_the_prompt
 from tests.replica.engines.contract import GREEDY, LIMITS, Contract, collect, ids
 from tests.replica.engines.vllm import tiny
+from tests.replica.engines.vllm.kv.reported import check_holdings
 from tests.replica.engines.vllm.ranks import check_ranks
 from tests.replica.engines.vllm.sliced import check_slices
 from tests.support.caller import CITY, WEATHER_TOOL, joined
@@ -167,6 +168,10 @@ async def test_an_adapter_answers_as_on_plain_vllm_and_its_replacement_from_no_c
 @pytest.mark.parametrize("shape", FEW_SHAPES[:2])
 async def test_an_answer_is_unchanged_by_two_lost_connections(up, shape):
     await check_cuts(up.scheduler, shape, [(4, 3)], hows=["kill"])
+
+
+async def test_the_scheduler_is_told_what_is_cached(up, caller):
+    await check_holdings(up, caller)
 
 
 async def test_a_cache_hit_may_reach_past_the_prompt(caller):

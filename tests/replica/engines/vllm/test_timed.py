@@ -17,6 +17,7 @@ from tests.continuation.cutting import FEW_SHAPES, check_cuts
 from tests.continuation.journals import check_bad_journals, check_hit_past_the_prompt
 from tests.continuation.shapes import MARK_ID
 from tests.replica.engines.contract import ENDLESS, LIMITS, SLOTS, Contract, collect, ids
+from tests.replica.engines.vllm.kv.reported import check_holdings
 from tests.replica.engines.vllm.ranks import check_ranks
 from tests.replica.engines.vllm.sliced import check_slices
 from tests.support.caller import CHAT, COMPLETIONS, HELLO, WEATHER_TOOL
@@ -264,6 +265,10 @@ async def has_decoded(caller, tokens):
 @pytest.mark.parametrize("shape", [*FEW_SHAPES, "automatic tools", "messages with a tool", "unstreamed chat"])
 async def test_an_answer_is_unchanged_by_two_lost_connections(up, shape):
     assert await check_cuts(up.scheduler, shape, [(2, 3), (7, 1)], hows=["kill"])
+
+
+async def test_the_scheduler_is_told_what_is_cached(up, caller):
+    await check_holdings(up, caller)
 
 
 async def test_a_cache_hit_may_reach_past_the_prompt(caller):
