@@ -2,15 +2,13 @@
 
 import argparse
 import asyncio
-import math
 import time
 from dataclasses import replace
 from functools import partial
 
-import psutil
-
 from bench.live import fronts
-from bench.live.load import Outcome, meets, replay
+from bench.live.load import replay
+from bench.live.report import HEADING, cpu_s, report
 from bench.routing.generated import agents
 from dpmesh._simulator import search
 from dpmesh._simulator.replay import Scenario
@@ -27,27 +25,6 @@ def session_of(request: Arrival, index: int) -> str:
     """For peers that want a session id. A first turn under one piece long cannot be told from its session."""
     own = request.pieces[_SYSTEM_PROMPT_PIECES:]
     return str(own[0][0] if own else index)
-
-
-def cpu_s() -> float:
-    """Of the engines, the balancer and this load generator."""
-    own = psutil.Process()
-    return sum(sum(process.cpu_times()[:2]) for process in (own, *own.children(recursive=True)))
-
-
-def report(name: str, outcomes: list[Outcome | None], setup: Scenario, cores: float) -> None:
-    done = list(filter(None, outcomes))
-    first_s = sorted(outcome.first_token_s for outcome in done)
-    tokens = sum(outcome.request.prompt_tokens for outcome in done)
-    print(
-        f"{name:36}{setup.slo.ttft_s:5g}s{setup.slo.tpot_s:6g}s"
-        f"{sum(meets(outcome, setup) for outcome in outcomes) / len(outcomes):12.1%}"
-        f"{first_s[len(done) // 2]:10.2f}s{first_s[math.ceil(0.99 * len(done)) - 1]:10.2f}s"
-        f"{sum(outcome.cached_tokens for outcome in done) / tokens:8.1%}"
-        f"{sum(outcome.expected_cached_tokens for outcome in done) / tokens:10.1%}"
-        f"{len(outcomes) - len(done):9}{cores:12.2f}",
-        flush=True,
-    )
 
 
 def main() -> None:
@@ -77,9 +54,9 @@ def main() -> None:
         f"{len(requests)} requests at {rate_rps:.3g} a second, on {args.engines} timed engines at "
         f"{args.speed} of an H100's speed.\n"
     )
-    print(f"{'':36}  TTFT   TPOT  within SLO  first p50  first p99  cached  expected  refused  cores used")
+    print(HEADING)
     for front in args.only or FRONTS:
-        for name, url, told in starts[front](args.speed, args.engines):
+        for name, url, told in starts[front](fronts.Fleet(args.speed, args.engines)):
             for run in range(args.runs):
                 began, cpu_before_s = time.monotonic(), cpu_s()
                 outcomes = asyncio.run(replay(url, requests, sessions, f"{name} {told} {run}"))

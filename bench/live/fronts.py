@@ -4,8 +4,10 @@ import json
 import re
 import socket
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from dpmesh._slo import Slo
 from tests.support.attached import attached_mesh
@@ -26,8 +28,15 @@ _FLAGS = [
 Fronts = Iterator[tuple[str, str, Slo | None]]
 
 
-def _env(speed: float) -> dict[str, str]:
-    return {**TIMED_ENV, "TIMED_SPEED": str(speed), "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+class Fleet(NamedTuple):
+    speed: float
+    engines: int
+    kv_tokens: int = 0  # on each; zero for an H100's
+
+    @property
+    def env(self) -> dict[str, str]:
+        size = {"TIMED_KV_TOKENS": str(self.kv_tokens)} if self.kv_tokens else {}
+        return {**TIMED_ENV, **size, "TIMED_SPEED": str(self.speed), "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 
 
 def free_port() -> int:
@@ -45,10 +54,10 @@ def wait_healthy(url: str, process, path: str = "/health") -> None:
     wait_until(healthy, BOOT_LIMIT_S)
 
 
-def _serve(stack: ExitStack, speed: float, *flags: object):
+def _serve(stack: ExitStack, fleet: Fleet, *flags: object):
     port = free_port()
     command = [timed_bin() / "vllm", "serve", MODEL, "--served-model-name", "m", *_FLAGS, *flags]
-    process = stack.enter_context(running(*command, "--host", "127.0.0.1", "--port", port, env=_env(speed)))
+    process = stack.enter_context(running(*command, "--host", "127.0.0.1", "--port", port, env=fleet.env))
     return f"http://127.0.0.1:{port}", process
 
 
@@ -60,37 +69,41 @@ def _each_slo(name: str, url: str, scheduler: str, slos: Sequence[Slo]) -> Front
         yield name, url, slo
 
 
-def dpmesh(speed: float, engines: int, slos: Sequence[Slo]) -> Fronts:
-    with starting_up(
-        MODEL, "--name", "m", "--replicas", engines, *_FLAGS, bin=timed_bin(), env=_env(speed)
-    ) as up:
-        yield from _each_slo("dpmesh", up.wait_ready(BOOT_LIMIT_S).url, up.scheduler, slos)
+def dpmesh(fleet: Fleet, slos: Sequence[Slo], *flags: object) -> Fronts:
+    words = MODEL, "--name", "m", "--replicas", fleet.engines, *_FLAGS, *flags
+    with starting_up(*words, bin=timed_bin(), env=fleet.env) as up:
+        name = " ".join(map(str, ["dpmesh", *flags[:1]]))
+        yield from _each_slo(name, up.wait_ready(BOOT_LIMIT_S).url, up.scheduler, slos)
+        if flags:
+            cached = sum((Counter(replica["cached_tokens"]) for replica in up.replicas()), Counter())
+            host, peer = (cached[source] / cached.total() for source in ("host", "peer"))
+            print(f"  {host:.1%} of the cached tokens came from host memory, and {peer:.1%} from a peer.")
 
 
-def attached(speed: float, engines: int, slos: Sequence[Slo]) -> Fronts:
+def attached(fleet: Fleet, slos: Sequence[Slo]) -> Fronts:
     with ExitStack() as stack:
-        workers = [_serve(stack, speed) for _ in range(engines)]
+        workers = [_serve(stack, fleet) for _ in range(fleet.engines)]
         for url, process in workers:
             wait_healthy(url, process)
         with attached_mesh([url for url, _ in workers], *_LIMITS) as mesh:
             yield from _each_slo("dpmesh attached to plain vllm serve", mesh.url, mesh.scheduler, slos)
 
 
-def vllm_data_parallel(speed: float, engines: int) -> Fronts:
+def vllm_data_parallel(fleet: Fleet) -> Fronts:
     with ExitStack() as stack:
         # With one front end, its balancer knows of every request in flight.
-        url, process = _serve(stack, speed, "--data-parallel-size", engines, "--api-server-count", 1)
+        url, process = _serve(stack, fleet, "--data-parallel-size", fleet.engines, "--api-server-count", 1)
         wait_healthy(url, process)
         yield "vllm serve --data-parallel-size", url, None
 
 
-def vllm_router(speed: float, engines: int, policies: Sequence[str] = ROUTER_POLICIES) -> Fronts:
+def vllm_router(fleet: Fleet, policies: Sequence[str], *more: object) -> Fronts:
     with ExitStack() as stack:
         # The router has prompts tokenized on a route that --enable-scale-out opens.
         events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": "tcp://*:0"}
-        flags = ["--enable-scale-out", "--kv-events-config", json.dumps(events)]
+        flags = ["--enable-scale-out", "--kv-events-config", json.dumps(events), *more]
         workers = {}
-        for url, process in [_serve(stack, speed, *flags) for _ in range(engines)]:
+        for url, process in [_serve(stack, fleet, *flags) for _ in range(fleet.engines)]:
             wait_healthy(url, process)
             with urllib.request.urlopen(f"{url}/kv_event_sources") as sources:
                 workers[url] = re.findall(r"tcp://[\d.]+:\d+", sources.read().decode())[0]

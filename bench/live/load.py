@@ -16,6 +16,13 @@ from dpmesh._slo import GRACE_TOKENS
 
 # Each is one token, with its space, in the model that the benchmark uses.
 WORDS = [f" {word}" for word in "the of and to in on by with over under near far old new small great".split()]  # noqa: SIM905
+_IDS = dict(
+    zip(
+        WORDS,
+        [260, 282, 284, 288, 281, 335, 411, 351, 690, 656, 2141, 1869, 1573, 725, 1165, 1109],
+        strict=True,
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,12 @@ def _piece(key: int, tokens: int, salt: str) -> list[str]:
     return random.Random(f"{key} {salt}").choices(WORDS, k=tokens)
 
 
-def _body(request: Arrival, index: int, salt: str) -> bytes:
+def answer_key(pieces: Sequence[tuple[int, int]]) -> int:
+    """Of the piece that a timed engine is told to give as its answer to these."""
+    return -pieces[-1][0]
+
+
+def _body(request: Arrival, index: int, salt: str, dictates: bool) -> bytes:
     words = [word for key, tokens in request.pieces for word in _piece(key, tokens, salt)]
     words += _piece(index, request.prompt_tokens - len(words), salt)
     fields = {
@@ -57,6 +69,9 @@ def _body(request: Arrival, index: int, salt: str) -> bytes:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
+    if dictates:
+        answer = _piece(answer_key(request.pieces), request.output_tokens, salt)
+        fields["vllm_xargs"] = {"script": [_IDS[word] for word in answer]}
     return json.dumps(fields).encode()
 
 
@@ -83,12 +98,12 @@ async def _ask(
 
 
 async def replay(
-    url: str, requests: Sequence[Arrival], sessions: Sequence[str], salt: str
+    url: str, requests: Sequence[Arrival], sessions: Sequence[str], salt: str, *, dictates: bool = False
 ) -> list[Outcome | None]:
     """None stands for a refused request. A new `salt` gives prompts that no cache holds."""
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=900)) as http:
-        bodies = [_body(request, index, salt) for index, request in enumerate(requests)]
+        bodies = [_body(request, index, salt, dictates) for index, request in enumerate(requests)]
         began, asks = time.monotonic(), []
         for request, body, session in zip(requests, bodies, sessions, strict=True):
             await asyncio.sleep(began + request.at_s - time.monotonic())
