@@ -96,8 +96,17 @@ class FetchesKv(Scheduler):
         self._allocated(request, blocks, tokens)
         if tokens and (fetch := self._fetches.get(request.request_id)):
             fetch.begin()
+            if KvOrder.of(request).peer_address:
+                self._credit_siblings_pulls(request)
             fetch.peer_tokens = self.connector.get_external_cache_hit_sources(request, tokens).get("p2p", 0)
             fetch.host_tokens = tokens - fetch.peer_tokens
+
+    def _credit_siblings_pulls(self, request: Any) -> None:
+        """One sequence of a prompt may pull its blocks, and another load them and take them for its own."""
+        sources, prompt = self._offloader.manager._request_load_sources, KvOrder.of(request).engine_id
+        for other in self._fetches.keys() & sources.keys():
+            if KvOrder.of(self.requests[other]).engine_id == prompt:
+                sources[request.request_id] = sources.get(request.request_id, {}) | sources[other]
 
     def _update_from_kv_xfer_finished(self, output: Any) -> None:
         for request_id in self._fetches.keys() & (output.finished_recving or ()):

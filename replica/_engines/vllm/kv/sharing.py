@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from vllm.config import KVTransferConfig
-from vllm.distributed.nixl_utils import is_nixl_available
+from vllm.distributed import nixl_utils
 from vllm.platforms import current_platform
 
 from dpmesh._errors import UsageError
@@ -17,6 +17,7 @@ from dpmesh.replica._engines.vllm.kv.interfaces import transfer_devices
 
 _log = logging.getLogger(__name__)
 _POLL_INTERVAL_S = 0.004  # with vLLM's 1 ms, an idle replica takes a tenth of a core
+_NEEDS_NIXL = "--kv-share needs NIXL to move KV: install dpmesh with its [kv] extra"
 _NEEDS_CACHING = "--kv-share keeps the prefix cache in host memory, and"
 
 
@@ -29,8 +30,8 @@ def check_flags(args: Namespace) -> None:
         raise UsageError(f"{_NEEDS_CACHING} --no-enable-prefix-caching turns that off: leave out one of them")
     if current_platform.is_cpu():
         raise UsageError("--kv-share needs a GPU: a CPU build of vLLM already has its KV in host memory")
-    if _has_peer_tier() and not is_nixl_available():
-        raise UsageError("--kv-share needs NIXL to move KV: install dpmesh with its [kv] extra")
+    if _has_peer_tier() and not nixl_utils.is_nixl_available():
+        raise UsageError(_NEEDS_NIXL)
 
 
 def connector(spec: EngineSpec, engine_id: str) -> Any:
@@ -66,6 +67,8 @@ def add_peers(config: Any, host: str, is_extended: bool) -> str:
     if obstacle := next(filter(obstacles.get, obstacles), None):
         _log.warning("this replica keeps KV in host memory, but shares none with others: %s", obstacle)
         return ""
+    if not nixl_utils.NixlWrapper:  # it is installed, but for another version of CUDA
+        raise UsageError(_NEEDS_NIXL)
     # A peer that was frozen drops the greeting that it got meanwhile, and vLLM would try again after 30 s.
     os.environ.setdefault("VLLM_P2P_HANDSHAKE_TIMEOUT_S", "8")
     port = int(os.environ["VLLM_P2P_SIDE_CHANNEL_PORT"])

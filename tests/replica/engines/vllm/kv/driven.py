@@ -102,7 +102,7 @@ class Driven:
     def __init__(self, process, limit_s):
         self.process = process
         self.url = f"http://127.0.0.1:{process.expect(r'driven on port ([0-9]+)[.]', limit_s)[1]}"
-        (self.core,) = [each for each in process.family() if "EngineCore" in " ".join(each.cmdline())]
+        self.core, *_ = [each for each in process.family() if "EngineCore" in " ".join(each.cmdline())]
 
     async def call(self, name, **options):
         async with aiohttp.request("POST", f"{self.url}/{name}", json=options) as response:

@@ -117,3 +117,18 @@ def test_what_cannot_work_with_a_share_is_refused(unused_tcp_port, flags, named)
     build = {"bin": timed_bin(), "env": TIMED_ENV} if flags else {"bin": real_bin(), "env": REAL_ENV}
     result = dpctl(*words, **build, limit_s=BOOT_LIMIT_S)
     assert (named in error_line(result), result.returncode) == (True, 2)
+
+
+def test_the_extra_is_named_if_nixl_is_missing(unused_tcp_port, tmp_path):
+    (tmp_path / "nixl.py").write_text("raise ImportError")
+    words = [
+        "replica",
+        MODEL,
+        "--scheduler",
+        f"127.0.0.1:{unused_tcp_port}",
+        "--kv-share",
+        0.02,
+        *TIMED_FLAGS,
+    ]
+    env = {"PYTHONPATH": f"{tmp_path}:{TIMED_ENV['PYTHONPATH']}"}
+    assert "[kv] extra" in error_line(dpctl(*words, bin=timed_bin(), env=env, limit_s=BOOT_LIMIT_S))

@@ -146,10 +146,11 @@ async def test_a_moved_answer_and_a_next_turn_find_the_outputs_kv(a, b):
 
 
 async def test_each_sequence_of_a_prompt_waits_for_the_one_pull(a, b):
-    await stored(a, prompt := fresh())
     before = await b.metric("prompt_tokens_cached_total")
-    assert sources(await b.ask(prompt, peer=a.address, n=3, temperature=1)) == (960, 0, 960)
-    assert await b.metric("prompt_tokens_cached_total") == before + 3 * 960
+    for _ in range(20):  # which of them pulls, and which loads, is a race
+        await stored(a, prompt := fresh())
+        assert sources(await b.ask(prompt, peer=a.address, n=3, temperature=1)) == (960, 0, 960)
+    assert await b.metric("prompt_tokens_cached_total") == before + 20 * 3 * 960
 
 
 async def test_a_holding_follows_its_prompt_out_of_each_tier(b):
@@ -320,3 +321,24 @@ async def test_host_memory_that_a_user_has_set_up_is_followed_and_their_events_a
         await holds(engine, first.holding_id, [0, 960])
         assert sources(await engine.ask(prompt, peer=a.address)) == (960, 960, 0)
         assert await engine.call("published") == ["BlockRemoved GPU", "BlockStored CPU", "BlockStored GPU"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--data-parallel-size", 2], "it has several engine cores"),
+        (["--scheduler-cls", "own_schedulers.Wrapping"], "its --scheduler-cls does not derive from vLLM's"),
+    ],
+)
+async def test_an_engine_that_cannot_be_followed_keeps_host_memory_to_itself(engines, flags, cause):
+    for each in engines:
+        each.process.interrupt()
+    with starting(GIB, *flags) as process:
+        engine = driven.Driven(process, BOOT_LIMIT_S)
+        assert f"shares none with others: {cause}" in process.output
+        state = await engine.state()
+        assert (state.follows_cache, state.kv_address) == (False, "")
+        assert state.host_kv_tokens == (HOST_TOKENS if "cores" in cause else 0)
+        assert (await engine.ask(fresh(), holding_id=1)).held_at_first is None
+        await engine.ask(fresh(), 50)
+        assert await engine.metric("kv_offload_store_bytes_total") > 0
