@@ -31,7 +31,7 @@ class Outcome:
     first_token_s: float
     rest_s: float
     cached_tokens: int
-    expected_cached_tokens: int
+    expected_cached_tokens: int | None  # dpmesh says it in a header, unless a comment had to go out first
 
 
 def tpot_s(outcome: Outcome) -> float:
@@ -83,7 +83,9 @@ async def _ask(
     async with http.post(f"{url}/v1/completions", data=body, headers=headers) as response:
         if response.status != 200:
             return None
-        tail = await response.content.readany()
+        tail = b""
+        while b"data: " not in tail and (chunk := await response.content.readany()):
+            tail += chunk  # a long wait brings comments first
         first = time.monotonic()
         async for chunk in response.content.iter_any():
             tail = tail[-2000:] + chunk
@@ -93,7 +95,8 @@ async def _ask(
         request.output_tokens,
     )
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-    expected = int(response.headers.get("x-dpmesh-expected-cached-tokens", 0))
+    said = response.headers.get("x-dpmesh-expected-cached-tokens")
+    expected = None if said is None else int(said)
     return Outcome(request, first - began, time.monotonic() - first, cached, expected)
 
 

@@ -44,10 +44,12 @@ def turns(agents: int, rate_rps: float, requests: int) -> list[tuple[Arrival, st
 
 def prediction(outcomes: list[Outcome | None]) -> str:
     pairs = [(each.expected_cached_tokens, each.cached_tokens) for each in outcomes if each]
+    pairs = [(said, found) for said, found in pairs if said is not None]
     cached = sum(found for _, found in pairs)
     over, under = (sum(max(0, sign * (said - found)) for said, found in pairs) / cached for sign in (1, -1))
     exact = sum(said == found for said, found in pairs) / len(pairs)
-    return f"  Leases expected {over:.2%} too many cached tokens and {under:.2%} too few; {exact:.0%} were exact."
+    errors = f"{over:.2%} too many cached tokens and {under:.2%} too few"
+    return f"  {len(pairs)} leases expected {errors}; {exact:.0%} were exact."
 
 
 def main() -> None:

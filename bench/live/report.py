@@ -25,7 +25,7 @@ def report(name: str, outcomes: list[Outcome | None], setup: Scenario, cores: fl
         f"{sum(meets(outcome, setup) for outcome in outcomes) / len(outcomes):12.1%}"
         f"{first_s[len(done) // 2]:10.2f}s{first_s[math.ceil(0.99 * len(done)) - 1]:10.2f}s"
         f"{sum(outcome.cached_tokens for outcome in done) / tokens:8.1%}"
-        f"{sum(outcome.expected_cached_tokens for outcome in done) / tokens:10.1%}"
+        f"{sum(outcome.expected_cached_tokens or 0 for outcome in done) / tokens:10.1%}"
         f"{len(outcomes) - len(done):9}{cores:12.2f}",
         flush=True,
     )
