@@ -208,11 +208,13 @@ class VllmEngine(VllmPausing):
 def _capacity(config: Any, cores: int) -> Capacity:
     scheduler, cache = config.scheduler_config, config.cache_config
     blocks = max(0, (cache.num_gpu_blocks or 0) - cores)  # each core keeps one block as padding
+    # vLLM counts that block among its tokens, and may have rounded them down by one.
+    tokens = cores * (cache.kv_cache_size_tokens + 1) if cache.kv_cache_size_tokens else 0
     return Capacity(
         max_num_seqs=cores * (scheduler.max_num_active_seqs or scheduler.max_num_seqs),
         max_num_batched_tokens=cores * scheduler.max_num_batched_tokens,
         total_blocks=blocks,
-        kv_tokens=blocks and cores * (cache.kv_cache_size_tokens or 0),
+        kv_tokens=tokens * blocks // (blocks + cores),
         max_model_len=config.model_config.max_model_len,
         max_loras=config.lora_config.max_loras if config.lora_config else 0,
         async_scheduling=bool(scheduler.async_scheduling),

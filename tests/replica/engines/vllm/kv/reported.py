@@ -13,4 +13,4 @@ async def check_holdings(up, caller):
         async with caller.post(COMPLETIONS, prompt=ids(300, 71), max_tokens=1) as response:
             await response.read()
             expected.append(response.headers["x-dpmesh-expected-cached-tokens"])
-    assert expected == ["0", "256"]
+    assert expected == ["0", "256"], expected
