@@ -26,11 +26,13 @@ class Contest:
 
 
 def best_of(
-    traffic: Traffic, scenarios: Mapping[str, Scenario], guess_rps: float
+    traffic: Traffic, scenarios: Mapping[str, Scenario], guess_rps: float, least_rps: float = 0
 ) -> tuple[str, Result | None]:
     """A scenario's capacity is searched for only if it passes above the best so far."""
     winner, best = "none passes", None
     for name, scenario in scenarios.items():
+        if not best and least_rps and not trial(traffic, scenario, least_rps):
+            continue
         if not best:
             found = capacity(traffic, scenario, guess_rps, PRECISION**4)
         elif found := trial(traffic, scenario, best.rate_rps * PRECISION):

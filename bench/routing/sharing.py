@@ -79,14 +79,14 @@ def memory_rows(traffic: Traffic) -> Iterator[tuple[object, ...]]:
 
 
 def role_rows(traffic: Traffic) -> Iterator[tuple[object, ...]]:
-    whole = setup(traffic, USUAL, slo=Slo(tpot_s=0.02))
+    whole = setup(traffic, replace(USUAL, peer_gb_s=25), slo=Slo(tpot_s=0.02))  # a network fit for a split
     base = capacity(traffic, whole, 0.85 * one_cache_rps(traffic, whole), PRECISION**3)
     assert base
     yield "dpmesh, no roles", *cells(base, base), ""
     for name, policy in (("dpmesh", whole.policy), ("lmetric", "lmetric")):
         splits = {f"{name}, {n} prefill": replace(whole, policy=policy, prefillers=n) for n in _PREFILLERS}
-        split, found = best_of(traffic, splits, base.rate_rps / PRECISION**6)
-        yield split, *cells(found, base), ""
+        split, found = best_of(traffic, splits, base.rate_rps / PRECISION**4, base.rate_rps / 2)
+        yield split if found else f"{name}, no split reaches half", *cells(found, base), ""
 
 
 TABLES = {"memory": memory_rows, "roles": role_rows}

@@ -121,13 +121,19 @@ class Peer:
 
 
 class SplitPeer(Peer):
-    """A fixed split. The rule chooses among the first engines, and the emptiest of the others decodes."""
+    """A fixed split. The rule chooses among the first engines, and the emptiest of the others decodes.
+
+    As with other routers, the caller gets nothing until the decoder has the KV, so the wait counts as TTFT.
+    """
 
     def __init__(
         self, rule: str, engines: Sequence[ClockedEngine], prefillers: int, *, counts_pulls: bool
     ) -> None:
         super().__init__(rule, engines[:prefillers], counts_pulls=counts_pulls)
         self._decoders = engines[prefillers:]
+        self._unanswered: set[SimRequest] = set()
+        for engine in self._decoders:
+            engine.on_resume = self._answer
         for engine in self._engines:
             engine.on_step = partial(self._hand_over, engine)
 
@@ -138,8 +144,14 @@ class SplitPeer(Peer):
             if request not in ended:
                 source.withdraw(request)
                 request.moves += 1
+                self._unanswered.add(request)
                 plan = KvFetch(peer_address=NO_ADDRESS, peer_tokens=request.prompt_tokens)
                 min(self._decoders, key=_held_tokens).submit(request, plan, source)
+
+    def _answer(self, request: SimRequest) -> None:
+        if request in self._unanswered:
+            self._unanswered.remove(request)
+            request.first_token_at, request.stalls.longest_s = request.stalls.token_at, 0.0
 
 
 def _held_tokens(engine: ClockedEngine) -> int:
