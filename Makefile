@@ -22,7 +22,7 @@ WHOLE_MESHES := tests/supervisor/ray tests/verify tests/test_chaos.py
 
 .PHONY: demo test test-with-vllm test-without-vllm test-whole-meshes test-extra test-gpu quick chaos chaos-virtual lint docs stubs pins record-release clean
 .PHONY: bench-routing bench-batch bench-live bench-prediction bench-failover bench-standby bench-overhead bench-scale bench-start
-.PHONY: bench-wide bench-autoscale bench-drain bench-rebalancing bench-weights bench-following soak interop
+.PHONY: bench-wide bench-autoscale bench-drain bench-rebalancing bench-weights bench-following bench-sharing soak interop
 .SECONDARY:
 
 demo: .venv/$(DEMO_ENV)/installed
