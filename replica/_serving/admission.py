@@ -55,7 +55,7 @@ class Admission:
         self.has_trainers_weights = False  # that it has yet to give a version
         self.ejections = 0  # since a request last succeeded
         self.holdings = HoldingReports()
-        self._follower: FollowsCache | None = None
+        self.follower: FollowsCache | None = None
         self._host_tokens = self._peer_tokens = 0
         self._next = NextHeartbeat()
         self._open: set[OpenRequest] = set()
@@ -68,7 +68,7 @@ class Admission:
 
     def loaded(self, engine: Engine) -> None:
         self.engine = engine
-        self._follower = engine if isinstance(engine, FollowsCache) and engine.follows_cache else None
+        self.follower = engine if isinstance(engine, FollowsCache) and engine.follows_cache else None
         self.info.models[:] = engine.models
         self.info.adapters[:] = engine.adapters
         self.info.weights = self.info.weights or engine.weights
@@ -242,7 +242,7 @@ class Admission:
     def heartbeat(self) -> HeartbeatRequest:
         """The state and the load now, and the news of leases since the last call."""
         state = self.lifecycle.state(busy=bool(self._open))
-        if self._follower and self.holdings.write(self._follower.take_holdings(), self._next.draft):
+        if self.follower and self.holdings.write(self.follower.take_holdings(), self._next.draft):
             self.changed.set()
         return self._next.finish(state, self._load(), self.info.capacity.max_num_seqs, time.monotonic())
 

@@ -11,7 +11,7 @@ from dpmesh.v1.lease_pb2 import Demand
 from dpmesh.v1.scheduler_pb2 import HeartbeatRequest
 
 DESCRIBED_PER_HEARTBEAT = 128  # so that a large fleet does not swamp a scheduler that has just started
-_MAX_UNHELD = 2048  # prompts that are yet to be computed, or whose output may yet be cached
+_MAX_CLOSED = 2048  # requests since the last heartbeat, which is long ago if there is no scheduler
 
 
 @dataclass(slots=True)
@@ -29,7 +29,10 @@ class HoldingReports:
 
     def __init__(self) -> None:
         self._held: dict[int, _Description] = {}
-        self._unheld: dict[int, _Description] = {}  # the oldest is first
+        self._open: dict[int, _Description] = {}
+        # The engine's news of a request may come just after its end, so these wait for two heartbeats.
+        self._closed: dict[int, _Description] = {}
+        self._closed_before: dict[int, _Description] = {}
         self._undescribed: dict[int, None] = {}
         self._stream = self._reported_stream = 0
 
@@ -42,19 +45,24 @@ class HoldingReports:
         """Returns the request's `Work.holding_id`. A stub gives its hashes only to the scheduler."""
         hashed = 0 < len(demand.prefix_hashes) <= MAX_PREFIX_HASHES >= len(demand.prefix_ends)
         if holding_id := lease_id or (secrets.randbits(64) if hashed else 0):
-            prompt = _Description(demand.SerializeToString() if hashed else b"")
-            self._set_aside(holding_id, prompt)
+            self._open[holding_id] = _Description(demand.SerializeToString() if hashed else b"")
         return holding_id
 
     def computed(self, holding_id: int, prompt_tokens: int) -> None:
-        if prompt := self._unheld.get(holding_id) or self._held.get(holding_id):
+        if prompt := self._open.get(holding_id):
             prompt.tokens = prompt.tokens or prompt_tokens
+
+    def close(self, holding_id: int) -> None:
+        if (prompt := self._open.pop(holding_id, None)) and len(self._closed) < _MAX_CLOSED:
+            self._closed[holding_id] = prompt
 
     def write(self, changes: Mapping[int, Extent], heartbeat: HeartbeatRequest) -> bool:
         """Returns whether there is more to tell."""
         heartbeat.holdings_afresh, self._reported_stream = self._reported_stream != self._stream, self._stream
+        known = self._held, self._open, self._closed, self._closed_before
+        self._closed, self._closed_before = {}, self._closed
         for key, extent in changes.items():
-            if not (prompt := self._unheld.pop(key, None) or self._held.get(key)):
+            if not (prompt := next((each[key] for each in known if key in each), None)):
                 continue
             prompt.extent = extent
             if is_known := prompt.told_on == self._stream or not prompt.demand:
@@ -62,7 +70,7 @@ class HoldingReports:
             if extent == GONE:
                 self._held.pop(key, None)
                 self._undescribed.pop(key, None)
-                self._set_aside(key, prompt)
+                prompt.told_on = -1
             else:
                 self._held[key] = prompt
                 if not is_known:
@@ -74,8 +82,3 @@ class HoldingReports:
             holding = heartbeat.holdings.add(id=key, prompt_tokens=prompt.tokens, **prompt.extent._asdict())
             holding.demand.MergeFromString(prompt.demand)
         return bool(self._undescribed)
-
-    def _set_aside(self, holding_id: int, prompt: _Description) -> None:
-        self._unheld[holding_id] = prompt
-        if len(self._unheld) > _MAX_UNHELD:
-            del self._unheld[next(iter(self._unheld))]

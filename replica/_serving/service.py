@@ -193,7 +193,7 @@ class ReplicaService:
         work = Work(
             start.request_id, _telemetry.trace_context(span), submitted, first_token, journal, start=start
         )
-        if entry.sequences:
+        if entry.sequences and admission.follower:
             work.holding_id = admission.holdings.expect(start.lease.id, start.demand)
         work.fetch = self.peers.fetch_of(start.lease)
         self.peers.watch(task, start.lease)
@@ -212,6 +212,7 @@ class ReplicaService:
         finally:
             self._tasks.remove(task)
             work.on_first_token = lambda prompt_tokens, cached_tokens: None  # or the two would make a cycle
+            admission.holdings.close(work.holding_id)
             admission.close(entry, served=running.served, output_tokens=work.output_tokens)
             if running.served and entry.sequences:
                 self._metrics.note_answer(work)

@@ -180,6 +180,7 @@ class SimReplica:
 
     def _end(self, request: SimRequest, generated: int) -> None:
         del self.running[request.lease_id]
+        self._holdings.close(request.lease_id)
         self._next.draft.ended.append(request.lease_id)
         self._next.draft.output_tokens.append(generated - self._earlier_tokens.pop(request, 0))
 
