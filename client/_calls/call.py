@@ -111,8 +111,9 @@ class Call:
         return self._attempt.usage if self._attempt else None
 
     @property
-    def last_replica_id(self) -> str:
-        return self._start.lease.replica_id
+    def lease(self) -> Lease:
+        """That of the latest attempt."""
+        return self._start.lease
 
     @property
     def progress(self) -> int:

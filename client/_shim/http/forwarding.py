@@ -129,11 +129,11 @@ class Forwarding:
             async with admitted.call(model, start, callers_id, only) as call:
                 if route is not RESPONSES or not isinstance(call, Call):
                     return await relay.answer(call, self._chunks)
-                self._stored.saw(first_part := call.first_part, call.replica_id)
+                self._stored.saw(first_part := call.first_part, call.lease)
                 try:
                     return await relay.answer(call, self._chunks)
                 finally:
-                    self._stored.saw(first_part, call.last_replica_id)
+                    self._stored.saw(first_part, call.lease)
         except asyncio.CancelledError:
             if not (watched.refusal and watched.handler) or watched.handler.uncancel():
                 raise

@@ -13,6 +13,7 @@ from dpmesh._net.credentials import Credentials
 from dpmesh._net.gate import Gate, digest
 from dpmesh._routes import ROUTES
 from dpmesh.client._calls.demand import demand_of_http
+from dpmesh.scheduler._rpc.operations import OperationsService
 from dpmesh.v1.operations_pb2 import ApiKey
 from tests.support.caller import COMPLETIONS
 from tests.support.scripted import ScriptedEngine
@@ -37,13 +38,16 @@ async def scripted(mesh, *answers, **options):
 
 
 async def all_known(caller, engines):
-    """The shim learns of replicas a moment after the scheduler does. A search goes to all that it knows."""
+    """The shim learns of replicas a moment after the scheduler does.
+
+    Its search goes to all that it knows, and then the request itself goes to any one, known or not.
+    """
     async with caller.http.get(f"{caller.url}/v1/responses/{uuid4().hex}") as got:
         await got.read()
-    asked = [engine for engine in engines if any("/v1/responses/" in r.path for r in engine.requests)]
+    asked = sum("/v1/responses/" in request.path for engine in engines for request in engine.requests)
     for engine in engines:
         engine.requests.clear()
-    return asked == engines
+    return asked == len(engines) + 1
 
 
 async def test_headers_cross_both_ways_but_not_the_meshs_own_or_its_token(mesh):
@@ -120,6 +124,21 @@ async def test_a_stored_response_is_found_whichever_shim_carried_it(mesh):
                     assert (got.status, got.headers["x-dpmesh-replica"]) == (200, holder)
     assert sum(request.path.startswith("/v1/responses/") for request in engines[1].requests) in (1, 9)
     assert (await caller.http.get(f"{caller.url}/v1/responses/resp_unknown")).status == 404
+
+
+async def test_a_stored_response_is_found_on_a_replica_that_the_directory_lacks(mesh, monkeypatch):
+    caller, _ = await scripted(mesh, partial(store, []))
+    monkeypatch.setattr(OperationsService, "_publish", lambda self: None)
+    holder = await mesh.add_replica(open_engine=ScriptedEngine(partial(store, held := [])).open)
+
+    async def is_stored():
+        return (await caller.json("/v1/responses", input="a"))["id"] in held
+
+    await until(is_stored)
+    url = f"{caller.url}/v1/responses/{held[0]}"
+    assert (await caller.http.get(url)).status == 200
+    await holder.kill()
+    assert (await caller.http.get(url)).status == 404
 
 
 async def test_an_administrative_route_reaches_every_replica_and_reports_a_failure(mesh):
