@@ -150,7 +150,7 @@ def autoscaled(mesh: ElasticMesh, slo: Slo) -> Count:
             report.units.add(id=str(id(unit)), replica_ids=[unit.id], state=STARTING, leaving=unit.leaving)
         model.hear(0, report, reconnected=False)
         model.restate_slo({})
-        verdicts = Counter({each: mesh.core.verdicts.pop((MODEL, each), 0) for each in Verdict})
+        verdicts = Counter({each: mesh.core.outcomes.verdicts.pop((MODEL, each), 0) for each in Verdict})
         for sent in model.review(mesh.clock.now, verdicts, settling=False).values():
             plan.CopyFrom(sent)
         return plan.replicas

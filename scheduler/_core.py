@@ -2,22 +2,21 @@
 
 import math
 from bisect import bisect_left, insort
-from collections import Counter, OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterable
 
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._lifecycle import PAUSED, READY
-from dpmesh._limits import MAX_PREFIX_HASHES
-from dpmesh._slo import Verdict
 from dpmesh.scheduler._fleet.datastore import Datastore
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._monitoring.record import Record, RequestLog
-from dpmesh.scheduler._monitoring.trace import TraceLines
+from dpmesh.scheduler._outcomes import Outcomes
+from dpmesh.scheduler._prefix.index import read_prefix
 from dpmesh.scheduler._queueing.dispatch import hold, next_placement, rank
 from dpmesh.scheduler._queueing.overload import burden, may_shed, shed
 from dpmesh.scheduler._queueing.queue import ModelQueue
 from dpmesh.scheduler._queueing.refusal import refusal
-from dpmesh.scheduler._request import LeasedRequest, QueueEntry, Request
+from dpmesh.scheduler._request import LeasedRequest, Origin, QueueEntry, Request
 from dpmesh.scheduler._routing import fetching, handover, rebalancing
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
 from dpmesh.scheduler._routing.filters import can_take_over
@@ -28,7 +27,7 @@ from dpmesh.v1.operations_pb2 import SupervisorReport
 from dpmesh.v1.scheduler_pb2 import Assignment, AssignRequest, HeartbeatRequest
 
 LEASE_LIFETIME_S = 10.0
-_DEADLINE_LAG_S = 0.1  # by which a caller's own timer may come before the scheduler's
+_BAD_PREFIX = "prefix_ends must have one entry for each hash, rising to at most prompt_tokens"
 _NOWHERE_TO_MOVE = Error(reason=NO_REPLICA, message="no other replica can take the request over")
 # A request that moves for one of these reasons goes at once, or stays.
 _DESTINATIONS = dict.fromkeys(rebalancing.REASONS, rebalancing.destination) | {
@@ -43,9 +42,7 @@ class Core:
         self.settings = settings or SchedulerSettings()
         self.datastore, self.log = Datastore(), RequestLog()
         self.queues: dict[str, ModelQueue] = {}  # by served name; none is empty
-        self.ttfts_s = deque[float](maxlen=512)  # the monitor empties it
-        self.verdicts = Counter[tuple[str, Verdict]]()  # by model; the controller empties it
-        self.trace: TraceLines | None = None
+        self.outcomes = Outcomes(self.datastore)
         self._waiting: dict[int, Record] = {}
         self._deadlines: list[tuple[float, int]] = []  # with the request's id, soonest first
         # The leases that no heartbeat has shown yet, each with when it expires. The oldest is first.
@@ -63,25 +60,27 @@ class Core:
         assignments = self.release(request.id, now)  # a repeated id replaces its earlier request
         if ask.HasField("move") and not self._trace_origin(request, ask.move):
             return [*assignments, Assignment(id=request.id, error=_NOWHERE_TO_MOVE)]
-        self.log.add(record := Record(entry := QueueEntry(request)))
-        demand = ask.demand  # lists are quicker to read than a proto's own fields
-        hashes, ends = demand.prefix_hashes[:MAX_PREFIX_HASHES], demand.prefix_ends[:MAX_PREFIX_HASHES]
-        if fault := request.fault(hashes, ends):
-            return [*assignments, self._refuse(record, Error(reason=INVALID_REQUEST, message=fault), now)]
-        served = self.datastore.served(request.model)
+        record = Record(entry := QueueEntry(request))
+        destination = _DESTINATIONS.get(request.origin.reason) if request.origin else None
+        if not destination:  # such a move may ask each second, so it is logged only when it goes
+            self.log.add(record)
+        if (fault := request.fault()) or not (prefix := read_prefix(ask.demand)):
+            invalid = Error(reason=INVALID_REQUEST, message=fault or _BAD_PREFIX)
+            return [*assignments, self._refuse(record, invalid, now)]
+        (hashes, ends), served = prefix, self.datastore.served(request.model)
         in_doubt = request.weights or not served.ready
         if in_doubt and (error := refusal(self.datastore, request.model, request.weights)):
             return [*assignments, self._refuse(record, error, now)]
         request.prompt = self.datastore.index.add(hashes, ends, request.prompt_tokens)
         request.like_outputs = served.history.outputs(request.prompt_tokens - request.earlier_tokens)
         request.context_tokens = served.context_tokens(request, ends[-1] if ends else 0)
-        if self.trace:
-            self.trace.arrived(request, hashes, ends)
+        if trace := self.outcomes.trace:
+            trace.arrived(request, hashes, ends)
 
-        if request.origin and (destination := _DESTINATIONS.get(request.origin.reason)):
+        if destination:
             if best := destination(context := RoutingContext(entry, served, now, {})):
+                self.log.add(record)
                 return [*assignments, self._lease(record, context, best)]
-            self.log.drop_latest()  # it may ask each second, and its story would be nothing else
             return [*assignments, self._refuse(record, _NOWHERE_TO_MOVE, now)]
 
         rivals = self._queued_for(next(iter(served.ready))) if served.ready and self.queues else ()
@@ -143,13 +142,13 @@ class Core:
         for lease_id in heard.acknowledged:
             del self._leases[lease_id]
         for leased in heard.begun:
-            self._note_first_token(endpoint, leased, now)
+            self.outcomes.note_first_token(endpoint, leased, now)
         if heartbeat.holdings_afresh or heartbeat.holdings:
             datastore.note_holdings(endpoint, heartbeat, heard.ended)
-        if self.trace:
-            self.trace.answered(heard.ended, endpoint.model)
+        if trace := self.outcomes.trace:
+            trace.answered(heard.ended, endpoint.model)
         for leased in heard.ended:
-            self._note_end(endpoint, leased)
+            self.outcomes.note_end(endpoint, leased)
         datastore.index.trim(replica_id, endpoint.load.free_tokens)
         if heartbeat.cache_cleared and not datastore.index.is_reported(replica_id):
             datastore.index.clear(replica_id)
@@ -209,10 +208,10 @@ class Core:
         """Returns whether some ready replica could take the request over."""
         if not (source := self.datastore.endpoints.get(move.replica_id)):
             return False
-        origin = request.origin = rebalancing.origin_of(move.reason, source, source.load.find(move.lease_id))
-        request.weights = source.info.weights
+        origin = Origin(move.reason, source.id, source.stream_needs, source.load.find(move.lease_id))
+        request.origin, request.weights = origin, origin.needs.weights
         ready = self.datastore.served(request.model).ready
-        return any(can_take_over(origin, request.weights, endpoint) for endpoint in ready)
+        return any(can_take_over(origin, endpoint) for endpoint in ready)
 
     def _queued_for(self, endpoint: Endpoint) -> set[str]:
         """The replica's names that have a queue. It costs no more for a replica with many adapters."""
@@ -256,7 +255,7 @@ class Core:
 
     def _lease(self, record: Record, context: RoutingContext, best: Candidate) -> Assignment:
         request, endpoint, now, cached = context.request, best.endpoint, context.now, best.cached_tokens
-        if request.origin and not can_take_over(request.origin, request.weights, endpoint):
+        if request.origin and not can_take_over(request.origin, endpoint):
             return self._refuse(record, _NOWHERE_TO_MOVE, now)  # the one that could has left meanwhile
         self._turn += 1
         endpoint.last_turn, context.served.last_leased = self._turn, endpoint.id
@@ -285,52 +284,19 @@ class Core:
 
     def _refuse(self, record: Record, error: Error, now: float) -> Assignment:
         record.refusal, record.answered_at, request = error.reason, now, record.entry.request
-        self.datastore.index.release(request.prompt)
-        if self.trace:
-            self.trace.left(request)
-        served = self.datastore.served(request.model)
-        if served.endpoints and not (request.batch or request.origin):
-            late_at = request.arrived_at + served.ttft_limit_s(request)
-            gave_up = not error.reason and now > min(late_at, request.deadline - _DEADLINE_LAG_S)
-            if gave_up or error.reason in (QUEUE_FULL, TIMED_OUT):
-                self.verdicts[next(iter(served.endpoints.values())).model, Verdict.REFUSED] += 1
+        self.outcomes.note_refusal(request, error, now)
         return Assignment(id=request.id, error=error)
 
     def _cancel(self, lease_id: int, now: float) -> Endpoint:
         _, endpoint, leased = self._leases.pop(lease_id)
         endpoint.load.cancel(leased, now)
         endpoint.predictor = None
-        self._note_end(endpoint, leased)
+        self.outcomes.note_end(endpoint, leased)
         self.datastore.offer(endpoint)
         return endpoint
 
     def _lose(self, replica_id: str, now: float) -> None:
         if endpoint := self.datastore.endpoints.get(replica_id):
             for leased in endpoint.load.lose(now):
-                self._note_end(endpoint, leased)
+                self.outcomes.note_end(endpoint, leased)
             self.datastore.remove(endpoint)
-
-    def _note_first_token(self, endpoint: Endpoint, leased: LeasedRequest, now: float) -> None:
-        request, served = leased.request, self.datastore.served(leased.request.model)
-        found_tokens, block_tokens = leased.found_tokens or 0, endpoint.load.block_tokens
-        self.datastore.index.confirm(request.prompt, leased.tokens, found_tokens, block_tokens)
-        served.pool.note_first_token(now)
-        fetching.learn(served.pool, endpoint, leased, now)
-        if request.sequences == 1:
-            served.history.note_prompt(request, leased.tokens)
-        if not (request.batch or request.avoid or request.origin):  # those may have begun long ago
-            self.ttfts_s.append(now - request.arrived_at)
-
-    def _note_end(self, endpoint: Endpoint, leased: LeasedRequest) -> None:
-        request, output_tokens = leased.request, leased.output_tokens
-        self.datastore.index.release(request.prompt, leased.tokens, output_tokens * request.sequences)
-        if self.trace:
-            self.trace.left(request)
-        if endpoint.adapters:
-            endpoint.adapters.give_back(request.model)
-        if output_tokens and not leased.moved:
-            served = self.datastore.served(request.model)
-            prompt_tokens = request.prompt_tokens - request.earlier_tokens
-            served.history.note_output(prompt_tokens, leased.whole_output_tokens)
-            if not request.batch:
-                self.verdicts[endpoint.model, served.pool.note_end(endpoint, leased)] += 1

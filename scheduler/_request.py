@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 from dpmesh._limits import MAX_MODEL_NAME_CHARS, MAX_SEQUENCES
 from dpmesh.scheduler._prefix.cache import IndexedPrompt
@@ -15,14 +16,21 @@ MAX_REQUEST_ID_CHARS = 256
 _MAX_AVOIDED = 256
 
 
+class StreamNeeds(NamedTuple):
+    """What a replica must offer to continue any stream of another replica."""
+
+    weights: int
+    continuation: int
+    max_model_len: int
+
+
 @dataclass(slots=True, eq=False)
 class Origin:
     """Where a request that moves comes from, and what its next replica must match."""
 
     reason: MoveReason.ValueType
     replica_id: str
-    continuation: int
-    max_model_len: int
+    needs: StreamNeeds
     leased: "LeasedRequest | None"  # its run there, if this scheduler placed it
 
 
@@ -95,15 +103,12 @@ class Request:
         median = self.like_outputs[len(self.like_outputs) // 2]
         return min(median, self.max_output_tokens or median)
 
-    def fault(self, hashes: Sequence[int], ends: list[int]) -> str | None:
-        """Says what is wrong with the request and its prefix hashes, if anything is."""
+    def fault(self) -> str | None:
+        """Says which limit the request is over, if any."""
         if len(self.tenant) > MAX_TENANT_CHARS:
             return f"the tenant's name is over the limit of {MAX_TENANT_CHARS} characters"
         if self.sequences > MAX_SEQUENCES:
             return f"sequences is over the limit of {MAX_SEQUENCES}"
-        rising = not ends or (ends[-1] <= self.prompt_tokens and ends == sorted(ends))
-        if len(hashes) != len(ends) or not rising:
-            return "prefix_ends must have one entry for each hash, rising to at most prompt_tokens"
         return None
 
 

@@ -6,7 +6,7 @@ from dpmesh._lifecycle import AWAITED, LOADING, OUT_OF_TOUCH, READY, UNREACHABLE
 from dpmesh.scheduler._fleet.slots import AdapterSlots
 from dpmesh.scheduler._latency.load import Heard, ReplicaLoad
 from dpmesh.scheduler._latency.predictor import LatencyPredictor
-from dpmesh.scheduler._request import LeasedRequest
+from dpmesh.scheduler._request import LeasedRequest, StreamNeeds
 from dpmesh.v1.fleet_pb2 import ReplicaInfo
 from dpmesh.v1.lease_pb2 import Lease
 from dpmesh.v1.scheduler_pb2 import Assignment, HeartbeatRequest
@@ -59,10 +59,13 @@ class Endpoint:
         """Whether it may be serving, for all that this scheduler can tell."""
         return self.state in OUT_OF_TOUCH and self.awaited and self.info.HasField("capacity")
 
-    def can_continue_for(self, other: "Endpoint") -> bool:
-        own, theirs = self.info, other.info
-        is_able = own.capacity.continuation >= theirs.capacity.continuation and own.weights == theirs.weights
-        return is_able and self.load.max_model_len >= other.load.max_model_len
+    @property
+    def stream_needs(self) -> StreamNeeds:
+        return StreamNeeds(self.info.weights, self.info.capacity.continuation, self.load.max_model_len)
+
+    def can_continue(self, needs: StreamNeeds) -> bool:
+        is_able = self.info.weights == needs.weights and self.info.capacity.continuation >= needs.continuation
+        return is_able and self.load.max_model_len >= needs.max_model_len
 
     def lease(self, leased: LeasedRequest, now: float) -> None:
         if self.predictor and self.predictor.sequences:

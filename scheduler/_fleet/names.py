@@ -56,10 +56,8 @@ class ServedName:
         others = {each for each in self.ready if each.info.role != ROLE_DECODE}
         if len(others) == len(self.ready):
             return self.ready
-        kinds = {(e.info.weights, e.load.max_model_len, e.info.capacity.continuation): e for e in others}
-        return {
-            e: None for e in self.ready if e in others or not any(map(e.can_continue_for, kinds.values()))
-        }
+        needs = {each.stream_needs for each in others}
+        return {each: None for each in self.ready if each in others or not any(map(each.can_continue, needs))}
 
     @cached_property
     def finishers(self) -> dict[Endpoint, None]:

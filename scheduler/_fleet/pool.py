@@ -29,10 +29,8 @@ class Pool:
         self._slo, self._slo_step_s = scaled_slo(speed.base_s, **self.stated_slo), speed.base_s
         self.budget = ErrorBudget(self._slo.share)
         self.pacing = Pacing()
-        self.host_speed, self.peer_speed = (
-            TransferSpeed(),
-            TransferSpeed(),
-        )  # of loading KV, and of pulling it
+        self.host_speed = TransferSpeed()  # of loading KV
+        self.peer_speed = TransferSpeed()  # of pulling it
         self.overloaded_until = 0.0  # it admits only what can be in time, until then
         self.heartbeat_interval_s = 0.0
         self.mean_speed = 1.0  # of its ready replicas, as a share of `speed`

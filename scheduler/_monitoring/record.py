@@ -67,9 +67,6 @@ class RequestLog:
             ):
                 self._troubled.append(old)
 
-    def drop_latest(self) -> None:
-        self._recent.pop()
-
     def explain(self, request_id: str, now: float) -> pb.Explanation:
         known = chain(self._troubled, self._recent) if request_id else ()
         records = [record for record in known if request_id in record.entry.request.request_id.split(" ")]

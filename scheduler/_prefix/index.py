@@ -10,11 +10,19 @@ from dpmesh._limits import MAX_PREFIX_HASHES
 from dpmesh.scheduler._prefix.cache import IN_USE, Cache, IndexedPrompt
 from dpmesh.scheduler._prefix.match import Match
 from dpmesh.scheduler._prefix.tree import Node
+from dpmesh.v1.lease_pb2 import Demand
 from dpmesh.v1.scheduler_pb2 import Holding
 
 INDEX_BYTES = 512 << 20  # for the whole fleet's finished prompts, shared equally among the replicas
 _REPLICA_BYTES = 32 << 20  # but no more for one
 _ANSWER_MEMORY = 0.9
+
+
+def read_prefix(demand: Demand) -> tuple[list[int], list[int]] | None:
+    """A caller's hashes and their ends, or None if they are malformed. Lists are quicker than a proto's."""
+    hashes, ends = demand.prefix_hashes[:MAX_PREFIX_HASHES], demand.prefix_ends[:MAX_PREFIX_HASHES]
+    rising = not ends or (ends[-1] <= demand.prompt_tokens and ends == sorted(ends))
+    return (hashes, ends) if rising and len(hashes) == len(ends) else None
 
 
 class PrefixIndex:
@@ -81,11 +89,9 @@ class PrefixIndex:
 
     def _described(self, holding: Holding) -> IndexedPrompt | None:
         """The hashes are a caller's, and no scheduler may have checked them."""
-        demand = holding.demand
-        hashes, ends = demand.prefix_hashes[:MAX_PREFIX_HASHES], demand.prefix_ends[:MAX_PREFIX_HASHES]
-        if len(hashes) != len(ends) or ends != sorted(ends):
+        if not (prefix := read_prefix(holding.demand)):
             return None
-        if (prompt := self.add(hashes, ends, demand.prompt_tokens)) and prompt.leaf:
+        if (prompt := self.add(*prefix, holding.demand.prompt_tokens)) and prompt.leaf:
             true_tokens = holding.prompt_tokens
             prompt.leaf.spread(true_tokens or prompt.estimate, prompt.estimate, measured=bool(true_tokens))
         return prompt

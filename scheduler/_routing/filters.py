@@ -18,18 +18,13 @@ def has_limits(request: Request) -> bool:
     return bool(request.avoid or request.weights or request.context_tokens or request.origin)
 
 
-def can_take_over(origin: Origin, weights: int, endpoint: Endpoint) -> bool:
-    """Whether the replica could continue anything that a request's own replica is running."""
-    info = endpoint.info
-    is_able = info.capacity.continuation >= origin.continuation and info.weights == weights
-    return (
-        is_able and endpoint.id != origin.replica_id and endpoint.load.max_model_len >= origin.max_model_len
-    )
+def can_take_over(origin: Origin, endpoint: Endpoint) -> bool:
+    return endpoint.id != origin.replica_id and endpoint.can_continue(origin.needs)
 
 
 def _meets_limits(request: Request, endpoint: Endpoint, context_tokens: int) -> bool:
     if request.origin:
-        return can_take_over(request.origin, request.weights, endpoint)
+        return can_take_over(request.origin, endpoint)
     return request.weights in (0, endpoint.info.weights) and endpoint.load.max_model_len >= context_tokens
 
 

@@ -10,7 +10,8 @@ def is_due(context: RoutingContext, best: Candidate) -> bool:
     request, finishers = context.request, context.served.finishers
     if best.endpoint in finishers or not request.can_hand_over or request.max_output_tokens == 1:
         return False
-    return any(each.can_continue_for(best.endpoint) for each in finishers)
+    needs = best.endpoint.stream_needs
+    return any(each.can_continue(needs) for each in finishers)
 
 
 def destination(context: RoutingContext) -> Candidate | None:
@@ -24,7 +25,7 @@ def destination(context: RoutingContext) -> Candidate | None:
     able = (
         context.assess(each)
         for each in choices
-        if can_take_over(origin, request.weights, each) and each.info.incarnation not in request.avoid
+        if can_take_over(origin, each) and each.info.incarnation not in request.avoid
     )
 
     def remaining_s(each: Candidate) -> float:

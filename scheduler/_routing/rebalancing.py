@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from dpmesh.scheduler._fleet.endpoint import Endpoint
 from dpmesh.scheduler._fleet.pool import Pool
-from dpmesh.scheduler._request import LeasedRequest, Origin
+from dpmesh.scheduler._request import LeasedRequest
 from dpmesh.scheduler._routing.candidate import Candidate, RoutingContext
-from dpmesh.scheduler._routing.filters import can_take_over
 from dpmesh.v1.explain_pb2 import CHOICE_MOST_ROOM
 from dpmesh.v1.fleet_pb2 import CONTINUATION_PLAIN, ROLE_PREFILL
 from dpmesh.v1.lease_pb2 import MOVE_REASON_KV_CACHE, MOVE_REASON_SPREAD, Move, MoveReason
@@ -47,12 +46,6 @@ class _Outlook:
 
     def decode_s(self, sequences: int, tokens: int) -> float:
         return self.endpoint.load.speed.decode_s(sequences, tokens)
-
-
-def origin_of(reason: MoveReason.ValueType, endpoint: Endpoint, leased: LeasedRequest | None) -> Origin:
-    return Origin(
-        reason, endpoint.id, endpoint.info.capacity.continuation, endpoint.load.max_model_len, leased
-    )
 
 
 def advice(pool: Pool, now: float, *, has_queue: bool) -> list[Move]:
@@ -139,7 +132,7 @@ def _movable(source: _Outlook, now: float) -> Iterator[tuple[LeasedRequest, int]
 def _with_room(
     choices: list[_Outlook], source: _Outlook, leased: LeasedRequest, tokens: int
 ) -> list[_Outlook]:
-    request, origin = leased.request, origin_of(MOVE_REASON_SPREAD, source.endpoint, None)
+    request, needs = leased.request, source.endpoint.stream_needs
     return [
         each
         for each in choices
@@ -148,7 +141,8 @@ def _with_room(
         and each.sequences + request.sequences <= each.endpoint.load.max_sequences
         and each.prefill_tokens < each.endpoint.load.step_budget
         and request.model in each.endpoint.names
-        and can_take_over(origin, source.endpoint.info.weights, each.endpoint)
+        and each.endpoint is not source.endpoint
+        and each.endpoint.can_continue(needs)
     ]
 
 

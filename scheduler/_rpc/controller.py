@@ -149,8 +149,8 @@ class Controller:
             self._attainments.pop(name, None)
             self._stated_slos.pop(name, None)
         self._review(live)
-        for key in [key for key in self._core.verdicts if key[0] not in live]:
-            del self._core.verdicts[key]
+        for key in [key for key in self._core.outcomes.verdicts if key[0] not in live]:
+            del self._core.outcomes.verdicts[key]
 
     def _review(self, names: Iterable[str]) -> None:
         datastore, now = self._core.datastore, time.monotonic()
@@ -166,7 +166,7 @@ class Controller:
                 and not is_restated
             ):
                 continue
-            verdicts = +Counter({each: self._core.verdicts.pop((name, each), 0) for each in Verdict})
+            verdicts = +Counter({each: self._core.outcomes.verdicts.pop((name, each), 0) for each in Verdict})
             for supervisor_id, plan in model.review(now, verdicts, settling=self._hearing.settling).items():
                 self._links[supervisor_id].send(plan)
             self._attainments[name].note(verdicts, self._stated_slos[name], now)

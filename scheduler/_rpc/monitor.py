@@ -35,9 +35,9 @@ class MonitorService:
             if not core.datastore.settling:  # the fleet's leaving and rejoining is this scheduler's own doing
                 self._losses.look(replicas, core.datastore.endpoints, time.monotonic())
                 self._events.look(replicas, core.queues, time_s, {info.id for info in self._losses.lost})
-            sample = self._activity.look(replicas, list(core.ttfts_s), time.monotonic())
+            sample = self._activity.look(replicas, list(core.outcomes.ttfts_s), time.monotonic())
             sample.time_s, sample.queued_requests = time_s, sum(map(len, core.queues.values()))
-            core.ttfts_s.clear()
+            core.outcomes.ttfts_s.clear()
 
     async def GetOverview(self, request: pb.OverviewRequest, context: Context) -> pb.Overview:
         datastore = self._core.datastore

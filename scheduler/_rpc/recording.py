@@ -56,14 +56,14 @@ class _TraceFile:
 async def recording(core: Core, path: str, warn: Callable[[str], None]) -> AsyncIterator[None]:
     """No trouble with the file stops the scheduler, once it has started."""
     file, ending = _TraceFile(Path(path)), asyncio.Event()
-    trace = core.trace = TraceLines(time.time() - time.monotonic())
+    trace = core.outcomes.trace = TraceLines(time.time() - time.monotonic())
 
     async def keep_writing() -> None:
         while not ending.is_set() or trace.lines:
             await wait_up_to(ending, _INTERVAL_S)
             lines, trace.lines = trace.lines, []
             if lines and (reason := await asyncio.to_thread(file.append, lines)):
-                core.trace = None
+                core.outcomes.trace = None
                 return warn(f"the trace in {path} ends here, since {reason}")
 
     async with background(keep_writing()) as writing:

@@ -30,7 +30,7 @@ def test_a_burst_is_queued_until_it_is_too_long_and_the_rest_is_refused_with_the
     assert [each in fleet.answers for each in flood] == [False] * 5 + [True] * 15
     error = fleet.refusal(flood[-1])
     assert (error.reason, "TTFT limit is 1 s" in error.message) == (QUEUE_FULL, True)
-    assert fleet.core.verdicts == {("m", Verdict.REFUSED): 15}
+    assert fleet.core.outcomes.verdicts == {("m", Verdict.REFUSED): 15}
 
 
 @pytest.mark.parametrize("stated", [{}, {"tpot_s": 0.05}])
@@ -77,7 +77,7 @@ def test_a_caller_who_leaves_the_queue_is_a_miss_only_if_it_was_out_of_time(wait
     request = fleet.ask(**terms)
     fleet.now += waited_s
     fleet.release(request)
-    assert fleet.core.verdicts["m", Verdict.REFUSED] == misses
+    assert fleet.core.outcomes.verdicts["m", Verdict.REFUSED] == misses
 
 
 def test_requests_wait_for_a_model_that_has_no_ready_replica():

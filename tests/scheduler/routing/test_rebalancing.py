@@ -52,7 +52,7 @@ def test_a_request_that_moves_is_judged_once_and_by_its_whole_life():
     second = fleet.ask(tokens=100, output_tokens=90, move=move)
     fleet.beat("a", ended=[first], outputs=[90], steps=90)
     fleet.beat("b", ack=[second], first=[(second, 100, 0)], ended=[second], outputs=[10])
-    assert fleet.core.verdicts == {("m", "missed_tpot"): 1}
+    assert fleet.core.outcomes.verdicts == {("m", "missed_tpot"): 1}
     assert fleet.core.datastore.served("m").history.mean_output(10) == 100
 
 
@@ -64,7 +64,7 @@ def test_a_move_that_waits_is_refused_when_only_an_unfit_replica_is_left():
     move = fleet.ask(move=Move(reason=MOVE_REASON_DRAIN, replica_id="a"))
     assert fleet.where(move) is None
     fleet.leave("full")
-    assert (fleet.refusal(move).reason, fleet.core.verdicts) == (NO_REPLICA, {})
+    assert (fleet.refusal(move).reason, fleet.core.outcomes.verdicts) == (NO_REPLICA, {})
 
 
 def test_a_client_cannot_jump_the_queue_by_calling_its_request_a_rebalancing():

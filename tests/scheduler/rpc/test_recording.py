@@ -53,8 +53,8 @@ async def test_a_recording_stops_at_its_limit_and_says_so(tmp_path, monkeypatch)
     core, warnings, line = Core(), [], '{"timestamp":1,"model":"m"}\n'
     for _ in range(2):
         async with recording(core, str(tmp_path / "trace"), warnings.append):
-            core.trace.lines.append(line)
-    assert ((tmp_path / "trace").read_text(), core.trace) == (line, None)
+            core.outcomes.trace.lines.append(line)
+    assert ((tmp_path / "trace").read_text(), core.outcomes.trace) == (line, None)
     assert ["at its limit" in warning for warning in warnings] == [True]
 
 
