@@ -7,8 +7,7 @@ async def guard(request, call_next):
     if request.headers.get("x-team") == "banned":
         return JSONResponse({"error": "this team may not call the model"}, 403, {"x-refused-by": "guard"})
     response = await call_next(request)
-    address = request.client.host if request.client else ""  # dpmesh.LLM gives none
-    seen = (request.method, request.url.query, *request.headers.getlist("x-team"), address)
+    seen = (request.method, request.url.query, *request.headers.getlist("x-team"), request.client.host)
     key = request.headers.get("authorization", "") if "x-team" in request.headers else ""
     response.headers["x-seen"] = " ".join((*seen, key)).strip()
     return response

@@ -10,6 +10,9 @@ from dpmesh.replica._engines.engine import HttpReply
 from dpmesh.v1.error_pb2 import REPLICA_REFUSED
 from dpmesh.v1.replica_pb2 import HttpRequest
 
+# A middleware takes an address for granted. Loopback would pass its list of allowed ones.
+_UNKNOWN_CALLER = "0.0.0.0"
+
 
 def spec_version_for(*, has_middleware: bool) -> str:
     """From 2.4, Starlette streams with no task group, which saves 0.3 ms, and ignores http.disconnect.
@@ -45,7 +48,7 @@ async def call(
         "root_path": request.root_path,
         "query_string": request.query,
         "headers": sent,
-        "client": (request.client, 0) if request.client else None,
+        "client": (request.client or _UNKNOWN_CALLER, 0),
         "server": ("replica", 80),
     }
     unread = [{"type": "http.request", "body": request.body}]
