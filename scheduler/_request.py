@@ -138,6 +138,17 @@ class QueueEntry:
         return self.late and now >= self.due_at
 
 
+class FetchReport(NamedTuple):
+    """Of a request's cached tokens, those that were not on its GPU, and how long it waited for them."""
+
+    host_tokens: int = 0
+    peer_tokens: int = 0
+    fetch_s: float = 0.0
+
+
+_NOTHING_FETCHED = FetchReport()
+
+
 @dataclass(slots=True, eq=False)
 class LeasedRequest:
     """A request that has been placed, sized in the engine's tokens. Its `ReplicaLoad` keeps it up to date."""
@@ -148,7 +159,7 @@ class LeasedRequest:
     computed_tokens: int  # includes the cached ones
     unheld_tokens: int  # KV room that it has yet to take
     found_tokens: int | None = None  # in the engine's cache, known at the first token
-    fetched: tuple[int, int, float] = (0, 0, 0.0)  # of those: from host memory, from a peer, and the wait
+    fetched: FetchReport = _NOTHING_FETCHED
     peer_id: str = ""  # that it was told to pull from
     hands_over: bool = False  # so it should leave soon after its first token
     first_token_at: float = 0.0
@@ -166,6 +177,9 @@ class LeasedRequest:
         if (origin := self.request.origin) and (earlier := origin.leased):
             earlier.moved, origin.leased = True, None  # or a chain of moves would stay in memory
             self.began = earlier.began if earlier.found_tokens is None else earlier.first_token
+            if not self.began and self.request.earlier_tokens and not earlier.request.earlier_tokens:
+                asked_at = self.request.asked_at  # it has outrun the heartbeat with its first token
+                self.began = asked_at - earlier.request.arrived_at, asked_at
 
     @property
     def first_token(self) -> tuple[float, float]:

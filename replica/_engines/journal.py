@@ -59,6 +59,10 @@ class Journal:
         return bool(self.earlier.delta_sizes)
 
     @property
+    def has_sent_tokens(self) -> bool:
+        return self._flushed > 0
+
+    @property
     def can_move(self) -> bool:
         """An answer of which the caller has seen nothing can always start again."""
         return self.is_kept and (self.can_continue or not (self._events or self._delivered))

@@ -4,11 +4,9 @@ import asyncio
 from collections.abc import Iterable
 
 from dpmesh.replica._serving.lifecycle import Lifecycle
-from dpmesh.replica._serving.pace import LAG_S
 from dpmesh.replica._serving.reply import Reply
 from dpmesh.v1.lease_pb2 import (
     MOVE_REASON_DRAIN,
-    MOVE_REASON_HAND_OVER,
     MOVE_REASON_UNSPECIFIED,
     Move,
     MoveReason,
@@ -37,7 +35,7 @@ class Moves:
         """Advises an answer that has just got its first token to move, and again until it has."""
         if reply in self.replies and reply not in self._handed_over:
             self._handed_over.add(reply)
-            asyncio.get_running_loop().call_later(LAG_S, self._advise, reply)  # once the token is out
+            asyncio.get_running_loop().call_soon(self._advise, reply)
 
     def forget(self, reply: Reply) -> None:
         self.replies.pop(reply, None)
@@ -65,6 +63,7 @@ class Moves:
         if reason := MOVE_REASON_DRAIN if self.is_stranded else self._emptying:
             reply.advise_move(reason)
         elif reply in self._handed_over:
-            reply.advise_move(MOVE_REASON_HAND_OVER)
+            reply.checkpoint()
+            reply.advise_hand_over()
         else:
             reply.checkpoint()

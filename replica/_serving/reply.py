@@ -12,7 +12,7 @@ from dpmesh.replica._serving import usage
 from dpmesh.v1 import error_pb2 as reasons
 from dpmesh.v1 import replica_pb2
 from dpmesh.v1.inference_pb2 import GenerateResponse, Usage
-from dpmesh.v1.lease_pb2 import MoveReason
+from dpmesh.v1.lease_pb2 import MOVE_REASON_HAND_OVER, MoveReason
 from dpmesh.v1.replica_pb2 import Event, HttpHead, ReplicaFrame
 
 UNSENT_LIMIT_BYTES = 2 * MAX_REPLY_BYTES  # on one stream, whose client has stopped reading
@@ -35,6 +35,7 @@ class Reply:
         self._with_usage = b""  # the latest part that states the usage
         self._created = rb"\g<1>%d" % journal.earlier.created if journal.earlier.created else None
         self._wants_created = not self._created
+        self._owes_hand_over = False
 
     def fail(self, error: MeshError, suspects: int) -> None:
         event = self._outbox.frame(1024).events.add(call_id=self._call_id, error=_errors.to_proto(error))
@@ -51,11 +52,19 @@ class Reply:
             self.checkpoint()
             self._outbox.frame().events.add(call_id=self._call_id, move=reason)
 
+    def advise_hand_over(self) -> None:
+        """The advice waits until the client has a token to continue from, or the work here would be lost."""
+        self._owes_hand_over = not self.journal.has_sent_tokens
+        if self.journal.has_sent_tokens and self.journal.can_continue:
+            self.advise_move(MOVE_REASON_HAND_OVER)
+
     def respond(self, response: GenerateResponse) -> None:
         if event := self._event(response.ByteSize(), last=response.HasField("usage")):
             event.generate.CopyFrom(response)
             if event.end:
                 event.usage.CopyFrom(response.usage)
+            elif self._owes_hand_over:
+                self.advise_hand_over()
 
     def end(self) -> None:
         """Ends an answer that has no content."""
@@ -86,6 +95,8 @@ class Reply:
             event.body = body
             if last and self.work:
                 event.usage.CopyFrom(self._usage(self.work))
+            elif self._owes_hand_over and not last:
+                self.advise_hand_over()
 
     def _usage(self, work: Work) -> Usage:
         counted = Usage(

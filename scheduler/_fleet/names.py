@@ -52,12 +52,14 @@ class ServedName:
 
     @cached_property
     def starters(self) -> dict[Endpoint, None]:
-        """The ready replicas that compute prompts. A decoder that could take nothing over is one."""
-        others = {each for each in self.ready if each.info.role != ROLE_DECODE}
-        if len(others) == len(self.ready):
-            return self.ready
-        needs = {each.stream_needs for each in others}
-        return {each: None for each in self.ready if each in others or not any(map(each.can_continue, needs))}
+        """The ready replicas that compute prompts. A decoder that nothing would be handed to is one."""
+        needs = {each.stream_needs for each in self.ready if each.info.role == ROLE_PREFILL}
+        found = {
+            each: None
+            for each in self.ready
+            if each.info.role != ROLE_DECODE or not any(map(each.can_continue, needs))
+        }
+        return found if len(found) < len(self.ready) else self.ready
 
     @cached_property
     def finishers(self) -> dict[Endpoint, None]:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from dpmesh.scheduler._prefix.tree import Node
 
-# A node's count for a cache is this for each open request that includes it, and one for each finished one.
+GPU, HOST = 0, 1  # the tiers, as places in an extent
+# A node's count for a cache is this for each open request that includes it, and one for each finished one
+# or holding.
 IN_USE = 1 << 24
 _PROMPT_BYTES, _HOLDING_BYTES, _PIECE_BYTES = 850, 1250, 12
 _TRUST_MEMORY = 0.9  # for each request that was expected to hit
@@ -115,7 +117,7 @@ class Cache:
         leaf.unpin()
 
     def extent(self, node: Node | None, tier: int) -> int:
-        """The leading tokens, up to the node's end, that are on the GPU (0) or in host memory (1)."""
+        """The leading tokens, up to the node's end, that are in this tier."""
         while node and (parent := node.parent):
             # What a holding says of the nodes before its own may be out of date, if others share them.
             if node.extents and (extent := node.extents.get(self)) and extent[tier] > parent.end:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from dpmesh.scheduler._prefix.cache import IN_USE, Cache
+from dpmesh.scheduler._prefix.cache import GPU, HOST, IN_USE, Cache
 from dpmesh.scheduler._prefix.tree import Node
 
 _COMMON_FORKS = 5  # a prefix that so many prompts branch from is worth having on every replica
 _SOURCES = 8  # the latest holders of each node that are looked at, to find one to pull from
-_GPU, _HOST = 0, 1
 
 
 @dataclass(slots=True)
@@ -61,14 +60,14 @@ class Match:
         in_use = node.end if node else 0
         if not cache.is_reported:
             return Hit(round(held.end * cache.trust), in_use)
-        return Hit(max(in_use, self._extent(cache, held, _GPU)), in_use, self._extent(cache, held, _HOST))
+        return Hit(max(in_use, self._extent(cache, held, GPU)), in_use, self._extent(cache, held, HOST))
 
     def source(self, can_give: Callable[[str], bool]) -> tuple[str, int]:
         """The replica with the most of the prompt in its host memory, and those tokens."""
         node, best, most = self._home, "", 0
         while node and node.end > most:
             for holder in islice(reversed(node.extents or {}), _SOURCES):
-                tokens = self._extent(self._caches[holder.replica_id], node, _HOST)
+                tokens = self._extent(self._caches[holder.replica_id], node, HOST)
                 if tokens > most and can_give(holder.replica_id):
                     best, most = holder.replica_id, tokens
                     if most >= node.end:

@@ -85,10 +85,11 @@ def learn(pool: Pool, endpoint: Endpoint, leased: LeasedRequest, now: float) -> 
     moving_s = max(fetch_s / 4, fetch_s - _IDLE_STEPS * endpoint.load.pace_s)
     if peer := pool.endpoints.get(leased.peer_id):
         pull_s = max(0, moving_s - host_tokens * pool.host_speed.token_s)
+        has_it_anyway = (leased.found_tokens or 0) > leased.cached_tokens - _LEAST_TOKENS  # by another's pull
         if peer_tokens:
             peer.failed_pulls = 0
             pool.peer_speed.observe(peer_tokens, pull_s)
-        elif now >= peer.gives_from:  # one bad peer says nothing of the others
+        elif not has_it_anyway and now >= peer.gives_from:  # one bad peer says nothing of the others
             peer.gives_from = now + min(_LONGEST_REST_S, _REST_FACTOR * pull_s * 2**peer.failed_pulls)
             peer.failed_pulls = min(peer.failed_pulls + 1, 16)
     elif host_tokens >= _LEAST_TOKENS and not leased.peer_id:

@@ -29,7 +29,10 @@ def sharing(name, address="127.0.0.1:5", kv_format=1, role=0, **more):
         (sharing("b", "192.0.2.1:5"), 0, {"kv-ports": "192.0.2.1:5"}),
         (sharing("b", kv_format=2), 0, {"kv-format": "a and b differ"}),
         (ready("b"), 0, {"kv-format": "b shares none"}),
-        (sharing("b", role=ROLE_DECODE), ROLE_DECODE, {"roles": "has the role decode"}),
+        (sharing("b", role=ROLE_DECODE), ROLE_DECODE, {"roles": "has the role prefill"}),
+        (sharing("b", role=ROLE_PREFILL), ROLE_PREFILL, {"roles": "has the role decode"}),
+        (sharing("b", role=ROLE_DECODE), 0, {"roles": "has the role prefill"}),
+        (sharing("b", role=ROLE_PREFILL), 0, {}),
     ],
 )
 def test_doctor(other, role, found):

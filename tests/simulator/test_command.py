@@ -69,7 +69,12 @@ def test_the_table_names_its_engine_and_bad_input_gets_one_line(trace, tmp_path)
     assert "WITHIN-TARGET" in done.stdout
     assert "modelled (sim)" in done.stdout
     (bad := tmp_path / "bad.jsonl").write_text(trace.read_text() + "\n{")
-    for args, complaint in (([bad], "line 151"), ([trace, "--policy", "best"], "lmetric")):
+    for args, complaint in (
+        ([bad], "line 151"),
+        ([trace, "--policy", "best"], "lmetric"),
+        ([trace, "--peer-gb-s", 1], "need --kv-share"),
+        ([trace, "--kv-share", 1, "--no-prefix-caching"], "needs prefix caching"),
+    ):
         done = dpctl(*args)
         assert (done.returncode, done.stderr.count("\n"), complaint in done.stderr) == (2, 1, True)
 

@@ -70,6 +70,8 @@ def test_answers_are_handed_over_and_outlive_either_role():
     async def scenario(world):
         prefill, decode = (world.add_replica(*SLOW, kv_share=1, role=r) for r in (ROLE_PREFILL, ROLE_DECODE))
         host = await serving(world, 2)
+        await stream(world, host, 1, "A" + LONG)  # a sim engine pulls only what the scheduler has estimated
+        await asyncio.sleep(1)
         request_id, _ = await stream(world, host, 40, LONG)
         assert await moves_of(world, host, request_id) == [MOVE_REASON_HAND_OVER]
         assert await unstreamed(world, host, 40) == unbroken("Once", 40)

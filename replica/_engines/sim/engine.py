@@ -147,7 +147,7 @@ class SimEngine:
         return self._generate([request], work)
 
     async def _generate(
-        self, requests: list[pb.GenerateRequest], work: Work
+        self, requests: list[pb.GenerateRequest], work: Work, cache_salt: str = ""
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
         """The requests differ only in their prompts. Indexes count through each one's `n` in turn."""
         if not work.check_only:
@@ -177,7 +177,8 @@ class SimEngine:
         ]
         usage = pb.Usage(prompt_tokens=sum(map(len, prompts)), cached_tokens=journal.earlier.cached_tokens)
         unfinished = len(choices)
-        async with aclosing(self._outputs(choices, weights, work, usage)) as outputs:
+        salt = weights ^ fingerprint(cache_salt) if cache_salt else weights
+        async with aclosing(self._outputs(choices, salt, work, usage)) as outputs:
             async for output in outputs:
                 response = pb.GenerateResponse(outputs=[output])
                 if not (unfinished := unfinished - bool(output.finish_reason)):
@@ -188,7 +189,7 @@ class SimEngine:
         yield response
 
     async def _outputs(
-        self, choices: list[SimChoice], weights: int, work: Work, usage: pb.Usage
+        self, choices: list[SimChoice], salt: int, work: Work, usage: pb.Usage
     ) -> AsyncGenerator[pb.Output, None]:
         """Replays the journal, and then generates the rest."""
         journal, n = work.journal, choices[0].params.n or 1
@@ -205,7 +206,7 @@ class SimEngine:
                 yield choices[delta.choice].next(token_id)
             if delta.position % _DELTAS_PER_TURN == _DELTAS_PER_TURN - 1:
                 await asyncio.sleep(0)
-        blocks = cache(partial(text.blocks, size=BLOCK_TOKENS, weights=weights))
+        blocks = cache(partial(text.blocks, size=BLOCK_TOKENS, weights=salt))
         running = {
             Sequence(len(each.tokens), each.max_tokens - each.generated, blocks(tuple(each.tokens))): each
             for each in choices
@@ -266,12 +267,12 @@ class SimEngine:
     def _emit(self, seq: Sequence) -> None:
         stream, choice = self._choices[seq]
         stream.work.output_tokens += 1
+        stream.outputs.append(choice.next())
+        stream.ready.set()  # first, so that the token is journalled by the time that a hand-over looks
         if stream.unbegun and (prompt := choice.index // stream.n) in stream.unbegun:
             stream.unbegun.remove(prompt)
             stream.work.fetched = seq.fetched
             stream.work.on_first_token(seq.prompt_tokens, seq.cached_tokens or 0)
-        stream.outputs.append(choice.next())
-        stream.ready.set()
         if choice.has_ended:
             del self._choices[seq]
             self._batcher.remove(seq)

@@ -17,7 +17,7 @@ from dpmesh.v1.replica_pb2 import HttpRequest
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _FINISH = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length", pb.FINISH_REASON_ABORT: "abort"}
 Json = dict[str, Any]
-Generate = Callable[[list[pb.GenerateRequest], Work], AsyncGenerator[pb.GenerateResponse, None]]
+Generate = Callable[[list[pb.GenerateRequest], Work, str], AsyncGenerator[pb.GenerateResponse, None]]
 
 
 async def answer(generate: Generate, model: str, request: HttpRequest, work: Work, reply: HttpReply) -> None:
@@ -46,7 +46,7 @@ async def answer(generate: Generate, model: str, request: HttpRequest, work: Wor
     if not streamed:
         work.journal.sources.append(lambda: None)  # the engine records each token by itself
     reply.start(200, "text/event-stream; charset=utf-8" if streamed else "application/json")
-    async with aclosing(generate(typed, work)) as responses:
+    async with aclosing(generate(typed, work, str(body.get("cache_salt") or ""))) as responses:
         async for response in responses:
             for output in response.outputs:
                 first = not parts[output.index]

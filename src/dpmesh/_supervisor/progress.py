@@ -52,6 +52,8 @@ class Progress:
         for each in launchers:
             if (low := each.scaling.min_replicas) < (high := each.scaling.max_replicas):
                 self.tell(f"{each.spec.name} will have from {low} to {high} replica(s), as its load needs.")
+            if gib := each.spec.kv_share_gib:
+                self.tell(f"Each replica of {each.spec.name} keeps up to {gib:g} GiB of KV in host memory.")
 
     def unit_changed(self, model: Reconciler, unit: Unit, slots: Sequence[Slot]) -> None:
         slot, which = unit.slot, f" {model.name}" if len(self._models) > 1 else ""

@@ -100,6 +100,14 @@ class Contract:
         (after,) = await caller.loads()
         assert after.cached_tokens - before.cached_tokens == answers[1][-1].usage.cached_tokens == 128
 
+    async def test_a_cache_salt_has_a_cache_of_its_own(self, caller):
+        (before,) = await caller.loads()
+        for salt in "aba":
+            await caller.json(COMPLETIONS, prompt=ids(140, 41), max_tokens=1, cache_salt=salt)
+        await caller.until_idle()
+        (after,) = await caller.loads()
+        assert after.cached_tokens - before.cached_tokens == 128
+
     async def test_n_sequences_each_finish_once(self, caller):
         responses = await collect(caller.client.generate("Once", n=3, max_tokens=5, seed=0, ignore_eos=True))
         assert sorted(o.index for r in responses for o in r.outputs if o.finish_reason) == [0, 1, 2]

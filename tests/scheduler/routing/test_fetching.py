@@ -101,6 +101,16 @@ def test_a_peer_that_gives_nothing_rests_ever_longer_and_the_others_still_give()
     assert tried == [0, 10, 30, 70]
 
 
+def test_a_peer_is_not_blamed_when_another_request_had_pulled_the_prefix():
+    fleet = Fleet()
+    for name in "ab":
+        fleet.join(name, afresh=True, kv_format=1)
+    held(fleet, "a", 1, gpu=0, host=2048)
+    key = fleet.ask_on("b", tokens=4096, prefix=1)
+    fleet.beat("b", ack=[key], first=[(key, 4096, 2048, 2048, 0, 0.1)], ended=[key])
+    assert lease_on(fleet, "b").fetch.peer_id == "a"
+
+
 def test_a_trial_is_priced_so_that_it_can_win():
     speed = TransferSpeed()
     speed.observe(100, 10.0)
@@ -130,6 +140,14 @@ def test_what_cannot_be_handed_over_uses_every_replica(decoder, asked, is_split)
     assert {(lease.replica_id, lease.hand_over) for lease in leases} == wanted
 
 
+def test_a_decoder_works_beside_replicas_with_no_role():
+    fleet = Fleet()
+    fleet.join("plain")
+    fleet.join("d", about={"role": pb.ROLE_DECODE})
+    leases = [fleet.answers[fleet.ask(tokens=1024, can_move=True)].lease for _ in range(4)]
+    assert {(lease.replica_id, lease.hand_over) for lease in leases} == {("plain", False), ("d", False)}
+
+
 def test_a_hand_over_passes_over_a_decoder_that_has_failed_the_request():
     fleet = Fleet()
     fleet.join("p", about={"role": pb.ROLE_PREFILL})
@@ -138,6 +156,18 @@ def test_a_hand_over_passes_over_a_decoder_that_has_failed_the_request():
     move = {"move": Move(reason=MOVE_REASON_HAND_OVER, replica_id="p"), "output_tokens": 1}
     assert fleet.where(fleet.ask(**move, avoid=[idle.incarnation])) == "busy"
     assert fleet.where(fleet.ask(**move)) == "idle"
+
+
+def test_a_late_first_token_is_a_miss_though_the_hand_over_outruns_its_heartbeat():
+    fleet = Fleet()
+    fleet.join("p", about={"role": pb.ROLE_PREFILL})
+    fleet.join("d", about={"role": pb.ROLE_DECODE})
+    fleet.core.datastore.served("m").pool.state_slo({"ttft_s": 1, "prefill_factor": 0})
+    fleet.beat("p", ack=[key := fleet.ask(can_move=True)], running=1)
+    fleet.now += 5
+    moved = fleet.ask(move=Move(reason=MOVE_REASON_HAND_OVER, replica_id="p", lease_id=key), output_tokens=1)
+    fleet.beat("d", ack=[moved], first=[(moved, 100, 0)], ended=[moved])
+    assert fleet.core.outcomes.verdicts == {("m", "missed_ttft"): 1}
 
 
 def test_decoders_do_not_hide_an_overload_of_prefill():

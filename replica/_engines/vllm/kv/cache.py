@@ -87,9 +87,9 @@ class CoreCache:
 
     def _hear(self, news: KvNews) -> None:
         for holding_id, *tokens in news.holdings:
-            self._changes[holding_id] = Extent(*tokens)
-        while len(self._changes) > _MAX_CHANGES:
-            del self._changes[next(iter(self._changes))]
+            # The oldest are kept, since they end holdings that have been reported.
+            if len(self._changes) < _MAX_CHANGES or holding_id in self._changes:
+                self._changes[holding_id] = Extent(*tokens)
         for engine_id, host_tokens, peer_tokens, fetch_s in news.fetches:
             if engine_id in self._orders:
                 self._fetched.setdefault(engine_id, Fetched(host_tokens, peer_tokens, fetch_s))

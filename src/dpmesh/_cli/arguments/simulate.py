@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dpmesh._cli.arguments.kinds import Commands, command
+from dpmesh._config.model import gibibytes
 from dpmesh._config.scheduler import SchedulerSettings
 from dpmesh._config.setting import add_settings, number
 from dpmesh._config.slo import in_units
@@ -124,8 +125,15 @@ def add(commands: Commands) -> None:
     )
 
     sharing = parser.add_argument_group("KV sharing", "The default speeds are assumptions.")
+    sharing.add_argument(
+        "--kv-share",
+        dest="gib",
+        type=gibibytes,
+        default=Sharing.gib,
+        metavar="GIB",
+        help="host memory for each replica's KV, which the others can pull" + _DEFAULT,
+    )
     for flag, name, least, metavar, meaning in (
-        ("--kv-share", "gib", 0, "GIB", "host memory for each replica's KV, which the others can pull"),
         ("--kv-token-kib", "token_kib", 0.01, "KIB", "the size of one token's KV"),
         ("--host-gb-s", "host_gb_s", 1e-3, "X", "gigabytes a second from host memory to a GPU"),
         ("--peer-gb-s", "peer_gb_s", 1e-3, "X", "gigabytes a second that one replica can pull, or give"),

@@ -92,10 +92,10 @@ def _show(attempt: pb.Attempt, retried: bool) -> None:
     if attempt.choice in _CHOICES:
         slo = f"TTFT {duration(attempt.slo_ttft_s)} plus prefill, TPOT {duration(attempt.slo_tpot_s)}"
         print(f"  SLO          {slo}, with an error budget of {attempt.error_budget:.0f} requests")
-        common = f"; the first {attempt.common_tokens} tokens are common, so free" * bool(
-            attempt.common_tokens
-        )
-        print(f"  Costs        delay and affinity count {attempt.weight:g}x{common}")
+        if attempt.choice not in (pb.CHOICE_MOST_ROOM, pb.CHOICE_SOONEST_END):  # which weigh no costs
+            tokens = attempt.common_tokens
+            common = f"; the first {tokens} tokens are common, so free" if tokens else ""
+            print(f"  Costs        delay and affinity count {attempt.weight:g}x{common}")
         print(f"  Why there    {_CHOICES[attempt.choice]}")
     if attempt.candidates:
         rows = [

@@ -74,6 +74,10 @@ def _check(args: Namespace) -> None:
         raise UsageError(f"--policy must be one of {', '.join(POLICY_NAMES)}")
     if args.prefill_replicas and not args.gib:
         raise UsageError("--prefill-replicas needs --kv-share, through which a hand-over's KV travels")
+    if not args.gib and Sharing(0, args.token_kib, args.host_gb_s, args.peer_gb_s) != Sharing():
+        raise UsageError("--kv-token-kib, --host-gb-s and --peer-gb-s need --kv-share")
+    if args.gib and not args.prefix_caching:
+        raise UsageError("--kv-share needs prefix caching")
     if args.prefill_replicas and (args.size_for or args.prefill_replicas >= args.replicas):
         raise UsageError("--prefill-replicas must be below --replicas, and does not go with --size-for")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):

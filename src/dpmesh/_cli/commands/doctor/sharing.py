@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from dpmesh._cli.commands.doctor.finding import Finding
 from dpmesh._net.address import is_exposed
-from dpmesh.client._health import role_name
-from dpmesh.v1.fleet_pb2 import ReplicaInfo, ReplicaStatus
+from dpmesh.v1.fleet_pb2 import ROLE_DECODE, ROLE_PREFILL, ReplicaInfo, ReplicaStatus
 
 
 def kv_sharing(found: Sequence[ReplicaStatus]) -> Iterator[Finding]:
@@ -26,7 +25,9 @@ def kv_sharing(found: Sequence[ReplicaStatus]) -> Iterator[Finding]:
             why = f"{formats[None]} shares none" if None in formats else f"{one} and {other} differ in format"
             fix = "give them all --kv-share, the same vLLM and the same flags"
             yield Finding("kv-format", "warn", f"replicas of {model} cannot all share their KV: {why}", fix)
-        if len({info.role for info in infos}) == 1 and (role := role_name(infos[0].role)):
-            detail = f"every replica of {model} has the role {role}, so each both prefills and decodes"
+        roles = {info.role for info in infos}
+        if roles == {ROLE_PREFILL} or (ROLE_DECODE in roles and ROLE_PREFILL not in roles):
+            lacking = "decode" if ROLE_PREFILL in roles else "prefill"
+            detail = f"no replica of {model} has the role {lacking}, so each both prefills and decodes"
             fix = "start the other role with `dpctl up MODEL --join HOST:PORT --role ROLE`, or drop --role"
             yield Finding("roles", "warn", detail, fix)
