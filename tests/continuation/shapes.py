@@ -74,8 +74,8 @@ SHAPES = {
         "chat", {"stop": ["five six seven"]}, says="one two three four five six seven eight"
     ),
     "n=2": Shape("chat", {"n": 2, **_SEEDED}),
-    "n=3 with logprobs and stops": Shape(
-        "completion", {"n": 3, "logprobs": 1, "stop": [" a", "x"], **_SEEDED}
+    "n=3 with logprobs and stops": Shape(  # long enough to be moved twice on a busy machine
+        "completion", {"n": 3, "logprobs": 1, "stop": [" a", "x"], "min_tokens": 8, **_SEEDED}
     ),
     "prompt list": Shape("completion", {"prompt": ["Once upon", "In the far north", "1, 2,"], "echo": True}),
     "prompt list, n=2": Shape("completion", {"prompt": ["Once upon", "The"], "n": 2, **_SEEDED}),
