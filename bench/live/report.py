@@ -16,6 +16,13 @@ def cpu_s() -> float:
     return sum(sum(process.cpu_times()[:2]) for process in (own, *own.children(recursive=True)))
 
 
+def _expected(done: list[Outcome]) -> str:
+    """The cached tokens that dpmesh expected, over those found, in the replies that say."""
+    said = [outcome for outcome in done if outcome.expected_cached_tokens is not None]
+    found = sum(outcome.cached_tokens for outcome in said)
+    return f"{sum(outcome.expected_cached_tokens for outcome in said) / found:.3f}x" if found else "-"
+
+
 def report(name: str, outcomes: list[Outcome | None], setup: Scenario, cores: float) -> None:
     done = list(filter(None, outcomes))
     first_s = sorted(outcome.first_token_s for outcome in done)
@@ -25,7 +32,7 @@ def report(name: str, outcomes: list[Outcome | None], setup: Scenario, cores: fl
         f"{sum(meets(outcome, setup) for outcome in outcomes) / len(outcomes):12.1%}"
         f"{first_s[len(done) // 2]:10.2f}s{first_s[math.ceil(0.99 * len(done)) - 1]:10.2f}s"
         f"{sum(outcome.cached_tokens for outcome in done) / tokens:8.1%}"
-        f"{sum(outcome.expected_cached_tokens or 0 for outcome in done) / tokens:10.1%}"
+        f"{_expected(done):>10}"
         f"{len(outcomes) - len(done):9}{cores:12.2f}",
         flush=True,
     )
