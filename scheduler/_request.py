@@ -138,17 +138,6 @@ class QueueEntry:
         return self.late and now >= self.due_at
 
 
-class FetchReport(NamedTuple):
-    """Of a request's cached tokens, those that were not on its GPU, and how long it waited for them."""
-
-    host_tokens: int = 0
-    peer_tokens: int = 0
-    fetch_s: float = 0.0
-
-
-_NOTHING_FETCHED = FetchReport()
-
-
 @dataclass(slots=True, eq=False)
 class LeasedRequest:
     """A request that has been placed, sized in the engine's tokens. Its `ReplicaLoad` keeps it up to date."""
@@ -159,7 +148,7 @@ class LeasedRequest:
     computed_tokens: int  # includes the cached ones
     unheld_tokens: int  # KV room that it has yet to take
     found_tokens: int | None = None  # in the engine's cache, known at the first token
-    fetched: FetchReport = _NOTHING_FETCHED
+    fetched: tuple[int, int, float] = (0, 0, 0.0)  # of those: from host memory, from a peer, and the wait
     peer_id: str = ""  # that it was told to pull from
     hands_over: bool = False  # so it should leave soon after its first token
     first_token_at: float = 0.0

@@ -62,8 +62,7 @@ class Moves:
             return
         if reason := MOVE_REASON_DRAIN if self.is_stranded else self._emptying:
             reply.advise_move(reason)
-        elif reply in self._handed_over:
-            reply.checkpoint()
+            return
+        reply.checkpoint()
+        if reply in self._handed_over:
             reply.advise_hand_over()
-        else:
-            reply.checkpoint()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dpmesh.scheduler._latency.pacing import Lag
 from dpmesh.scheduler._latency.speed import Speed
-from dpmesh.scheduler._request import FetchReport, LeasedRequest
+from dpmesh.scheduler._request import LeasedRequest
 from dpmesh.v1.fleet_pb2 import Capacity, Load
 from dpmesh.v1.scheduler_pb2 import FirstToken, HeartbeatRequest
 
@@ -165,7 +165,7 @@ class ReplicaLoad:
         if leased := self.prefilling.pop(report.lease_id, None):
             leased.found_tokens = report.cached_tokens
             if report.fetch_s:
-                leased.fetched = FetchReport(report.host_tokens, report.peer_tokens, report.fetch_s)
+                leased.fetched = report.host_tokens, report.peer_tokens, report.fetch_s
             if leased.request.sequences == 1 or leased.request.prompt:
                 leased.tokens = report.prompt_tokens
             leased.first_token_at, leased.first_token_step = now, self.reported.steps

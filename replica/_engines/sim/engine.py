@@ -206,7 +206,7 @@ class SimEngine:
                 yield choices[delta.choice].next(token_id)
             if delta.position % _DELTAS_PER_TURN == _DELTAS_PER_TURN - 1:
                 await asyncio.sleep(0)
-        blocks = cache(partial(text.blocks, size=BLOCK_TOKENS, weights=salt))
+        blocks = cache(partial(text.blocks, size=BLOCK_TOKENS, salt=salt))
         running = {
             Sequence(len(each.tokens), each.max_tokens - each.generated, blocks(tuple(each.tokens))): each
             for each in choices

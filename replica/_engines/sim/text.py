@@ -39,9 +39,9 @@ def _fold(state: int, token_id: int) -> int:
     return (state ^ token_id) * 0x9E3779B97F4A7C15 % (2**61 - 1)
 
 
-def blocks(prompt: Sequence[int], size: int, weights: int) -> list[tuple[int, int]]:
+def blocks(prompt: Sequence[int], size: int, salt: int) -> list[tuple[int, int]]:
     """The blocks that may be cached, each keyed by all tokens up to its end. The last token never is."""
-    key, found = weights, []
+    key, found = salt, []
     for end in range(size, len(prompt), size):
         key = hash((key, *prompt[end - size : end]))
         found.append((key, size))
